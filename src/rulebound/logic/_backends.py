@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic import _formula
 from rulebound.logic._cpu.operator import gate_network
 from rulebound.logic._cpu.plan import describe

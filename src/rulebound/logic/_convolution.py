@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._backends import Layer, check_tensor, run_layers
 from rulebound.logic._layers import Gates, shuffled
 from rulebound.logic._spec import Window, integer

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rulebound._runtime import ops, simd
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.jit import kernel
+from rulebound.errors import ModelError
 from rulebound.logic._backends import check_tensor
 from rulebound.logic._layers import CheckpointError
 from rulebound.logic._spec import batch_shape, integer

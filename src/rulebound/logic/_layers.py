@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic import _formula
 from rulebound.logic._backends import Layer, check_tensor, run_layers
 from rulebound.logic._spec import Spec, Window, integer

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._backends import check_tensor, run_layers
 from rulebound.logic._convolution import BitPlanes, ConvGateLayer, Pair, as_planes, check_image_shape, pair
 from rulebound.logic._encoding import KERNEL_DTYPES, ThermometerEncoder

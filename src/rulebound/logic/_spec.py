@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 MAX_GATES = 2**26  # In a layer, a tile or a circuit. Keeps indices in 32 bits, and one such object within about 4 GB.
 

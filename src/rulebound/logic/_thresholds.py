@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 _IMAGE_FEATURES = 64  # With this many features, bytes that never pass 1 are not data in the same units.
 # How many bins a dominant value counts as. The extra half puts the next cut closer to it, which tells faint pixels from

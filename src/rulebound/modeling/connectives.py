@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, Comparisons, Formula, as_formula, is_collection
 
 

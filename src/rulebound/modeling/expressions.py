@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Comparisons, Condition, Row
 from rulebound.modeling.terms import FUNCTIONS, Symbol, Term, apply, as_term, weighted_sum
 from rulebound.modeling.text import format_term, shorten

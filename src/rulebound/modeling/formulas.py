@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.terms import Term
 from rulebound.modeling.text import Namer, format_term, own_name, shorten
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression, as_expression, elementwise
 from rulebound.modeling.terms import apply
 

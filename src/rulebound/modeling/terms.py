@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 # What each function does to numbers. `max` and `norm` take any number of arguments.
 FUNCTIONS: dict[str, Callable[..., float]] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
 from rulebound.modeling.text import shorten
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.form import StageForm
 
 # Arrays with one row for each sample, so that a `Controller` can store them.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_choice, check_count
 from rulebound.multistage.evaluation import Report, evaluate
 from rulebound.multistage.logs import SampleLog

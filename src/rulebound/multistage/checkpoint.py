@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.logs import History
 from rulebound.multistage.ranks import Ranks
 from rulebound.multistage.storage import check_format, check_writable, save

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import as_vector, check_count
 from rulebound.multistage.evaluation import in_mode
 from rulebound.multistage.problem import Problem

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError, SolverError
+from rulebound.errors import ModelError, SolverError
 from rulebound.multistage.arguments import check_positive
 from rulebound.multistage.soap import Soap
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.backend import Inputs, Window
 from rulebound.multistage.form import StageForm
 from rulebound.multistage.linear_window import LinearWindow

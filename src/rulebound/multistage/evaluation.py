@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.threads import thread_count
+from rulebound.errors import ModelError
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.ranks import Ranks
 from rulebound.multistage.risk import MEAN, CVaR, check_risk

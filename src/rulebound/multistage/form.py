@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression
 from rulebound.modeling.formulas import Formula, Row, format_formula
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, atoms_of, is_maximum, weighted_sum

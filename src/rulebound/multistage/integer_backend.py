@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.terms import Symbol, Term, weighted_sum
 from rulebound.modeling.text import format_term, shorten

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.terms import FUNCTIONS, Apply, Atom, Symbol, Term, atoms_of, linear_form
 from rulebound.modeling.text import format_term, shorten
 from rulebound.multistage.form import StageForm

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression
 from rulebound.modeling.formulas import Formula, Row
 from rulebound.modeling.terms import Term, apply, as_term, weighted_sum

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.terms import Apply, Atom, Term, atoms_of
 from rulebound.multistage.backend import Inputs, Window
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
 from rulebound.multistage.backend import Backend, Inputs, Solved
 from rulebound.multistage.problem import Problem

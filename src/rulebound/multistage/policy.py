@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_count
 from rulebound.multistage.problem import Problem
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 
 @dataclass(frozen=True)

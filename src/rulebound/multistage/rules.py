@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, is_maximum, linear_form, weighted_sum
 from rulebound.multistage.form import STRICT_MARGIN, Origin, StageForm

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
 from rulebound.multistage.arguments import check_count
 

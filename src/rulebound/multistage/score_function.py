@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_positive
 from rulebound.multistage.estimators import Batch, Estimate, Estimator, Pathwise, pulls
 from rulebound.multistage.path import Path

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_choice, check_count
 from rulebound.multistage.backend import Backend, Inputs, Solved, WarmStart
 from rulebound.multistage.path import Path, Step, first_order

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rulebound._runtime.errors import SolverError
+from rulebound.errors import SolverError
 from rulebound.multistage.backend import Inputs, Solved
 from rulebound.multistage.smooth_window import SmoothWindow
 from rulebound.solvers.program import OPTIMAL, Answer

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.text import format_term, shorten
 from rulebound.multistage.backend import Backend, Window
 from rulebound.multistage.form import StageForm

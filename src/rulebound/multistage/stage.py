@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression, as_expression, as_numbers, declare
 from rulebound.modeling.formulas import Comparisons, Formula, Row, as_formula, conjuncts, format_formula
 from rulebound.modeling.terms import Symbol, Term, atoms_of, is_maximum, maxima_are_convex

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 
 def check_writable(file: str | os.PathLike) -> Path:

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from rulebound._runtime.errors import InfeasibleError, ModelError, SolverError
+from rulebound.errors import InfeasibleError, ModelError, SolverError
 from rulebound.modeling.text import shorten
 from rulebound.multistage.backend import Backend, Inputs, Solved
 from rulebound.multistage.problem import Problem

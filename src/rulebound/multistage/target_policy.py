@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_choice, check_count
 from rulebound.multistage.policy import Policy, policy_input_dim
 from rulebound.multistage.problem import Problem

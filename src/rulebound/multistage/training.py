@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.multistage.arguments import check_count, check_positive
 from rulebound.multistage.checkpoint import Checkpoint
 from rulebound.multistage.descent import Descent

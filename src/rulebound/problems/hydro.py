@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from rulebound import multistage as ms
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.problems._tables import read_table
 
 NETWORKS = {"dc": "DCPPowerModel", "soc": "SOCWRConicPowerModel", "ac": "ACPPowerModel"}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rulebound import multistage as ms
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 PERIODS = 12
 INITIAL_STOCK = 30.0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import rulebound as rb
 from rulebound import multistage as ms
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 STAGES = 999
 STEP = 2e-4

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rulebound._runtime import ops
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import check_width
 from rulebound.solvers.search.batch import Status

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rulebound._runtime.errors import InfeasibleError, ModelError, SolverError
+from rulebound.errors import InfeasibleError, ModelError, SolverError
 from rulebound.modeling.text import shorten
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.conflicts import shrink

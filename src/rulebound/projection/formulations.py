@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.projection.hulls.blocks import Block, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel

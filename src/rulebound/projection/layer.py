@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Condition
 from rulebound.projection import autograd
 from rulebound.projection.model import DisjunctiveModel

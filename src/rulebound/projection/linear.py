@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_expression, as_numbers
 from rulebound.modeling.formulas import MAX_DEPTH, Row
 from rulebound.modeling.terms import Apply, Symbol, Term, atoms_of, is_maximum, maxima_are_convex, weighted_sum

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression, as_expression, as_numbers, declare
 from rulebound.modeling.formulas import AtLeast, Formula, Row, as_formula, conjuncts, is_collection
 from rulebound.modeling.terms import Symbol, Term, atoms_of

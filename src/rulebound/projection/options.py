@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 DEFAULT_MAX_NODES = 100_000
 REGULARISERS = ("y_regularization", "ycopy_regularization", "gamma_regularization", "anchor_regularization")

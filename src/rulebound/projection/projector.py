@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
 from rulebound.projection.failures import raise_if_failed, warn_if_unproved
 from rulebound.projection.formulations import make_solver

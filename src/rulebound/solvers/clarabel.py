@@ -7,7 +7,7 @@ import clarabel
 import numpy as np
 from scipy import sparse
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.solvers.program import INFEASIBLE, OPTIMAL, UNBOUNDED, UNSOLVED, Answer, Program
 
 _DEFAULTS = {"verbose": False, "max_threads": 1, "presolve_enable": False}

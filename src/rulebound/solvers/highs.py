@@ -8,7 +8,7 @@ from typing import Any
 import highspy
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.solvers.program import (
     AT_LOWER,
     AT_UPPER,

@@ -9,7 +9,7 @@ from typing import Any
 import casadi
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.solvers.program import INFEASIBLE, OPTIMAL, UNBOUNDED, UNSOLVED, Answer
 from rulebound.solvers.smooth.nlp import Nlp
 

@@ -7,7 +7,7 @@ import numpy as np
 import piqp
 from scipy import sparse
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.solvers.certificates import descent_direction
 from rulebound.solvers.highs import Highs
 from rulebound.solvers.program import INFEASIBLE, OPTIMAL, UNBOUNDED, UNSOLVED, Answer, Program

@@ -6,7 +6,7 @@ import casadi
 import numpy as np
 from scipy import sparse
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 
 
 class Pattern(NamedTuple):

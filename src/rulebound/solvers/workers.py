@@ -16,9 +16,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from rulebound._runtime.errors import SolverError
 from rulebound._runtime.tasks import share_out
 from rulebound._runtime.threads import thread_count
+from rulebound.errors import SolverError
 
 WARM_UP_SECONDS = 1.0  # Workers take about as long to start, so a solver gets them once it has this much work.
 _MIN_SECONDS = 2e-3  # A batch with less work is not worth sending.

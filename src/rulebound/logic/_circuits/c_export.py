@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._circuits.netlist import Netlist
 from rulebound.logic._circuits.program import Comparisons, Program, make_comparisons
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._circuits import storage
 from rulebound.logic._circuits.c_export import c_source
 from rulebound.logic._circuits.engine import Engine, PackedBits

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from rulebound._runtime import simd
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.team import run_team
+from rulebound.errors import ModelError
 from rulebound.logic._circuits import kernels
 from rulebound.logic._circuits.kernels import BLOCK, PLANES, Counter, Packer
 from rulebound.logic._circuits.netlist import Netlist

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic import _formula
 from rulebound.logic._circuits.netlist import Interface, Netlist, simplify
 from rulebound.logic._convolution import BitPlanes, ConvGateLayer, OrPool

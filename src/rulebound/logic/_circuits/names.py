@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._circuits.storage import PathLike
 
 _MAX_LENGTH = 48  # With its suffixes, a C name then stays within the 63 characters that compilers must tell apart.

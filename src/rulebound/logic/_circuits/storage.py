@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._circuits.netlist import GATE_NAMES, Interface, Netlist
 from rulebound.logic._spec import MAX_GATES
 from rulebound.logic._thresholds import Limits

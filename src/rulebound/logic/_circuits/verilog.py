@@ -6,7 +6,7 @@ import math
 import numbers
 from typing import NamedTuple
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._circuits.netlist import FALSE, TRUE, Netlist
 from rulebound.logic._spec import integer
 

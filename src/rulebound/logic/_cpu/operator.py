@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from rulebound._runtime import ops, simd
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.team import run_team
+from rulebound.errors import ModelError
 from rulebound.logic._cpu import passes
 from rulebound.logic._cpu.dense import AHEAD
 from rulebound.logic._cpu.passes import STAGED_GATES, Network

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.logic._formula import PARAMETERS
 from rulebound.logic._spec import MAX_GATES, Spec, Window
 

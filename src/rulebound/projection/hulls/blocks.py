@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
+from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
+from rulebound.errors import ModelError
 from rulebound.solvers.search.batch import UNFINISHED, Worker, project_batch
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import casadi
 import numpy as np
 
-from rulebound._runtime.errors import ModelError
 from rulebound._runtime.jit import step
+from rulebound.errors import ModelError
 
 # What the modelling language's functions and their first two derivatives come to, the commonest first.
 _NAMES = (
