@@ -9,8 +9,8 @@ from common import best_time
 from scipy import sparse
 
 from rulebound import multistage as ms
-from rulebound.multistage.backend import Inputs
-from rulebound.multistage.linear_window import LinearWindow
+from rulebound.multistage.backends.linear_window import LinearWindow
+from rulebound.multistage.backends.window import Inputs
 
 
 def use_one_core():

@@ -25,8 +25,8 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 import rulebound as rb
+from rulebound.programs.table import EQUAL
 from rulebound.projection.hulls.lifted import Lifter
-from rulebound.solvers.search.table import EQUAL
 
 BATCH, PEER_SECONDS = 256, 0.5
 REGULARISED = dict.fromkeys(

@@ -14,7 +14,7 @@ import rulebound as rb
 from rulebound import multistage as ms
 from rulebound.modeling.lowering import to_casadi
 from rulebound.problems import hydro, inventory
-from rulebound.solvers import workers
+from rulebound.solvers.libraries import workers
 
 BOLIVIA = CASES / "hydro" / "bolivia"
 HORIZON = 12

@@ -3,6 +3,7 @@ from .errors import InfeasibleError, ModelError, SolverError
 from .modeling.connectives import all_of, any_of, at_least, at_most, exactly, iff, implies
 from .modeling.expressions import Expression
 from .modeling.functions import acos, asin, atan, cos, exp, log, maximum, minimum, norm, sin, sqrt, tan, tanh
+from .programs.status import Status
 from .projection.function import project
 from .projection.inspection import benchmark_projection, formulation_summary, print_model, print_projection_model
 from .projection.layer import ConstrainedModel, DisjunctiveProjectionLayer, constrained_model
@@ -10,7 +11,6 @@ from .projection.linear import LinearConstraint
 from .projection.model import DisjunctiveModel
 from .projection.options import Options
 from .projection.projector import ProjectionResult
-from .solvers.search.batch import Status
 
 __all__ = [
     "ConstrainedModel",

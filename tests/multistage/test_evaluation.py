@@ -35,7 +35,7 @@ def test_evaluation_is_deterministic_and_leaves_the_policy_as_it_was(monkeypatch
     problem, policy = case.problem(), nn.Sequential(nn.Linear(2, 8), nn.Dropout(), nn.Linear(8, 1).eval())
     report = ms.evaluate(problem, policy, case.tree())
     assert [module.training for module in policy] == [True, True, False]
-    monkeypatch.setattr("rulebound.multistage.evaluation._MAX_CHUNK", 7)
+    monkeypatch.setattr("rulebound.multistage.rollouts.evaluation._MAX_CHUNK", 7)
     np.testing.assert_allclose(ms.evaluate(problem, policy, case.tree()).costs, report.costs, atol=1e-4)
     for mode in ("realized", "target"):
         path = ms.rollout(problem, policy.eval(), case.tree(), policy_state=mode)

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import rulebound as rb
 from rulebound import multistage as ms
-from rulebound.solvers import simplex_batch
+from rulebound.solvers.simplex import batch as simplex_batch
 from tests.multistage.small_problems import CASES
 
 
@@ -145,7 +145,7 @@ def test_a_sample_does_not_depend_on_its_batch_or_the_threads(solver, monkeypatc
     problem = CASES["cascade"].problem(solver=solver, penalty=100)  # Equal penalties leave ties to break.
     scenarios, targets = problem.sample(12, seed=0), 40 * torch.rand(12, 4, 2, dtype=torch.float64)
     monkeypatch.setattr(simplex_batch, "_ENTRIES_PER_THREAD", 1)
-    monkeypatch.setattr("rulebound.multistage.linear_backends._THREADED_ENTRIES", 1)
+    monkeypatch.setattr("rulebound.multistage.backends.linear._THREADED_ENTRIES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     whole = ms.rollout(problem, targets, scenarios).value("spill")
     for b in (11, 4, 0):
@@ -271,7 +271,7 @@ def test_a_window_too_large_for_the_simplex_starts_from_its_stages(options, monk
         return path.objective, path.dual("demand"), torch.autograd.grad(path.objective.sum(), targets)
 
     expected = outcome()
-    monkeypatch.setattr("rulebound.multistage.solver_choice.MAX_ROWS", 8)
+    monkeypatch.setattr("rulebound.multistage.backends.choice.MAX_ROWS", 8)
     torch.testing.assert_close(outcome(), expected)
 
 

@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 import rulebound as rb
 from rulebound import multistage as ms
-from rulebound.multistage.score_function import default_estimator
+from rulebound.multistage.training.score_function import default_estimator
 
 
 def tree(outcomes):

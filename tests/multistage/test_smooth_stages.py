@@ -8,7 +8,7 @@ import torch
 
 import rulebound as rb
 from rulebound import multistage as ms
-from rulebound.solvers import workers
+from rulebound.solvers.libraries import workers
 from tests.multistage.smooth_problems import KINDS, PAIRS
 
 
@@ -91,7 +91,9 @@ def test_a_batch_equals_its_samples_and_a_copy_equals_the_original(name, solver)
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_barrier_method_needs_no_help_on_plain_stages(name, monkeypatch):
-    monkeypatch.setattr("rulebound.solvers.workers.Spread.solve_all", lambda *_: pytest.fail("a library was asked"))
+    monkeypatch.setattr(
+        "rulebound.solvers.libraries.workers.Spread.solve_all", lambda *_: pytest.fail("a library was asked")
+    )
     problem = KINDS[name].problem()
     for window in (1, 4):
         assert ms.rollout(problem, random_targets(200, 4), problem.sample(200, seed=0), window).cost.isfinite().all()

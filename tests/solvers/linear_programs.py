@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.optimize import linprog
 
-from rulebound.solvers.program import INFEASIBLE, OPTIMAL, UNBOUNDED, Affine, Family, Program
+from rulebound.programs.program import Affine, Instance, Program
+from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
 
 KINDS = ("plain", "degenerate", "badly scaled", "wild")
 
@@ -27,7 +28,7 @@ def random_program(rng, kind):
         duals *= rng.random(n + m) < 0.6
         cost = duals[:n] + matrix.T @ duals[n:]
     rows, columns = np.nonzero(matrix)
-    plain = Program(rows, columns, matrix[rows, columns], lower, upper, cost)
+    plain = Instance(rows, columns, matrix[rows, columns], lower, upper, cost)
     if kind != "badly scaled":
         return plain, plain
     return as_family(plain).scaled(10 ** rng.uniform(-5, 5, n + m)).at(np.zeros(0)), plain
@@ -35,7 +36,7 @@ def random_program(rng, kind):
 
 def as_family(program, shifts=(), costs=(), entries=()):
     """A family around `program`; the keywords list (index, parameter, slope)."""
-    return Family(
+    return Program(
         program.rows,
         program.columns,
         Affine.of(program.entries, entries),

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from rulebound.programs.presolve import presolve
+from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
 from rulebound.solvers.certificates import conflict, descent_direction
-from rulebound.solvers.highs import Highs
-from rulebound.solvers.piqp import Piqp
-from rulebound.solvers.presolve import presolve
-from rulebound.solvers.program import INFEASIBLE, OPTIMAL, UNBOUNDED
+from rulebound.solvers.libraries.highs import Highs
+from rulebound.solvers.libraries.piqp import Piqp
 from tests.solvers.linear_programs import as_family, dense, dual_bound, random_program, verdict
 
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from rulebound.solvers.highs import Highs
-from rulebound.solvers.program import BASIC, INFEASIBLE, OPTIMAL, UNBOUNDED, Affine, Program
+from rulebound.programs.program import BASIC, Affine, Instance
+from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
+from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.sensitivity import pull_back_to_bounds
-from rulebound.solvers.simplex_batch import BatchSimplex, Readout
+from rulebound.solvers.simplex.batch import BatchSimplex, Readout
 from tests.solvers.linear_programs import KINDS, as_family, dual_bound, random_program, verdict
 
 
@@ -70,7 +71,7 @@ def test_jacobian_and_sparse_sensitivity_match_finite_differences():
     rows, columns = np.nonzero(np.ones((m, n)))
     for _ in range(10):
         lower, upper = np.r_[0.3, -np.ones(n - 1), np.zeros(m)], np.r_[0.3, np.ones(n - 1), np.zeros(m - 1), 9]
-        program = Program(rows, columns, rng.normal(size=m * n), lower, upper, rng.normal(size=n))
+        program = Instance(rows, columns, rng.normal(size=m * n), lower, upper, rng.normal(size=n))
         family = as_family(program, shifts=[(0, 0, 1.0), (n, 1, 2.0), (n + 1, 1, -1.0)])
         simplex = simplex_for(family, 2)
         results = simplex.solve(np.zeros((1, 2)), simplex.start(1), 2)
@@ -83,7 +84,7 @@ def test_jacobian_and_sparse_sensitivity_match_finite_differences():
 
 
 def test_crossed_bounds_are_infeasible():
-    program = Program(*(np.zeros(0, int),) * 2, np.zeros(0), np.ones(1), np.zeros(1), np.ones(1))
+    program = Instance(*(np.zeros(0, int),) * 2, np.zeros(0), np.ones(1), np.zeros(1), np.ones(1))
     simplex = simplex_for(as_family(program))
     assert simplex.solve(np.zeros((1, 0)), simplex.start(1), 0).status[0] == INFEASIBLE
     assert Highs().solve(program).status == INFEASIBLE

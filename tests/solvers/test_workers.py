@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rulebound as rb
-from rulebound.solvers import workers
+from rulebound.solvers.libraries import workers
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,7 +66,7 @@ def test_errors_and_deaths_are_reported_and_leave_the_pool_usable(spread):
 
 SCRIPT = """
 import os, sys, time
-from rulebound.solvers import workers
+from rulebound.solvers.libraries import workers
 from tests.solvers.test_workers import Caller
 workers.thread_count = lambda: 2
 spread = workers.Spread(Caller(), 1.0)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.multistage.backend import Inputs
+from rulebound.multistage.backends.window import Inputs
 from rulebound.multistage.problem import Problem
-from rulebound.solvers.program import OPTIMAL
+from rulebound.programs.status import OPTIMAL
 
 _SEED = 20_240_523  # Any that users are unlikely to evaluate on.
 _MAX_PATHS = 64

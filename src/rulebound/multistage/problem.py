@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rulebound.errors import ModelError
-from rulebound.multistage.arguments import (
+from rulebound.multistage.backends.choice import choose_backend
+from rulebound.multistage.backends.window import Backend, Inputs, Window
+from rulebound.multistage.model.arguments import (
     as_vector,
     check_choice,
     check_count,
@@ -16,12 +18,10 @@ from rulebound.multistage.arguments import (
     describe,
     finite_numbers,
 )
-from rulebound.multistage.backend import Backend, Inputs, Window
-from rulebound.multistage.form import StageForm
-from rulebound.multistage.samplers import Sampler
-from rulebound.multistage.solver_choice import choose_backend
-from rulebound.multistage.stage import Stage
-from rulebound.solvers.simplex_batch import MAX_ROWS
+from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.samplers import Sampler
+from rulebound.multistage.model.stage import Stage
+from rulebound.solvers.simplex.batch import MAX_ROWS
 
 if TYPE_CHECKING:
     from rulebound.multistage.calibration import Calibration

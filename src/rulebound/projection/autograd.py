@@ -14,9 +14,9 @@ from torch import Tensor
 
 from rulebound._runtime import ops
 from rulebound.errors import ModelError
+from rulebound.programs.status import Status
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import check_width
-from rulebound.solvers.search.batch import Status
 from rulebound.solvers.search.breach import pull_breach
 from rulebound.solvers.search.solver import Solution
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from rulebound.errors import InfeasibleError, ModelError, SolverError
 from rulebound.modeling.text import shorten
+from rulebound.programs.conflicts import shrink
+from rulebound.programs.status import Status
+from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.numeric import NumericModel
-from rulebound.solvers.conflicts import shrink
-from rulebound.solvers.search.batch import MAX_INPUT, Status
+from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.solver import ExactSolver
-from rulebound.solvers.search.tree import Node, conjunction
 
 _GO_ON = 'pass on_failure="nan" to go on with the other samples'
 _TRIAL_NODES = 3000

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.programs.table import TableBuilder
+from rulebound.programs.tree import Node
 from rulebound.projection.hulls.blocks import Block, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import DEFAULT_MAX_NODES, Options
 from rulebound.solvers.search.solver import ExactSolver
-from rulebound.solvers.search.table import TableBuilder
-from rulebound.solvers.search.tree import Node
 
 if TYPE_CHECKING:
     from rulebound.projection.hulls.solver import LiftedSolver

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from rulebound.programs.status import Status
 from rulebound.projection.function import split_keywords
 from rulebound.projection.hulls.blocks import combined, format_count, group_rules
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.numeric import compile_model
 from rulebound.projection.options import parse_options
 from rulebound.projection.projector import Projector
-from rulebound.solvers.search.batch import Status
 
 _TIMING_SECONDS = 0.1
 

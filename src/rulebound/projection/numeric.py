@@ -12,12 +12,12 @@ import numpy as np
 from rulebound.modeling.formulas import AtLeast, Formula, Row, format_formula
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, linear_form
 from rulebound.modeling.text import format_term
+from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
+from rulebound.programs.tree import Node, Tree, conjunction, flatten
 from rulebound.projection.features import Features
 from rulebound.projection.linear import pieces_of, split_maxima
 from rulebound.solvers.search import breach
 from rulebound.solvers.search.rows import Units
-from rulebound.solvers.search.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
-from rulebound.solvers.search.tree import Node, Tree, conjunction, flatten
 
 if TYPE_CHECKING:
     from rulebound.projection.model import DisjunctiveModel

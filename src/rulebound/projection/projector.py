@@ -12,11 +12,11 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
+from rulebound.programs.status import Status
 from rulebound.projection.failures import raise_if_failed, warn_if_unproved
 from rulebound.projection.formulations import make_solver
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.solvers.search.batch import Status
 from rulebound.solvers.search.solver import Solution
 
 F = TypeVar("F", bound=Callable[..., Any])

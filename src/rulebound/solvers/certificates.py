@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from rulebound.solvers.conflicts import shrink
-from rulebound.solvers.highs import Highs
-from rulebound.solvers.program import INFEASIBLE, OPTIMAL, Program
+from rulebound.programs.conflicts import shrink
+from rulebound.programs.program import Instance
+from rulebound.programs.status import INFEASIBLE, OPTIMAL
+from rulebound.solvers.libraries.highs import Highs
 
 _SEARCH_BUDGET = 5_000_000  # Solves times nonzeros: a few seconds. Past it, the conflict found so far will do.
 _SMALL = 1e-7
 
 
-def conflict(program: Program, kept: int = 0) -> np.ndarray:
+def conflict(program: Instance, kept: int = 0) -> np.ndarray:
     """`[2, n + m]`: lower and upper bounds that cannot hold together, though any fewer of them can.
 
     The bounds of the first `kept` variables always hold, and are not listed. Integers are respected.
@@ -34,7 +35,7 @@ def conflict(program: Program, kept: int = 0) -> np.ndarray:
     return flags(shrink(places, is_conflict, trials=budget))
 
 
-def descent_direction(program: Program) -> np.ndarray:
+def descent_direction(program: Instance) -> np.ndarray:
     """`[n]`: a direction with few nonzeros that no bound stops and along which the cost falls, or zeros."""
     m, n = program.shape
     lower, upper = (np.where(np.isinf(bound), bound, 0.0) for bound in (program.lower, program.upper))
@@ -44,7 +45,7 @@ def descent_direction(program: Program) -> np.ndarray:
     priced = np.flatnonzero(program.cost)
     if not len(priced):
         return np.zeros(n)
-    falling = Program(
+    falling = Instance(
         np.concatenate([program.rows, np.full(len(priced), m)]),
         np.concatenate([program.columns, priced]),
         np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost).max()]),

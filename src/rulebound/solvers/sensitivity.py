@@ -4,10 +4,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from rulebound.solvers.program import Program
+from rulebound.programs.program import Instance
 
 
-def pull_back_to_bounds(program: Program, basic: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
+def pull_back_to_bounds(program: Instance, basic: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
     """The gradient `[n + m]` of `cotangent · x` in a shift of both bounds of each variable and row.
 
     `basic` `[n + m]` marks the basis. The other variables and rows rest on bounds, and together they fix `x`.

@@ -10,11 +10,11 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
+from rulebound.programs.components import connected
+from rulebound.programs.tree import HUGE, Node
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.solvers.components import connected
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
-from rulebound.solvers.search.tree import HUGE, Node
 
 MAX_COMBINATIONS = 200_000  # In one block, before the empty ones are dropped.
 MAX_LIFTED_ENTRIES = 2_000_000  # Over all copies of the rows.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Table, TableBuilder
 from rulebound.projection.hulls.blocks import Block
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.facets import MAX_DIMENSION, Halfspaces, hull_facets
-from rulebound.solvers.search.table import AT_MOST, BELOW, EQUAL, Table, TableBuilder
 
 
 def copy_closed(table: Table, row: int, builder: TableBuilder) -> int:

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from rulebound.programs.table import AT_MOST, EQUAL, Entry, Linear, Table, TableBuilder, combined, scaled
 from rulebound.projection.hulls.blocks import Block
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.interior.batch import Program
-from rulebound.solvers.search.table import AT_MOST, EQUAL, Entry, Linear, Table, TableBuilder, combined, scaled
 
 # An interior-point method ends in the middle of a tie, which with L1 may be between two disjuncts. Costs this small
 # pick a vertex instead: the earlier disjunct, and then the same outputs each time.

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rulebound.programs.status import Status
+from rulebound.programs.table import Table
 from rulebound.projection.hulls.blocks import Block
 from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.interior.solver import InteriorSolver
-from rulebound.solvers.search.batch import MAX_INPUT, Status
+from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
 from rulebound.solvers.search.solver import Solution
-from rulebound.solvers.search.table import Table
 
 _ON_BOUND = 1e-14  # An output this near a bound, as a share of the point's size, is put on it.
 

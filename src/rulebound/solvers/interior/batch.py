@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
+from rulebound.programs.table import EQUAL, Table, fill, pull_back
 from rulebound.solvers.interior.ldl import LANES
 from rulebound.solvers.interior.method import System, minimise, solve_adjoint
-from rulebound.solvers.search.table import EQUAL, Table, fill, pull_back
 
 _MAX_SPREAD = 2e5  # Beyond it the small columns' share of the objective is lost in rounding.
 

@@ -8,11 +8,12 @@ import numpy as np
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.tasks import share_out
 from rulebound._runtime.threads import Spares, thread_count
-from rulebound.solvers import program as library
+from rulebound.programs.program import Instance
+from rulebound.programs.status import INFEASIBLE
+from rulebound.programs.table import EQUAL
 from rulebound.solvers.interior.batch import Places, Program, Workspace, pull_batch, solve_batch
 from rulebound.solvers.interior.ldl import LANES, analyse
 from rulebound.solvers.interior.method import ACCEPTABLE, PROXIMALS, new_system
-from rulebound.solvers.search.table import EQUAL
 
 _WORK_A_CALL = 200_000  # Multiplications a factorisation, times groups of lanes: a few milliseconds, so Ctrl-C is seen.
 
@@ -65,7 +66,7 @@ class InteriorSolver:
 
     def is_infeasible(self, features: np.ndarray, sizes: np.ndarray) -> bool:
         """Whether HiGHS proves that one sample has no point, which the method itself cannot."""
-        from rulebound.solvers.highs import Highs
+        from rulebound.solvers.libraries.highs import Highs
 
         table, size = self.program.table, np.minimum(sizes[self.program.group], self.program.cap)
         data = table.at(features)
@@ -74,8 +75,8 @@ class InteriorSolver:
         np.maximum.at(largest, rows, np.abs(entries))
         upper = np.r_[np.full(len(size) + 1, np.inf), (data[len(rows) :] / largest)[1:]]
         lower = np.where(np.r_[np.zeros(len(size), bool), table.sense == EQUAL], upper, -np.inf)
-        problem = library.Program(rows, table.column.astype(np.int64), entries / largest[rows], lower, upper, 0 * size)
-        return Highs().solve(problem).status == library.INFEASIBLE
+        problem = Instance(rows, table.column.astype(np.int64), entries / largest[rows], lower, upper, 0 * size)
+        return Highs().solve(problem).status == INFEASIBLE
 
     def _spread(self, samples: np.ndarray, call: Callable[[Struct, np.ndarray], None]) -> None:
         threads = thread_count()

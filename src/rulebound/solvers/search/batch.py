@@ -1,14 +1,14 @@
 """The kernel that projects a batch: it loads each sample, and searches its parts one after another."""
 
-import enum
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import fetch_add
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, INVALID_INPUT, OPTIMAL, UNKNOWN
+from rulebound.programs.table import FIRST_PIECE, fill, full_residual
 from rulebound.solvers.search import domains, lagrangian
 from rulebound.solvers.search.answer import Answer, record_single
 from rulebound.solvers.search.branching import obeys_part
@@ -17,31 +17,8 @@ from rulebound.solvers.search.nodes import Search, explore
 from rulebound.solvers.search.plan import Plan
 from rulebound.solvers.search.rows import margin_share, normalise
 from rulebound.solvers.search.state import require, undo
-from rulebound.solvers.search.table import FIRST_PIECE, fill, full_residual
 from rulebound.solvers.search.twins import link
 
-
-class Status(enum.IntEnum):
-    """How a sample's projection ended."""
-
-    OPTIMAL = 0
-    """The point obeys every rule, and none is nearer."""
-    FEASIBLE = 1
-    """The search hit `max_nodes`. The point obeys every rule, but a nearer one may exist."""
-    INFEASIBLE = 2
-    """No point obeys the rules."""
-    UNKNOWN = 3
-    """The search hit `max_nodes` before it found a point."""
-    INVALID_INPUT = 4
-    """The prediction or a parameter is NaN or infinite, or larger than `MAX_INPUT`."""
-
-    @classmethod
-    def _missing_(cls, value: Any) -> "Status | None":
-        """Lets `Status(result.status[0])` take a tensor."""
-        return cls(value.item()) if hasattr(value, "item") else None
-
-
-OPTIMAL, FEASIBLE, INFEASIBLE, UNKNOWN, INVALID_INPUT = map(int, Status)
 UNFINISHED = -1
 
 MAX_INPUT = 1e100  # Squares and products of larger numbers could overflow.

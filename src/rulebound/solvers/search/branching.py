@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.programs.tree import kth_smallest, needed_child
 from rulebound.solvers.search.domains import LOWER, UPPER, crosses, neighbours, prefers_below
 from rulebound.solvers.search.face import excess, tolerance
 from rulebound.solvers.search.rows import is_interval
 from rulebound.solvers.search.state import BAN, NO_MOVE, OPEN, REQUIRE, REQUIRED, Move, State, require
-from rulebound.solvers.search.tree import kth_smallest, needed_child
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
-from rulebound.solvers.search.table import (
+from rulebound.programs.table import (
     BELOW,
     EQUAL,
     Table,
@@ -13,7 +13,7 @@ from rulebound.solvers.search.table import (
     holds_at_zero,
     pull_back,
 )
-from rulebound.solvers.search.tree import Tree, needed_child
+from rulebound.programs.tree import Tree, needed_child
 
 _LEAST_BREACH = float(np.finfo(np.float32).tiny)  # Of a strict row that holds with equality: it is broken.
 _FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed point meets.

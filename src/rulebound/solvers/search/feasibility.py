@@ -9,13 +9,13 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
+from rulebound.programs.table import FIRST_PIECE, Table, fill
+from rulebound.programs.tree import offsets
 from rulebound.solvers.search.active_set import INFEASIBLE, SOLVED, solve
 from rulebound.solvers.search.basis import copy
 from rulebound.solvers.search.domains import crosses
 from rulebound.solvers.search.face import Face, new_face, reset, transfer
 from rulebound.solvers.search.rows import Sample, Units, is_interval, new_sample, normalise
-from rulebound.solvers.search.table import FIRST_PIECE, Table, fill
-from rulebound.solvers.search.tree import offsets
 
 
 class RowSets(NamedTuple):

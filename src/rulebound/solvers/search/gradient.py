@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
+from rulebound.programs.status import FEASIBLE
+from rulebound.programs.table import Table, fill, full_residual, highest_piece, pull_back, residual
 from rulebound.solvers.search.answer import AT_PREDICTION, FREE
 from rulebound.solvers.search.basis import (
     Basis,
@@ -16,9 +18,7 @@ from rulebound.solvers.search.basis import (
     solve_rates,
     split,
 )
-from rulebound.solvers.search.batch import FEASIBLE
 from rulebound.solvers.search.plan import Plan
-from rulebound.solvers.search.table import Table, fill, full_residual, highest_piece, pull_back, residual
 
 _TIE = 1e-10  # Pieces of a maximum are equal if they differ by less than this share of their row's terms.
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.solvers.components import connected
+from rulebound.programs.components import connected
+from rulebound.programs.table import BELOW, EQUAL, Table
+from rulebound.programs.tree import Node, Tree, conjunction, flatten, offsets
 from rulebound.solvers.search.domains import Clauses
 from rulebound.solvers.search.priceable import Priceable, find_priceable
 from rulebound.solvers.search.rows import Units
-from rulebound.solvers.search.table import BELOW, EQUAL, Table
-from rulebound.solvers.search.tree import Node, Tree, conjunction, flatten, offsets
 from rulebound.solvers.search.twins import Families, FamilyFinder
 
 _MAX_DOMAIN_GROWTH = 1000  # A one-variable rule stays a tree if its normal form has this many more disjuncts than rows.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.solvers.search.table import Table
-from rulebound.solvers.search.tree import Tree
+from rulebound.programs.table import Table
+from rulebound.programs.tree import Tree
 
 MAX_PRICES = 32  # The bound's cost grows steeply with their number. Further rows are left out, which weakens it.
 MAX_COUNTERS = 16

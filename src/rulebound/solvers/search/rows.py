@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.solvers.search.table import BELOW, EQUAL, NEXT_PIECE, Table, holds_at_zero
+from rulebound.programs.table import BELOW, EQUAL, NEXT_PIECE, Table, holds_at_zero
 
 # A strict row is tightened by this share of its terms' sizes: eight times the spacing of float32.
 STRICT_MARGIN = 1e-6

@@ -7,6 +7,8 @@ import numpy as np
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
 from rulebound.errors import ModelError
+from rulebound.programs.table import Table
+from rulebound.programs.tree import Node
 from rulebound.solvers.search.batch import UNFINISHED, Worker, project_batch
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains
@@ -18,8 +20,6 @@ from rulebound.solvers.search.plan import make_plan
 from rulebound.solvers.search.priceable import MAX_PRICES
 from rulebound.solvers.search.rows import Units, new_sample
 from rulebound.solvers.search.state import CHANGE, State
-from rulebound.solvers.search.table import Table
-from rulebound.solvers.search.tree import Node
 
 MAX_FACTOR_BYTES = 2**31  # For one thread's dense factorisation.
 PLAIN_NODES = 40  # They cost about as much as one Lagrangian bound.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.programs.tree import Tree
 from rulebound.solvers.search.domains import LOWER, NO_ROW, UPPER, Domains, crosses, snap
 from rulebound.solvers.search.face import Face
 from rulebound.solvers.search.rows import Sample, is_interval
-from rulebound.solvers.search.tree import Tree
 
 # What is decided about a node of the tree. A banned node may still hold, but does not count towards its parent.
 OPEN, REQUIRED, BANNED = range(3)

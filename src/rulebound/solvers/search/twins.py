@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.programs.table import Table
+from rulebound.programs.tree import Tree, offsets
 from rulebound.solvers.search.domains import LOWER, UPPER, Clauses
 from rulebound.solvers.search.priceable import Priceable
 from rulebound.solvers.search.rows import Units
 from rulebound.solvers.search.state import State
-from rulebound.solvers.search.table import Table
-from rulebound.solvers.search.tree import Tree, offsets
 
 
 class Families(NamedTuple):

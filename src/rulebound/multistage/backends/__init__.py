@@ -1,0 +1,1 @@
+"""Stages and windows as programs, and why one failed."""

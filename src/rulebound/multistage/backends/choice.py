@@ -1,0 +1,89 @@
+"""The one place where a window's back end is chosen."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rulebound.errors import ModelError
+from rulebound.modeling.text import format_term, shorten
+from rulebound.multistage.backends.linear import HighsBackend, SimplexBackend
+from rulebound.multistage.backends.linear_stage import presolved
+from rulebound.multistage.backends.window import Backend, Window
+from rulebound.multistage.model.form import StageForm
+from rulebound.solvers.simplex.batch import MAX_ROWS
+
+SOLVERS = ("simplex", "highs", "barrier", "piqp", "clarabel", "ipopt")
+_MAX_BIG_M = 1e5  # The simplex's tolerances are in scaled units, which a larger coefficient on an integer distorts.
+
+
+def choose_backend(forms: Sequence[StageForm], solver: str | None, *, l2: bool) -> Callable[[Window], Backend]:
+    """What makes the back end for a window of `forms`: that of `solver`, or else the fastest that can take it.
+
+    `l2` says whether there is an L2 penalty. Raises `ModelError` if the combination cannot be solved.
+    """
+    if solver not in (None, *SOLVERS):
+        raise ModelError(f"solver must be one of {', '.join(SOLVERS)}, or None to choose by structure, not {solver!r}")
+    distinct = list(dict.fromkeys(forms))
+    if any(form.is_discrete for form in distinct):
+        return _for_integers(distinct, solver, l2)
+    if all(form.is_linear for form in distinct) and not l2 and solver in (None, "simplex", "highs"):
+        return functools.partial(_linear_backend, solver=solver)
+    return _for_smooth(distinct, solver)
+
+
+def _linear_backend(window: Window, solver: str | None) -> Backend:
+    rows = [presolved(form).family.shape[0] + form.state_size for form in window.forms]
+    families = [presolved(form).family for form in set(window.forms)]
+    if any(np.any(np.abs(family.entries.base[family.integer[family.columns]]) > _MAX_BIG_M) for family in families):
+        solver = "highs"
+    if solver != "highs" and sum(rows) <= MAX_ROWS:
+        return SimplexBackend(window)
+    return HighsBackend(window, stagewise=solver != "highs" and max(rows) <= MAX_ROWS)
+
+
+def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Window], Backend]:
+    from rulebound.multistage.backends.smooth import SmoothBackend
+    from rulebound.multistage.backends.smooth_stage import with_cones
+
+    able = ["piqp", "clarabel", "ipopt"]
+    if not all(with_cones(form).is_conic for form in forms):
+        able = able[2:]
+    elif any(with_cones(form).cones for form in forms):
+        able = able[1:]
+    if solver in (None, "barrier"):
+        return functools.partial(SmoothBackend, library=able[0], barrier=True)
+    if solver not in able:
+        curved = next(filter(None, map(_nonlinear_part, forms)), "penalty_l2")
+        kind = ("nonlinear", "conic", "quadratic")[len(able) - 1]
+        raise ModelError(
+            f'the solver "{solver}" cannot take a {kind} stage ({curved} is not linear); leave solver out, or choose '
+            + " or ".join(f'"{name}"' for name in ["barrier", *able])
+        )
+    return functools.partial(SmoothBackend, library=solver, barrier=False)
+
+
+def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> Callable[[Window], Backend]:
+    from rulebound.multistage.backends.integer import IntegerBackend
+    from rulebound.multistage.backends.rules import without_rules
+
+    if l2:
+        raise ModelError("penalty_l2 is quadratic, and integers and rules need linear stages; use penalty alone")
+    if curved := next(filter(None, map(_nonlinear_part, forms)), None):
+        raise ModelError(
+            f"a problem with integer variables or rules must be linear in its decisions, but {curved} is not. Replace "
+            "it with linear pieces, such as an rb.maximum of tangents, or do without the integers and rules."
+        )
+    if solver not in (None, "simplex", "highs"):
+        raise ModelError(f'integer variables and rules need the solver "highs" or "simplex", not "{solver}"')
+    for form in forms:
+        without_rules(form)
+    return functools.partial(IntegerBackend, linear=functools.partial(_linear_backend, solver=solver))
+
+
+def _nonlinear_part(form: StageForm) -> str | None:
+    if form.cost.degree > 1:
+        return f"the cost {shorten(format_term(form.cost))}"
+    curved = [origin for origin, row in zip(form.origins, form.rows, strict=True) if row.term.degree > 1]
+    curved += [rule for rule in form.rules if any(row.term.degree > 1 for row in rule.formula.rows())]
+    return f"the constraint {curved[0]}" if curved else None

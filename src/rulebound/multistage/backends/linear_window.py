@@ -1,0 +1,127 @@
+"""A window of linear stages as one family of programs, with the states chained and the targets penalised."""
+
+import numpy as np
+
+from rulebound.multistage.backends.linear_stage import LinearStage, presolved
+from rulebound.multistage.backends.window import Inputs, Window
+from rulebound.programs.program import Affine, Program
+from rulebound.solvers.simplex.batch import Readout
+
+
+class LinearWindow:
+    """The parameters of `family` are the incoming state, the targets, and then each stage's own.
+
+    Its columns are the incoming state, each stage's others, and the misses; its rows are each stage's, and then one for
+    each target. `columns[j]` and `rows[j]` locate those of stage `j`'s family, and `readout` gives the `k · n` outgoing
+    states followed by the `k` costs. Unless `reduce` is set, a stage's columns and rows are those of its form.
+    `stage_of` gives the stage of every column and row, which is −1 for the incoming state.
+    """
+
+    def __init__(self, window: Window, *, reduce: bool = True) -> None:
+        distinct = {form: presolved(form) if reduce else LinearStage(form, reduce=False) for form in set(window.forms)}
+        self.stages = [distinct[form] for form in window.forms]
+        n, k = window.forms[0].state_size, len(window.forms)
+        self.inputs = n + k * n
+        self.weights = window.discount ** np.arange(k)
+        self.columns: list[np.ndarray] = []
+        self.rows: list[np.ndarray] = []
+        self.starts = np.cumsum([self.inputs] + [stage.width for stage in self.stages])
+        width, height, incoming = n, 0, np.arange(n)
+        for stage in self.stages:
+            rows, columns = stage.family.shape
+            self.columns.append(np.concatenate([incoming, width + np.arange(columns - n)]))
+            self.rows.append(height + np.arange(rows))
+            width, height, incoming = width + columns - n, height + rows, self.columns[-1][n : 2 * n]
+        self.outgoing = np.array([columns[n : 2 * n] for columns in self.columns]).reshape(k, n)
+        self.readout = self._readout()
+        self.family = self._with_targets(self._chain(width, height), window)
+        steered = [window.steered(j) for j in range(k)]
+        sizes: list[list[int]] = [
+            [len(columns) - n for columns in self.columns],
+            [len(states) + int(np.count_nonzero(window.penalty[states])) for states in steered],
+            [len(rows) for rows in self.rows],
+            [len(states) for states in steered],
+        ]
+        self.stage_of = np.concatenate([np.full(n, -1), *(np.repeat(np.arange(k), size) for size in sizes)])
+
+    def parameters(self, inputs: Inputs) -> np.ndarray:
+        """`[B, p]`."""
+        own = [stage.parameters(inputs.uncertainty[:, j]) for j, stage in enumerate(self.stages)]
+        targets = inputs.targets.reshape(len(inputs.targets), self.outgoing.size)
+        return np.concatenate([inputs.incoming, targets, *own], axis=1)
+
+    def _stacked(self, parts: list[Affine]) -> Affine:
+        """One vector from each stage, end to end, in the window's parameters."""
+        return Affine.stack([part._replace(parameter=part.parameter + self.starts[j]) for j, part in enumerate(parts)])
+
+    def _readout(self) -> Readout:
+        states = self.outgoing.size
+        costs = self._stacked([stage.family.cost for stage in self.stages])
+        used = costs.base != 0
+        used[costs.index] = True
+        stage_of = np.repeat(np.arange(len(self.stages)), [len(columns) for columns in self.columns])
+        return Readout(
+            np.concatenate([np.arange(states), states + stage_of[used]]),
+            np.concatenate([self.outgoing.ravel(), np.concatenate(self.columns)[used]]),
+            Affine.stack(
+                [Affine.of(np.ones(states)), costs.scatter(np.where(used, used.cumsum() - 1, -1), used.sum())]
+            ),
+            Affine.stack([Affine.of(np.zeros(states)), self._stacked([stage.offset for stage in self.stages])]),
+        )
+
+    def _chain(self, width: int, height: int) -> Program:
+        families, n = [stage.family for stage in self.stages], self.outgoing.shape[1]
+        lower, upper, integer = np.zeros(width + height), np.zeros(width + height), np.zeros(width, bool)
+        places = [
+            np.concatenate([columns, width + rows]) for columns, rows in zip(self.columns, self.rows, strict=True)
+        ]
+        for family, place, columns in zip(families, places, self.columns, strict=True):
+            lower[place[n:]], upper[place[n:]] = family.lower[n:], family.upper[n:]
+            integer[columns[n:]] = family.integer[n:]
+        incoming = Affine.of(np.zeros(n), [(i, i, 1.0) for i in range(n)])
+        shift = Affine.stack([incoming, self._stacked([family.shift for family in families])])
+        costs = self._stacked([family.cost.times(w) for family, w in zip(families, self.weights, strict=True)])
+        return Program(
+            np.concatenate([rows[family.rows] for family, rows in zip(families, self.rows, strict=True)]),
+            np.concatenate([columns[family.columns] for family, columns in zip(families, self.columns, strict=True)]),
+            self._stacked([family.entries for family in families]),
+            lower,
+            upper,
+            shift.scatter(np.concatenate([np.arange(n), *places]), width + height),
+            costs.scatter(np.concatenate(self.columns), width),
+            integer,
+        )
+
+    def _with_targets(self, family: Program, window: Window) -> Program:
+        """Add `outgoing − over + under == target`. A state with no L1 penalty has one free miss instead of the two."""
+        (height, width), n = family.shape, self.outgoing.shape[1]
+        pairs = [(j, i) for j in range(len(self.stages)) for i in window.steered(j)]
+        misses: list[tuple[float, float, int]] = []
+        cells, entries = [], []
+        for row, (j, i) in enumerate(pairs, height):
+            cells.append((row, self.outgoing[j, i]))
+            entries.append(1.0)
+            for sign in (-1.0, 1.0) if window.penalty[i] else (-1.0,):
+                cells.append((row, width + len(misses)))
+                entries.append(sign)
+                misses.append((self.weights[j] * window.penalty[i], self.weights[j] * window.penalty_l2[i], i))
+        rows, columns = np.array(cells, int).reshape(-1, 2).T
+        linear, quadratic, state = np.array(misses).reshape(-1, 3).T
+        added = width + np.arange(len(misses))
+        targets = Affine.of(np.zeros(len(pairs)), [(row, n + j * n + i, 1.0) for row, (j, i) in enumerate(pairs)])
+        old = np.concatenate([np.arange(width), width + len(misses) + np.arange(height)])
+
+        def widened(bounds: np.ndarray, of_misses: np.ndarray) -> np.ndarray:
+            return np.concatenate([bounds[:width], of_misses, bounds[width:], np.zeros(len(pairs))])
+
+        return Program(
+            np.concatenate([family.rows, rows]),
+            np.concatenate([family.columns, columns]),
+            Affine.stack([family.entries, Affine.of(entries)]),
+            widened(family.lower, np.where(window.penalty[state.astype(int)] > 0, 0.0, -np.inf)),
+            widened(family.upper, np.full(len(misses), np.inf)),
+            Affine.stack([family.shift.scatter(old, len(old) + len(misses)), targets]),
+            Affine.stack([family.cost, Affine.of(linear)]),
+            np.concatenate([family.integer, np.zeros(len(misses), bool)]),
+            (added, added, 2 * quadratic) if quadratic.any() else None,
+        )

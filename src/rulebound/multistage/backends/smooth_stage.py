@@ -1,0 +1,128 @@
+"""A quadratic, conic or nonlinear stage: its structure, and its functions as a block of an `Nlp`."""
+
+import functools
+import weakref
+from typing import Any
+
+import casadi
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from rulebound.modeling.formulas import Row
+from rulebound.modeling.lowering import to_casadi
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, weighted_sum
+from rulebound.multistage.model.form import Origin, StageForm
+from rulebound.multistage.model.stage import Domain
+from rulebound.solvers.barrier.nlp import Block
+
+_CONVEX = 1e-10  # A negative eigenvalue this small, relative to the Hessian, is round-off.
+
+
+class SmoothForm(StageForm):
+    """A `StageForm` whose convex norms have become cones. Its first columns and rows are those that it had.
+
+    Attributes:
+        cones: for each, its row and its columns, as in `Nlp.cones`.
+    """
+
+    def __init__(self, form: StageForm) -> None:
+        self._copy(form)
+        self.cones: list[tuple[int, np.ndarray]] = []
+        self._bounds: dict[Atom, Term] = {}
+        self.cost = self._with_cones(form.cost, None)
+        for i, row in enumerate(form.rows):
+            if row.sense == "<=":
+                self.rows[i] = Row(self._with_cones(row.term, form.origins[i]), "<=", row.flipped)
+        self._freeze()
+
+    @functools.cached_property
+    def is_conic(self) -> bool:
+        """Whether the cost is convex and at most quadratic, and every row is linear or a cone."""
+        cones = {row for row, _ in self.cones}
+        if self.cost.degree > 2 or any(row.term.degree > 1 for i, row in enumerate(self.rows) if i not in cones):
+            return False
+        x, _, cost, _ = self.expressions
+        hessian = casadi.hessian(cost, x)[0]
+        return hessian.is_constant() and _is_semidefinite(casadi.DM(hessian).sparse())
+
+    @functools.cached_property
+    def expressions(self) -> tuple[Any, Any, Any, Any]:
+        """The columns, the uncertainties, the cost and the rows, in CasADi's `SX`."""
+        x, w = casadi.SX.sym("x", len(self.columns)), casadi.SX.sym("w", len(self.parameters))
+        symbols = dict(zip([*self.columns, *self.parameters], [*x.nonzeros(), *w.nonzeros()], strict=True))
+        lowered = to_casadi([self.cost, *(row.term for row in self.rows)], symbols)
+        return x, w, lowered[0], lowered[1:, 0]
+
+    def block(self, units: np.ndarray, factors: np.ndarray, penalty: np.ndarray, penalty_l2: np.ndarray) -> Block:
+        """The stage in `units`, its rows times `factors`, and `outgoing − over + under == target` for L1 penalties.
+
+        Its variables are the columns, `over`, `under`, the targets and the uncertainties; its weights are those of the
+        cost and of the penalties. Its notes are the cost, and the Lagrangian's slope in the incoming state.
+        """
+        (columns, w, cost, rows), n, priced = self.expressions, self.state_size, np.flatnonzero(penalty).tolist()
+        cost, rows = casadi.substitute([cost, rows], [columns], [columns * casadi.DM(units)])
+        over, under = casadi.SX.sym("over", len(priced)), casadi.SX.sym("under", len(priced))
+        targets, weights = casadi.SX.sym("target", n), casadi.SX.sym("weight", 2)
+        miss, linear, quadratic = columns[n : 2 * n, 0] - targets, penalty * units[:n], penalty_l2 * units[:n] ** 2
+        penalties = casadi.dot(casadi.DM(linear[priced]), over + under) + casadi.dot(casadi.DM(quadratic), miss**2)
+        f = weights[0] * cost + weights[1] * penalties
+        g = casadi.vertcat(rows * casadi.DM(factors), miss[priced, 0] - over + under)
+        x, y = casadi.vertcat(columns, over, under, targets, w), casadi.SX.sym("y", g.numel())
+        notes = casadi.vertcat(cost, casadi.gradient(f + casadi.dot(y, g), columns[:n, 0]))
+        return Block(x, y, weights, x.numel() - w.numel(), f, g, notes)
+
+    def _with_cones(self, term: Term, origin: Origin | None) -> Term:
+        """`term` with a bound from above in place of each norm that it rises with."""
+        norms = [atom for atom, weight in term.coefficients.items() if _is_norm(atom) and weight > 0]
+        for atom in norms:
+            if isinstance(atom, Apply) and atom not in self._bounds:
+                self._bounds[atom] = self._add_cone(atom, origin)
+        parts = [self._bounds[atom] if atom in norms else Term({atom: 1.0}) for atom in term.coefficients]
+        return weighted_sum(term.coefficients.values(), parts) + term.constant if norms else term
+
+    def _add_cone(self, norm: Apply, origin: Origin | None) -> Term:
+        members = [self._column("norm", Domain(lower=0.0))]
+        origin = origin or Origin(None, Row(Term({norm: 1.0}) - members[0], "<="))
+        for part in norm.args:
+            if self._is_plain_variable(part):
+                members.append(part)
+            else:
+                members.append(self._column("entry", Domain()))
+                self.rows.append(Row(part - members[-1], "=="))
+                self.origins.append(origin)
+        places = [self.position[symbol] for member in members for symbol in member.coefficients]  # type: ignore[index]
+        self.cones.append((len(self.rows), np.array(places)))
+        squares = weighted_sum([1.0] * len(norm.args), [member**2 for member in members[1:]])
+        self.rows.append(Row(squares / members[0] - members[0], "<="))
+        self.origins.append(origin)
+        return members[0]
+
+    def _is_plain_variable(self, term: Term) -> bool:
+        """States are left out, since their units are settled with the other stages."""
+        if term.constant or list(term.coefficients.values()) != [1.0]:
+            return False
+        (atom,) = term.coefficients
+        return isinstance(atom, Symbol) and self.position.get(atom, -1) >= 2 * self.state_size
+
+
+def _is_norm(atom: Atom) -> bool:
+    return isinstance(atom, Apply) and atom.op == "norm" and atom.degree > 0
+
+
+def _is_semidefinite(matrix: Any) -> bool:
+    if not matrix.count_nonzero():
+        return True
+    shifted = sparse.csc_array(matrix + _CONVEX * abs(matrix).max() * sparse.eye_array(matrix.shape[0]))
+    factors = splu(shifted, diag_pivot_thresh=0, permc_spec="MMD_AT_PLUS_A", options={"SymmetricMode": True})
+    return bool(np.all(factors.U.diagonal() > 0))
+
+
+_smooth_forms: "weakref.WeakKeyDictionary[StageForm, SmoothForm]" = weakref.WeakKeyDictionary()
+
+
+def with_cones(form: StageForm) -> SmoothForm:
+    """The form's `SmoothForm`, built once."""
+    if form not in _smooth_forms:
+        _smooth_forms[form] = SmoothForm(form)
+    return _smooth_forms[form]

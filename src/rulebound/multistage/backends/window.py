@@ -1,0 +1,112 @@
+"""What a solver must offer a rollout: a window of stages goes in; solutions, duals and their derivatives come out.
+
+With `k` stages, `n` states and `W` uncertainties, a window's problem is
+
+    minimise  Σ_j discount^j · (cost_j + Σ_i penalty_i · |miss_ji| + penalty_l2_i · miss_ji²)
+
+where `miss_j` is stage `j`'s outgoing state minus its target, over the states that the stage steers, and each stage's
+outgoing state is the next one's incoming state. Everything here is a float64 NumPy array.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rulebound.errors import ModelError
+from rulebound.multistage.model.form import StageForm
+
+# Arrays with one row for each sample, so that a `Controller` can store them.
+WarmStart = dict[str, np.ndarray]
+
+
+class Inputs(NamedTuple):
+    """What varies from one solve of a window to the next."""
+
+    incoming: np.ndarray  # [B, n]
+    targets: np.ndarray  # [B, k, n]
+    uncertainty: np.ndarray  # [B, k, W]
+
+    def sample(self, index: int) -> "Inputs":
+        """One sample, as a batch of one."""
+        return Inputs(*(field[index : index + 1].copy() for field in self))
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """What stays the same. `nominal` is a typical batch of one, for scaling and for cold starts."""
+
+    forms: tuple[StageForm, ...]
+    discount: float
+    penalty: np.ndarray  # [n]
+    penalty_l2: np.ndarray  # [n]
+    nominal: Inputs
+    solver_options: Mapping[str, Any]
+    integers: str = "fixed"  # In gradients they are "fixed" or "relaxed"; calibration may have them "ignored".
+
+    def steered(self, j: int) -> np.ndarray:
+        """The states whose misses are penalised in stage `j`."""
+        return np.flatnonzero(self.forms[j].steered & (self.penalty + self.penalty_l2 > 0))
+
+
+class Solved(ABC):
+    """A batch of solves. Samples whose status is not OPTIMAL hold finite numbers of no meaning, and get no gradient."""
+
+    status: np.ndarray  # [B], as in `solvers.program`.
+    states: np.ndarray  # [B, k, n], outgoing, within their bounds, and whole where they are integer.
+    cost: np.ndarray  # [B, k], neither discounted nor penalised.
+    warm_start: WarmStart | None = None  # For the same samples' next solve on the same back end.
+
+    @abstractmethod
+    def values(self, j: int, columns: np.ndarray) -> np.ndarray:
+        """`[B, len(columns)]`: the solution at these columns of stage `j`'s form."""
+
+    @abstractmethod
+    def duals(self, j: int, rows: np.ndarray) -> np.ndarray:
+        """`[B, len(rows)]`: how the optimum, in stage `j`'s money, moves with `b` in each row `term <= b` or `== b`."""
+
+    @abstractmethod
+    def state_prices(self) -> np.ndarray:
+        """`[B, k, n]`: how the optimum, in each stage's money, moves with a gift to that stage's incoming state."""
+
+    @abstractmethod
+    def pull_back(
+        self, states: np.ndarray, cost: np.ndarray, values: Mapping[int, np.ndarray] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From gradients in `states`, `cost` and, for some `j`, all columns of stage `j`, those in the inputs.
+
+        Returns `[B, n]` for the incoming state and `[B, k, n]` for the targets.
+        """
+
+    def message(self, sample: int) -> str:
+        """The solver's own words about a failure."""
+        return ""
+
+
+class Backend(ABC):
+    """Solves one window for batch after batch. No sample's result may depend on the others, or on earlier calls."""
+
+    seconds: float  # A rough time for one solve, from the window's size alone. Default batch sizes follow it.
+    suffix = ".lp"  # Of a file that `write` can write.
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+
+    @abstractmethod
+    def solve(self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool) -> Solved:
+        """Solve each sample. `warm_start` may be overwritten, and `pull_back` is called only if `gradient` is set."""
+
+    def fingerprint(self) -> str:
+        """Equal for two back ends, in any process, only if the warm starts of one are safe in the other."""
+        return f"{type(self).__name__} {[(len(form.rows), len(form.columns)) for form in self.window.forms]}"
+
+    def explain(self, inputs: Inputs, status: int, first_stage: int) -> str:
+        """For one sample, the constraints that conflict if it is infeasible, or what runs off if it is unbounded."""
+        return ""
+
+    def write(self, inputs: Inputs, file: str | os.PathLike) -> None:
+        """Write one sample's problem to a file."""
+        raise ModelError("only linear and quadratic subproblems can be written to a file")

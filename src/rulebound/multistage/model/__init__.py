@@ -1,0 +1,1 @@
+"""What the user writes: stages, samplers and risk measures."""

@@ -1,0 +1,1 @@
+"""The training loop, its estimators, callbacks and checkpoints."""
