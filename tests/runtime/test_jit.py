@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from numba.core.compiler import Compiler
 
 import rulebound
+from rulebound._runtime import linking
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import Struct
 
@@ -31,6 +33,7 @@ def package(tmp_path):
     shutil.copytree(
         Path(rulebound.__file__).parent / "_runtime", folder / "_runtime", ignore=shutil.ignore_patterns("__py*")
     )
+    shutil.copy(Path(rulebound.__file__).parent / "errors.py", folder)
     (folder / "__init__.py").touch()
     (folder / "inner.py").write_text("from rulebound._runtime.jit import step\n@step\ndef value():\n    return 1\n")
     imports = "from rulebound._runtime.jit import kernel\nfrom rulebound.inner import value\n"
@@ -55,6 +58,44 @@ def test_kernels_run_where_nothing_can_be_cached(package):
         CALL, PYTHONPATH=str(package.parent), NUMBA_CACHE_DIR="", XDG_CACHE_HOME=str(blocked), HOME=str(blocked)
     )
     assert value == "1" and "NUMBA_CACHE_DIR" in log
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data[:1000] + bytes(900) + data[1900:]]
+)
+def test_a_damaged_cache_is_compiled_again_and_mended(package, damage):
+    environment = {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": str(package / "cache")}
+    python(CALL, **environment)
+    (file,) = package.glob("cache/*/*.nbc")
+    file.write_bytes(damage(file.read_bytes()))
+    results = [python(CALL, **environment) for _ in range(2)]
+    assert [(value, "compiling" in log) for value, log in results] == [("1", True), ("1", False)]
+
+
+def test_a_failed_write_costs_only_the_cache(package):
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); "
+    value, log = python(full_disk + CALL, PYTHONPATH=str(package.parent), NUMBA_CACHE_DIR=str(package / "cache"))
+    assert value == "1" and "cannot keep compiled kernels" in log
+    assert not list(package.glob("cache/*/*"))
+
+
+def test_disabling_the_compiler_is_named_as_the_cause(package):
+    code = "from rulebound.outer import run\ntry: run()\nexcept RuntimeError as error: print(error)"
+    assert "NUMBA_DISABLE_JIT is set" in python(code, PYTHONPATH=str(package.parent), NUMBA_DISABLE_JIT="1")[0]
+
+
+def test_kernels_run_without_the_private_names_of_numba(package):
+    code = """
+from numba.core import caching, codegen, compiler
+library, codegen.JITCodeLibrary = codegen.JITCodeLibrary, object
+caching.FunctionCache = lambda function: None
+from rulebound._runtime import linking
+codegen.JITCodeLibrary = library
+assert linking.KERNEL_PIPELINE is compiler.Compiler
+"""
+    value, log = python(code + CALL, PYTHONPATH=str(package.parent))
+    assert value == "1" and "on every run" in log
+    assert linking.KERNEL_PIPELINE is not Compiler  # The installed Numba has them.
 
 
 @pytest.mark.parametrize(

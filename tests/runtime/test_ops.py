@@ -1,3 +1,4 @@
+import runpy
 import warnings
 
 import numpy as np
@@ -115,3 +116,37 @@ def test_forward_mode_and_second_derivatives_raise():
 
 def test_meta_tensors_get_shapes():
     assert ours(torch.empty(4, 3, device="meta"), torch.empty(3, device="meta")).shape == (4, 3)
+
+
+def test_the_installed_torch_has_every_shortcut():
+    assert ops._CAN_SKIP_DISPATCHER and ops._HAS_OLDER_VMAP
+    assert ours(sample(4, 3).requires_grad_(), sample(3)).grad_fn.name() == "test_scaled_power_backward"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch._C, "_are_functorch_transforms_active"),
+        (torch._C, "_len_torch_dispatch_stack"),
+        (torch._C, "_get_tracing_state"),
+        (torch._C, "_has_storage"),
+        (forward_ad, "_current_level"),
+        (torch, "_add_batch_dim"),
+    ],
+)
+def test_operators_work_without_a_private_name_of_torch(monkeypatch, owner, name):
+    with monkeypatch.context() as patch:  # Torch itself needs the name back.
+        patch.delattr(owner, name)
+        module = runpy.run_path(ops.__file__)
+    assert not (module["_CAN_SKIP_DISPATCHER"] and module["_HAS_OLDER_VMAP"])
+    op = module["define"](f"test_without{name}", _forward, _backward, _fake, per_sample=1)
+    x, w = sample(4, 3).requires_grad_(), sample(3).requires_grad_()
+    assert torch.autograd.gradcheck(lambda x, w: op([x, w], 3)[0], (x, w))
+    torch.testing.assert_close(jacrev(lambda x: op([x, w], 3)[0])(x), jacrev(plain)(x, w))
+
+
+def test_compiling_works_without_the_private_name_of_dynamo(monkeypatch):
+    compiled = torch.compile(lambda x, w: 2 * ours(x, w), backend="aot_eager")
+    monkeypatch.setattr(ops, "hasattr", lambda owner, name: False, raising=False)  # Dynamo itself needs the name.
+    x, w = sample(4, 3).requires_grad_(), sample(3)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x, w).sum(), x)[0], 6 * x**2 * w)

@@ -1,1 +1,1 @@
-"""What every part shares: errors, kernel compilation, threads and torch operators."""
+"""What every part shares: kernel compilation, threads, torch operators, files and argument checks."""

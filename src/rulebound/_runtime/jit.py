@@ -1,63 +1,25 @@
-"""Numba decorators, with a disk cache that notices edits to a kernel's callees."""
+"""Numba decorators for kernels and their steps."""
 
 import functools
-import hashlib
-import re
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numba
 from numba.core import types
-from numba.core.caching import FunctionCache
 
-from rulebound._runtime.linking import KernelCompiler, StepCompiler
+from rulebound._runtime.cache import attach_cache
+from rulebound._runtime.linking import KERNEL_PIPELINE, STEP_PIPELINE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SHARED_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-_SOURCE_ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(rb"^from (rulebound[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
-@functools.cache
-def _read(file: Path) -> tuple[bytes, list[Path]]:
-    """A file's text, and the files of this library that it imports at top level."""
-    text = file.read_bytes()
-    imported = []
-    for module, names in _IMPORT.findall(text):
-        base = _SOURCE_ROOT.joinpath(*module.decode().split("."))
-        imported += [base.with_suffix(".py"), *(base / f"{name}.py" for name in re.findall(r"\w+", names.decode()))]
-    return text, [path for path in imported if path.is_file()]
-
-
-@functools.cache
-def _source_digest(file: Path) -> str:
-    """A hash of `file` and all that it imports. Numba's own key misses a callee in another file."""
-    files = [file]
-    for current in files:
-        files += [path for path in dict.fromkeys(_read(current)[1]) if path not in files]
-    return hashlib.sha256(b"".join(_read(path)[0] for path in files)).hexdigest()
-
-
-@functools.cache
-def _announce(message: str) -> None:
-    """Each message is printed once."""
-    print(message, file=sys.stderr)
-
-
-class _Cache(FunctionCache):
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        digest = _source_digest(Path(function.__code__.co_filename))
-        self._cache_file._source_stamp = (digest, numba.config.BOUNDSCHECK)
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        compiled = super().load_overload(signature, context)
-        if compiled is None:
-            _announce("rulebound: compiling kernels for this machine; later runs load them from disk.")
-        return compiled
+def _refuse_to_interpret(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise RuntimeError(
+        "NUMBA_DISABLE_JIT is set, but rulebound's kernels use vector instructions and pointers, and run only "
+        "compiled. Unset it, or set it to 0, before Numba is imported."
+    )
 
 
 def kernel(function: F | None = None, **options: Any) -> Any:
@@ -67,14 +29,10 @@ def kernel(function: F | None = None, **options: Any) -> Any:
     """
     if function is None:
         return functools.partial(kernel, **options)
-    dispatcher = numba.njit(function, nogil=True, pipeline_class=KernelCompiler, **_SHARED_OPTIONS, **options)
-    if not numba.config.DISABLE_JIT:
-        try:
-            dispatcher._cache = _Cache(function)
-        except RuntimeError:  # Numba found no folder that it can write to.
-            _announce(
-                "rulebound: compiling kernels on every run; set NUMBA_CACHE_DIR to a writable folder to keep them."
-            )
+    if numba.config.DISABLE_JIT:
+        return _refuse_to_interpret
+    dispatcher = numba.njit(function, nogil=True, pipeline_class=KERNEL_PIPELINE, **_SHARED_OPTIONS, **options)
+    attach_cache(dispatcher)
     return dispatcher
 
 
@@ -88,7 +46,7 @@ def step(function: F | None = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(step, **options)
     dispatcher = numba.njit(
-        function, no_cpython_wrapper=True, _nrt=False, pipeline_class=StepCompiler, **_SHARED_OPTIONS, **options
+        function, no_cpython_wrapper=True, _nrt=False, pipeline_class=STEP_PIPELINE, **_SHARED_OPTIONS, **options
     )
     if not numba.config.DISABLE_JIT:  # Numba would compile it again for each constant that it is called with.
         resolve = dispatcher.get_call_template

@@ -2,6 +2,9 @@
 
 `torch.library.custom_op` would do this in fewer lines, but it gives zero for forward-mode derivatives, fails under
 `torch.func.grad`, imports dynamo and costs tens of microseconds a call.
+
+Three shortcuts use private names of torch, which are looked for once. Without them eager calls go through the
+dispatcher, `torch.compile` breaks its graph at an operator, and torch's older vmap says that it has no rule for one.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +22,25 @@ Backward = Callable[
 
 _library = torch.library.Library("rulebound", "FRAGMENT")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+
+def _can_skip_dispatcher() -> bool:
+    try:
+        torch._C._are_functorch_transforms_active()
+        torch._C._len_torch_dispatch_stack()
+        torch._C._get_tracing_state()
+        torch._C._has_storage(torch.empty(0))
+        return isinstance(forward_ad._current_level, int) and hasattr(torch._C._FunctionBase, "apply")
+    except (AttributeError, TypeError):
+        return False
+
+
+_CAN_SKIP_DISPATCHER = _can_skip_dispatcher()
+_HAS_OLDER_VMAP = (
+    hasattr(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor")
+    and hasattr(torch, "_add_batch_dim")
+    and hasattr(torch, "_remove_batch_dim")
+)
 
 
 def define(
@@ -89,9 +111,10 @@ def define(
             save(ctx, argument, inputs, outputs)
             return outputs
 
-    Eager._backward_cls.__name__ = f"{name}_backward"  # What a tensor's `grad_fn` shows.
+    if hasattr(Eager, "_backward_cls"):
+        Eager._backward_cls.__name__ = f"{name}_backward"  # What a tensor's `grad_fn` shows.
     # `Function.apply` only adds checks for `torch.func`, which `_is_plain` has made.
-    apply_eagerly = super(torch.autograd.Function, Eager).apply
+    apply_eagerly = super(torch.autograd.Function, Eager).apply if _CAN_SKIP_DISPATCHER else Eager.apply
 
     def apply_traced(argument: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         return Traced.apply(argument, *inputs)
@@ -102,7 +125,9 @@ def define(
                 return apply_eagerly(argument, *inputs)
             return forward(inputs, argument)
         if torch.compiler.is_dynamo_compiling():  # Dynamo mistraces a `Function` under `torch.func` or `no_grad`.
-            return torch._dynamo.nonstrict_trace(apply_traced)(argument, *inputs)
+            if hasattr(torch._dynamo, "nonstrict_trace"):
+                return torch._dynamo.nonstrict_trace(apply_traced)(argument, *inputs)
+            return torch.compiler.disable(apply_traced)(argument, *inputs)
         return apply_traced(argument, *inputs)
 
     return call
@@ -110,7 +135,7 @@ def define(
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors hold data and nothing is tracing them, so that the dispatcher can be skipped."""
-    return not (
+    return _CAN_SKIP_DISPATCHER and not (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
@@ -180,7 +205,8 @@ def _register_backward(name: str, backward: Backward, static: type, per_sample: 
         return [torch._add_batch_dim(result, 0, 1) for result in results]
 
     torch.library.register_vmap(op, mapped, lib=_library)
-    _library.impl(op, batched, "Batched")
+    if _HAS_OLDER_VMAP:
+        _library.impl(op, batched, "Batched")
 
     class Once(torch.autograd.Function):
         generate_vmap_rule = True

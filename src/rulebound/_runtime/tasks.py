@@ -27,10 +27,14 @@ def share_out(
         except BaseException as error:
             errors.append(error)
             cancel()
+            raise
 
-    run_threads(work, max(1, min(threads or thread_count(), count)), cancel if stop else None)
-    if errors:
-        raise errors[0]  # Any others follow from stopping.
+    try:
+        run_threads(work, max(1, min(threads or thread_count(), count)), cancel if stop else None)
+    except Exception as error:
+        if errors and error is not errors[0]:
+            raise errors[0] from None  # The others follow from stopping.
+        raise
 
 
 def _next(pending: list[int]) -> int | None:

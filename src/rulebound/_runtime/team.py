@@ -34,13 +34,12 @@ _NO_OPENMP = (0, 0, 0)
 
 def _find_openmp() -> tuple[int, ...]:
     """The addresses of three functions in the OpenMP library that torch has loaded."""
-    library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-    functions = [
-        getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-    ]
-    if None in functions:
+    try:
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        functions = [getattr(library, name) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")]
+    except (AttributeError, OSError):
         return _NO_OPENMP
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function)
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
 def _forget_openmp() -> None:

@@ -2,33 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from rulebound._runtime.arguments import check_choice, check_count, check_positive  # noqa: F401
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
 from rulebound.modeling.text import shorten
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ModelError(f"{name} must be a whole number of at least {least}, but is {value!r}")
-    return int(value)
-
-
-def check_positive(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ModelError(f"{name} must be a positive number, but is {value!r}")
-    return float(value)
-
-
-def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ModelError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")
 
 
 def finite_numbers(value: Any, what: str) -> np.ndarray:

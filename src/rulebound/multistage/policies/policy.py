@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import check_count
 from rulebound.multistage.problem import Problem
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rulebound._runtime.arguments import check_choice, check_count
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import check_choice, check_count
 from rulebound.multistage.policies.policy import Policy, policy_input_dim
 from rulebound.multistage.problem import Problem
 

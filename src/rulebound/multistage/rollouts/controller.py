@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import as_vector, check_count
+from rulebound.multistage.model.arguments import as_vector
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.evaluation import in_mode
 from rulebound.multistage.rollouts.simulation import Walk

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from rulebound._runtime.arguments import check_choice, check_count
 from rulebound.errors import ModelError
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, WarmStart
-from rulebound.multistage.model.arguments import check_choice, check_count
 from rulebound.multistage.policies.policy import Proposer
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path, Step, first_order

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from rulebound._runtime.arguments import check_choice, check_count
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import check_choice, check_count
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.evaluation import Report, evaluate
 from rulebound.multistage.rollouts.ranks import Ranks

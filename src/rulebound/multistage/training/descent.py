@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rulebound._runtime.arguments import check_positive
 from rulebound.errors import ModelError, SolverError
-from rulebound.multistage.model.arguments import check_positive
 from rulebound.multistage.training.soap import Soap
 
 PEAK_RATE = 0.015

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import check_count, check_positive
 from rulebound.multistage.model.risk import CVaR, check_risk
 from rulebound.multistage.policies.policy import inner_policy
 from rulebound.multistage.problem import Problem

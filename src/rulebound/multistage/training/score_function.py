@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rulebound._runtime.arguments import check_positive
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import check_positive
 from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
