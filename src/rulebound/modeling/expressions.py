@@ -10,7 +10,7 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Comparisons, Condition, Row
-from rulebound.modeling.terms import FUNCTIONS, Symbol, Term, apply, as_term, weighted_sum
+from rulebound.modeling.terms import FUNCTIONS, DataTerm, Symbol, Term, apply, as_term, has_decisions, weighted_sum
 from rulebound.modeling.text import format_term, shorten
 
 # NumPy functions that only move, add or multiply entries, and so work on an array of terms as it is.
@@ -201,7 +201,8 @@ def declare(
         raise ModelError(f'the shape of "{name}" must be made of positive whole numbers, but is {shape!r}')
     labels = [f"{name}{list(index)}" if sizes else name for index in np.ndindex(sizes)]
     symbols = [Symbol(label, owner, start + offset, decision=decision) for offset, label in enumerate(labels)]
-    return Expression(np.array([Term({symbol: 1.0}) for symbol in symbols], object).reshape(sizes)), symbols
+    terms = [Term({symbol: 1.0}) for symbol in symbols]
+    return Expression(np.array(terms if decision else list(map(DataTerm, terms)), object).reshape(sizes)), symbols
 
 
 def as_expression(value: Any) -> Expression:
@@ -294,4 +295,5 @@ def _dot(left: np.ndarray, right: np.ndarray) -> Term:
     if weights.dtype == object:
         weights, terms = np.ones(len(left)), left * right
     used = np.flatnonzero(weights)
-    return weighted_sum(weights[used].tolist(), terms[used])
+    total = weighted_sum(weights[used].tolist(), terms[used])
+    return total if total.is_constant or has_decisions(total) else DataTerm(total)

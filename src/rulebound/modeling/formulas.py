@@ -103,11 +103,18 @@ class Row(Formula):
 
     def _negate(self) -> Formula:
         if self.sense == "==":
-            return AtLeast(1, [Row(self.term, "<"), Row(-self.term, "<", flipped=True)])
-        return Row(-self.term, "<" if self.sense == "<=" else "<=", not self.flipped)
+            return AtLeast(1, [NegatedRow(self.term, "<"), NegatedRow(-self.term, "<", flipped=True)])
+        kind = Row if isinstance(self, NegatedRow) else NegatedRow
+        return kind(-self.term, "<" if self.sense == "<=" else "<=", not self.flipped)
 
     def rows(self) -> Iterator[Row]:
         yield self
+
+
+class NegatedRow(Row):
+    """The opposite of a row as written. Where a function of parameters has no value that row fails, so this holds."""
+
+    __slots__ = ()
 
 
 class AtLeast(Formula):

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
+
+_REMEMBERED_STEPS = 12  # Of a `DataTerm`. Longer chains would hold on to memory, and overflow the stack of `pickle`.
 
 # What each function does to numbers. `max` and `norm` take any number of arguments.
 FUNCTIONS: dict[str, Callable[..., float]] = {
@@ -113,6 +116,44 @@ class Term:
     __rmul__ = __mul__
 
 
+def _remembering(op: str, function: Callable[[Term, Term], Term], *, reflected: bool = False) -> Any:
+    def method(self: DataTerm, other: Term | float) -> Term:
+        other = as_term(other)
+        left, right = (other, self) if reflected else (self, other)
+        result = function(left, right)
+        if result.is_constant or has_decisions(other):
+            return result
+        depth = 1 + max(self.depth, other.depth if isinstance(other, DataTerm) else 0)
+        return DataTerm(result, (op, left, right), depth) if depth <= _REMEMBERED_STEPS else DataTerm(result)
+
+    return method
+
+
+class DataTerm(Term):
+    """A term of parameters alone, which remembers the `last_step` that made it: an operation and its two operands.
+
+    `p + 0.2 <= 0.3` and `p <= 0.1` are the same row, but round differently, and a condition is judged as written.
+    """
+
+    __slots__ = ("depth", "last_step")
+
+    def __init__(self, term: Term, last_step: tuple[str, Term, Term] | None = None, depth: int = 0) -> None:
+        self.coefficients, self.constant = term.coefficients, term.constant
+        self.last_step, self.depth = last_step, depth
+
+    __add__, __radd__ = _remembering("add", Term.__add__), _remembering("add", Term.__add__, reflected=True)
+    __sub__, __rsub__ = _remembering("sub", Term.__sub__), _remembering("sub", Term.__sub__, reflected=True)
+    __mul__, __rmul__ = _remembering("mul", Term.__mul__), _remembering("mul", Term.__mul__, reflected=True)
+    __truediv__ = _remembering("div", Term.__truediv__)
+
+
+def has_decisions(term: Term) -> bool:
+    for atom in term.coefficients:  # noqa: SIM110  (a generator takes three times as long on a short row)
+        if atom.degree:
+            return True
+    return False
+
+
 def as_term(value: Term | float) -> Term:
     return value if isinstance(value, Term) else Term({}, float(value))
 
@@ -140,7 +181,8 @@ def weighted_sum(weights: Iterable[float], terms: Iterable[Term]) -> Term:
 def apply(op: str, *args: Term) -> Term:
     """The term `op(*args)`, which is a number if the arguments are."""
     if not all(arg.is_constant for arg in args):
-        return Term({Apply(op, args): 1.0})
+        atom = Apply(op, args)
+        return Term({atom: 1.0}) if atom.degree else DataTerm(Term({atom: 1.0}))
     numbers = [arg.constant for arg in args]
     with np.errstate(all="ignore"):
         value = float(FUNCTIONS[op](*numbers))

@@ -1,0 +1,383 @@
+"""The one check of an answer: against the model as written, in the user's units.
+
+It reads formulas, and shares nothing with presolve, scaling or any solver. Eight samples share each vector.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rulebound._runtime import simd
+from rulebound._runtime.jit import kernel, step
+from rulebound._runtime.structs import Struct
+from rulebound.modeling.allowances import spread
+from rulebound.modeling.conditions import Resolver
+from rulebound.modeling.features import load_precisions
+from rulebound.modeling.formulas import AtLeast, Formula, Row
+from rulebound.modeling.precision import DOUBLE, UNIFORM, compiled_data_rounding
+from rulebound.modeling.recipe import CONSTANT_TOLERANCE, Recipe, compute, write_recipe
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term
+
+TOLERANCE = 1e-10  # A row holds within this share of its terms.
+NOTHING, DOMAIN = -1, -2  # In place of a broken formula: none; or a bound, a whole number or a number that is NaN.
+
+_LANES = 8
+_ALL = 2**_LANES - 1
+_AT_MOST, _BELOW, _EQUAL = range(3)
+_SENSES = {"<=": _AT_MOST, "<": _BELOW, "==": _EQUAL}
+_NO_CULPRITS = np.empty(0, np.int64)
+
+
+class Checklist(NamedTuple):
+    """A model as plain arrays. Its items are the rows, and then the "at least" nodes, each after its children."""
+
+    recipe: Recipe  # Its results are the rows, less their products. The decisions have the first registers.
+    sense: np.ndarray
+    is_nonlinear: np.ndarray
+    may_vanish: np.ndarray  # Whether all of a row's coefficients are parameters.
+    product_start: np.ndarray  # Row r also has the products product_start[r]:product_start[r + 1],
+    factors: np.ndarray  # [products, 2], each of a parameter and a decision,
+    product_weight: np.ndarray
+    need: np.ndarray  # Node v needs need[v] of the items child[child_start[v]:child_start[v + 1]].
+    child_start: np.ndarray
+    child: np.ndarray
+    roots: np.ndarray  # The item of each formula.
+    lower: np.ndarray
+    upper: np.ndarray
+    whole: np.ndarray  # The decisions that are whole numbers.
+    has_nonlinear: bool
+
+
+class Check:
+    """Whether points obey `formulas` of any degree, their bounds, and whole numbers.
+
+    `decisions` are symbols in the order of a point, or a dict from symbols to their places in it.
+    """
+
+    def __init__(
+        self,
+        decisions: Sequence[Atom] | Mapping[Atom, int],
+        parameters: Sequence[Atom],
+        formulas: Sequence[Formula],
+        lower: np.ndarray,
+        upper: np.ndarray,
+        integer: np.ndarray,
+    ) -> None:
+        places = dict(decisions) if isinstance(decisions, Mapping) else {atom: j for j, atom in enumerate(decisions)}
+        places |= {atom: len(lower) + k for k, atom in enumerate(parameters)}
+        self.__setstate__(_write_checklist(places, len(lower) + len(parameters), formulas, lower, upper, integer))
+
+    def __getstate__(self) -> Any:
+        return self.checklist
+
+    def __setstate__(self, checklist: Checklist) -> None:
+        self.checklist, self.struct = checklist, Struct(checklist)
+
+    def passes(
+        self,
+        points: np.ndarray,
+        parameters: np.ndarray,
+        sizes: np.ndarray,
+        precision: int | np.ndarray = DOUBLE,
+        rounding: float = 0.0,
+        tolerance: float = TOLERANCE,
+        nonlinear_tolerance: float = TOLERANCE,
+        culprits: np.ndarray = _NO_CULPRITS,
+    ) -> np.ndarray:
+        """`[B]`, whether each of `points[B, n]` obeys the model at `parameters[B, P]`. A strict row holds strictly.
+
+        Args:
+            sizes: `[n]`. In the terms of a row, each variable counts as at least this large.
+            precision: the dtype that the parameters came in, as for `Features`. Rows allow for its rounding.
+            rounding: a further share of its own size by which each variable may be off, as after rounding to float32.
+            tolerance, nonlinear_tolerance: the shares of their terms within which linear and other rows hold.
+            culprits: `[B]` int64, if given, receives the place of the first broken formula, `DOMAIN` or `NOTHING`.
+        """
+        results = np.empty(len(points), np.bool_)
+        check_batch(
+            self.struct,
+            np.ascontiguousarray(points, np.float64),
+            np.ascontiguousarray(parameters, np.float64),
+            sizes,
+            precision if isinstance(precision, np.ndarray) else UNIFORM[precision],
+            float(rounding),
+            float(tolerance),
+            float(nonlinear_tolerance),
+            results,
+            culprits,
+        )
+        return results
+
+
+def _write_checklist(
+    places: dict[Atom, int],
+    num_given: int,
+    formulas: Sequence[Formula],
+    lower: np.ndarray,
+    upper: np.ndarray,
+    integer: np.ndarray,
+) -> Checklist:
+    rows: list[Row] = []
+    counts: list[int] = []
+    children: list[list[int]] = []
+
+    def item(formula: Formula) -> int:
+        """A row's number, or the complement of a node's."""
+        if isinstance(formula, Row):
+            rows.append(formula)
+            return len(rows) - 1
+        assert isinstance(formula, AtLeast)
+        members = [item(child) for child in formula.children]
+        if formula.count == len(members) == 1:
+            return members[0]
+        children.append(members)
+        counts.append(formula.count)
+        return ~(len(counts) - 1)
+
+    def numbers(items: list[int]) -> np.ndarray:
+        array = np.array(items, np.int64)
+        return np.where(array < 0, len(rows) + ~array, array)
+
+    roots = list(map(item, map(Resolver(), formulas)))
+    terms = [row.term for row in rows]
+    products: list[tuple[int, int, int, float]] = []
+    is_nonlinear, may_vanish = np.zeros((2, len(rows)), bool)
+    for r in {r for r, term in enumerate(terms) for atom in term.coefficients if type(atom) is not Symbol}:
+        is_nonlinear[r] = terms[r].degree > 1
+        terms[r], own = _split_products(terms[r])
+        products += [(r, places[parameter], places[decision], weight) for parameter, decision, weight in own]
+        may_vanish[r] = bool(own) and not terms[r].degree
+    table = np.array(sorted(products, key=lambda product: product[0]), np.float64).reshape(-1, 4)
+    return Checklist(
+        recipe=write_recipe(places, num_given, terms)[0],
+        sense=np.array([_SENSES[row.sense] for row in rows], np.int8),
+        is_nonlinear=is_nonlinear,
+        may_vanish=may_vanish,
+        product_start=table[:, 0].searchsorted(np.arange(len(rows) + 1)),
+        factors=table[:, 1:3].astype(np.uint32, order="C"),
+        product_weight=table[:, 3].copy(),
+        need=np.array(counts, np.int64),
+        child_start=np.cumsum([0, *map(len, children)], dtype=np.int64),
+        child=numbers([member for members in children for member in members]),
+        roots=numbers(roots),
+        lower=np.array(lower, np.float64),
+        upper=np.array(upper, np.float64),
+        whole=np.flatnonzero(integer),
+        has_nonlinear=bool(is_nonlinear.any()),
+    )
+
+
+def _split_products(term: Term) -> tuple[Term, list[tuple[Atom, Atom, float]]]:
+    """Take out each product of one parameter and one decision, which vectors can do."""
+    rest, products = {}, []
+    for atom, weight in term.coefficients.items():
+        is_product = isinstance(atom, Apply) and atom.op == "mul" and atom.degree == 1
+        factors = [pair for arg in atom.args for pair in arg.coefficients.items()] if is_product else []  # type: ignore[union-attr]
+        if len(factors) == 2 and all(type(inner) is Symbol for inner, _ in factors) and _has_no_constant(atom):
+            (parameter, left), (decision, right) = factors[::-1] if factors[0][0].degree else factors
+            products.append((parameter, decision, weight * left * right))
+        else:
+            rest[atom] = weight
+    return Term(rest, term.constant), products
+
+
+def _has_no_constant(product: Any) -> bool:
+    return not (product.args[0].constant or product.args[1].constant)
+
+
+class _Lanes(NamedTuple):
+    """Eight samples. The arrays of floats are `[register, lane]`."""
+
+    values: np.ndarray
+    allowed: np.ndarray  # How far each value may be off in a linear row,
+    loose: np.ndarray  # and in another.
+    floors: np.ndarray
+    precisions: np.ndarray
+    holds: np.ndarray  # For each item, a bit for each lane.
+
+
+@step(forceinline=True)
+def _bits(mask: Any) -> Any:
+    return np.int64(simd.to_bits(mask))
+
+
+@step(forceinline=True)
+def _magnitude(vector: Any) -> Any:
+    zero = simd.splat(vector, 0.0)
+    return simd.where(zero > vector, zero - vector, vector)
+
+
+@step
+def _allow(
+    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, rounding: float, tolerance: float, allowed: np.ndarray
+) -> None:
+    """Set how far each decision and parameter may be off."""
+    values = lanes.values
+    for j in range(len(sizes)):
+        own, least = _magnitude(simd.load(values, j)), simd.splat(values, sizes[j])
+        counted = simd.where(own > least, own, least)
+        simd.store(allowed, j, simd.splat(values, tolerance) * counted + simd.splat(values, rounding) * own)
+    for k in range(len(sizes), checklist.recipe.num_given):
+        share = tolerance + compiled_data_rounding(lanes.precisions[k]) if tolerance else 0.0
+        simd.store(allowed, k, simd.splat(values, share) * _magnitude(simd.load(values, k)))
+
+
+@step
+def _apply_functions(
+    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, tolerance: float, nonlinear_tolerance: float, used: int
+) -> None:
+    recipe = checklist.recipe
+    for k in range(recipe.num_given):
+        floor = simd.splat(lanes.values, sizes[k]) if k < len(sizes) else _magnitude(simd.load(lanes.values, k))
+        simd.store(lanes.floors, k, floor)
+    for lane in range(used):
+        compute(recipe, lanes.values, lanes.precisions, lane)
+        spread(recipe, lanes.values, lanes.allowed, lanes.floors, lane, tolerance)
+        if checklist.has_nonlinear:
+            spread(recipe, lanes.values, lanes.loose, lanes.floors, lane, nonlinear_tolerance)
+
+
+@step
+def _in_domain(checklist: Checklist, lanes: _Lanes, tolerance: float) -> int:
+    """The lanes whose decisions are finite, within their bounds, and whole where they must be."""
+    values, mask = lanes.values, _ALL
+    for j in range(len(checklist.lower)):
+        value, allowed = simd.load(values, j), simd.load(lanes.allowed, j)
+        is_above = allowed >= simd.splat(values, checklist.lower[j]) - value
+        is_below = allowed >= value - simd.splat(values, checklist.upper[j])
+        mask &= _bits(is_above & is_below & (simd.splat(values, np.inf) > _magnitude(value)))
+    for j in checklist.whole:
+        for lane in range(_LANES):
+            mask &= ~(np.int64(abs(values[j, lane] - np.rint(values[j, lane])) > tolerance) << lane)
+    return mask
+
+
+@step
+def _judge_rows(checklist: Checklist, lanes: _Lanes, tolerance: float, nonlinear_tolerance: float) -> None:
+    recipe, values = checklist.recipe, lanes.values
+    zero, first_row = simd.splat(values, 0.0), recipe.first[len(recipe.operation)]
+    for row in range(len(checklist.sense)):
+        term, is_nonlinear = first_row + row, checklist.is_nonlinear[row]
+        allowed = lanes.loose if is_nonlinear else lanes.allowed
+        constant = recipe.constant[term]
+        value, leeway = zero, simd.splat(values, (nonlinear_tolerance if is_nonlinear else tolerance) * abs(constant))
+        for entry in range(recipe.start[term], recipe.start[term + 1]):
+            register, weight = recipe.register[entry], recipe.weight[entry]
+            value += simd.splat(values, weight) * simd.load(values, register)
+            leeway += simd.splat(values, abs(weight)) * simd.load(allowed, register)
+        if checklist.product_start[row + 1] > checklist.product_start[row]:
+            coefficients = zero
+            for k in range(checklist.product_start[row], checklist.product_start[row + 1]):
+                parameter, decision = checklist.factors[k, 0], checklist.factors[k, 1]
+                weight = checklist.product_weight[k]
+                coefficient, variable = (
+                    simd.splat(values, weight) * simd.load(values, parameter),
+                    simd.load(values, decision),
+                )
+                value += coefficient * variable
+                coefficients += _magnitude(coefficient)
+                leeway += _magnitude(coefficient) * simd.load(allowed, decision)
+                leeway += simd.splat(values, abs(weight)) * simd.load(allowed, parameter) * _magnitude(variable)
+            if checklist.may_vanish[row] and tolerance:
+                leeway += simd.where(coefficients == zero, simd.splat(values, CONSTANT_TOLERANCE), zero)
+        value += simd.splat(values, constant)
+        if checklist.sense[row] == _BELOW:
+            lanes.holds[row] = simd.to_bits(zero > value)
+        elif checklist.sense[row] == _EQUAL:
+            lanes.holds[row] = simd.to_bits(leeway - _magnitude(value) >= zero)
+        else:
+            lanes.holds[row] = simd.to_bits(leeway - value >= zero)
+
+
+@step
+def _judge_nodes(checklist: Checklist, lanes: _Lanes) -> None:
+    holds, zero, one = lanes.holds, simd.splat(lanes.values, 0.0), simd.splat(lanes.values, 1.0)
+    for node in range(len(checklist.need)):
+        first, stop, count = checklist.child_start[node], checklist.child_start[node + 1], checklist.need[node]
+        if count == 1:
+            mask = 0
+            for k in range(first, stop):
+                mask |= holds[checklist.child[k]]
+        elif count == stop - first:
+            mask = _ALL
+            for k in range(first, stop):
+                mask &= holds[checklist.child[k]]
+        else:
+            total = zero
+            for k in range(first, stop):
+                total += simd.where(simd.from_bits(lanes.values, holds[checklist.child[k]]), one, zero)
+            mask = _bits(total >= simd.splat(lanes.values, count))
+        holds[len(checklist.sense) + node] = mask
+
+
+@step
+def _judge(
+    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, shares: tuple[float, float, float], used: int
+) -> tuple[int, int]:
+    """The lanes that are in their domain, and those that pass."""
+    rounding, tolerance, nonlinear_tolerance = shares
+    _allow(checklist, lanes, sizes, rounding, tolerance, lanes.allowed)
+    if checklist.has_nonlinear:
+        _allow(checklist, lanes, sizes, rounding, nonlinear_tolerance, lanes.loose)
+    if len(checklist.recipe.operation):
+        _apply_functions(checklist, lanes, sizes, tolerance, nonlinear_tolerance, used)
+    _judge_rows(checklist, lanes, tolerance, nonlinear_tolerance)
+    _judge_nodes(checklist, lanes)
+    passing = in_domain = _in_domain(checklist, lanes, tolerance)
+    for root in checklist.roots:
+        passing &= lanes.holds[root]
+    return in_domain, passing
+
+
+@step
+def _culprit(checklist: Checklist, lanes: _Lanes, lane: int) -> int:
+    for place in range(len(checklist.roots)):
+        if not lanes.holds[checklist.roots[place]] >> lane & 1:
+            return place
+    return NOTHING
+
+
+@kernel
+def check_batch(
+    checklist: Checklist,
+    points: np.ndarray,
+    parameters: np.ndarray,
+    sizes: np.ndarray,
+    precision: np.ndarray,
+    rounding: float,
+    tolerance: float,
+    nonlinear_tolerance: float,
+    results: np.ndarray,
+    culprits: np.ndarray,
+) -> int:
+    """`Check.passes`, for kernels too. Returns how many points fail."""
+    recipe, width, failures = checklist.recipe, len(checklist.lower), 0
+    assert points.shape[1] == len(sizes) == width and parameters.shape == (len(points), recipe.num_given - width)
+    assert len(precision) in (1, recipe.num_given - width) and len(culprits) in (0, len(points))
+    shares = rounding, tolerance, nonlinear_tolerance
+    count = recipe.num_given + len(recipe.operation)
+    memory = np.zeros((4 if len(recipe.operation) else 2, count, _LANES))
+    lanes = _Lanes(
+        values=memory[0],
+        allowed=memory[1],
+        loose=memory[-2],
+        floors=memory[-1],
+        precisions=np.full(count, DOUBLE, np.int8),
+        holds=np.empty(len(checklist.sense) + len(checklist.need), np.int64),
+    )
+    load_precisions(recipe, precision, width, lanes.precisions)
+    for first in range(0, len(points), _LANES):
+        used = min(_LANES, len(points) - first)
+        for lane in range(used):
+            for j in range(width):
+                lanes.values[j, lane] = points[first + lane, j]
+            for k in range(recipe.num_given - width):
+                lanes.values[width + k, lane] = parameters[first + lane, k]
+        in_domain, passing = _judge(checklist, lanes, sizes, shares, used)
+        for lane in range(used):
+            results[first + lane] = passing >> lane & 1
+            failures += not results[first + lane]
+            if len(culprits):
+                culprits[first + lane] = _culprit(checklist, lanes, lane) if in_domain >> lane & 1 else DOMAIN
+    return failures
