@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rulebound import ModelError, logic
-from rulebound.logic._circuits import engine
+from rulebound.logic.circuits import engine
 from tests.logic.helpers import hard_counts, on_and_beside, random_conv_net, random_net
 
 

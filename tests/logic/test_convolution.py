@@ -38,7 +38,7 @@ def test_network_without_encoder_gives_input_gradients():
 
 def test_pooling_in_the_kernel_equals_a_separate_pool():
     pooled, plain, x = logic.ConvGateLayer(2, 3, pool=2), logic.ConvGateLayer(2, 3), torch.rand(2, 5, 2, 9, 8)
-    plain.load_state_dict(pooled.state_dict())
+    plain.weight, plain.wiring = pooled.weight, pooled.wiring
     assert torch.equal(pooled(x), logic.OrPool(2)(plain(x)))
     assert pooled(x[0, 0]).shape == (3, 3, 3) and pooled(x[0, :0]).shape == (0, 3, 3, 3)
 

@@ -1,6 +1,7 @@
 """The C file compiled with gcc, and the Verilog simulated in Icarus, against the hardened network."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 
@@ -62,7 +63,9 @@ def build(circuit, folder, *flags, **options):
 def test_c_equals_the_hardened_network(tmp_path, name, dtype):
     model, x = case(name, dtype)
     circuit, words = logic.to_circuit(model), f"-DMODEL_WORDS={1 + len(dtype) % 4}"
-    library = ctypes.CDLL(build(circuit, tmp_path, "-shared", "-fPIC", "-DMODEL_MAIN", words, dtype=dtype))
+    library = ctypes.CDLL(
+        build(circuit, tmp_path, "-shared", "-fPIC", "-DMODEL_MAIN", words, dtype=dtype, assume_format=True)
+    )
     expected = hard_counts(model, x.astype(np.int64) if dtype == "uint64" else x)
     np.testing.assert_array_equal(call_c(library, "counts", x, expected.shape, np.int32), expected)
     np.testing.assert_array_equal(call_c(library, "predict", x, len(x), np.int32), circuit.predict(x))
@@ -96,8 +99,7 @@ def test_c_refuses_non_binary_input_and_links_no_library(tmp_path):
 
 def simulate(path, module, x, classes):
     """Feed a sample on every clock edge. Return the counts and predictions, each read `latency` edges later."""
-    width, mask = module.feature_bits * x.shape[1], 2**module.feature_bits - 1
-    words = [sum((value & mask) << (module.feature_bits * at) for at, value in enumerate(row)) for row in x.tolist()]
+    width, words = module.offsets[-1], [module.pack(row) for row in x]
     steps = "".join(f"x = {width}'h{word:x}; tick;\n" for word in words + [0] * module.latency)
     clock = ".clk(clk), " if module.latency else ""
     (path.parent / "bench.v").write_text(f"""
@@ -130,7 +132,7 @@ def simulate(path, module, x, classes):
 def test_verilog_equals_the_hardened_network(tmp_path, name, dtype, options, pipeline):
     model, x = case(name, dtype)
     circuit, x = logic.to_circuit(model), x[:60]
-    module = circuit.to_verilog(tmp_path / "model.v", pipeline=pipeline, **options)
+    module = circuit.to_verilog(tmp_path / "model.v", pipeline=pipeline, assume_format=True, **options)
     counts, predictions = simulate(tmp_path / "model.v", module, x, circuit.num_classes)
     np.testing.assert_array_equal(counts, hard_counts(model, x))
     np.testing.assert_array_equal(predictions, circuit.predict(x))
@@ -140,11 +142,11 @@ def test_verilog_equals_the_hardened_network(tmp_path, name, dtype, options, pip
 def test_verilog_for_scaled_pixels(tmp_path):
     net = random_net(encoder=logic.ThermometerEncoder(14))  # Every threshold is a whole number of 255ths.
     circuit, x = logic.to_circuit(net), on_and_beside(np.tile(17.0 * np.arange(1, 15), (13, 1)), 60, "uint8")
-    with pytest.raises(ModelError, match="divisor=255"):
-        circuit.to_verilog(tmp_path / "model.v")
+    with pytest.raises(ModelError, match="merge"):
+        circuit.to_verilog(tmp_path / "model.v", feature_bits=8)
     module = circuit.to_verilog(tmp_path / "model.v", divisor=255)
     np.testing.assert_array_equal(
-        simulate(tmp_path / "model.v", module, x, 3)[0], hard_counts(net, torch.tensor(x) / 255)
+        simulate(tmp_path / "model.v", module, x / 255, 3)[0], hard_counts(net, torch.tensor(x) / 255)
     )
 
 
@@ -174,9 +176,9 @@ def test_any_file_name_gives_a_safe_name(tmp_path, stem):
         (lambda circuit, path: circuit.to_c(path, name="a\n"), "not safe"),
         (lambda circuit, path: circuit.to_c(path, dtype="half; int x"), "dtype"),
         (lambda circuit, path: circuit.to_verilog(path, name="wire", feature_bits=9), "not safe"),
-        (lambda circuit, path: circuit.to_verilog(path), "Give feature_bits"),
+        (lambda circuit, path: circuit.to_verilog(path), "No integers of 64 bits"),
         (lambda circuit, path: circuit.to_verilog(path, feature_bits=0), "feature_bits"),
-        (lambda circuit, path: circuit.to_verilog(path, feature_bits=9, pipeline=-1), "pipeline"),
+        (lambda circuit, path: circuit.to_verilog(path, assume_format=True, pipeline=-1), "pipeline"),
         (lambda circuit, path: circuit.to_verilog(path, feature_bits=9, divisor=0), "divisor"),
     ],
 )
@@ -184,3 +186,76 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, action, messa
     with pytest.raises(ModelError, match=message):
         action(logic.to_circuit(case("thresholds")[0]), tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def real_valued():
+    """A circuit on features of several scales, with its data."""
+    x = torch.randn(300, 4, dtype=torch.float64) * torch.tensor([1, 1e-4, 1e6, 1]) + torch.tensor([0, 5, 0, 0])
+    x[:, 3] = x[:, 3] > 0
+    return logic.to_circuit(random_net(4, [200, 60], encoder=logic.ThermometerEncoder.fit(x, 15))), x
+
+
+def test_without_a_format_each_feature_gets_a_faithful_one(tmp_path, real_valued):
+    circuit, x = real_valued
+    module = circuit.to_verilog(tmp_path / "model.v")
+    assert module.feature_bits is None and module.formats[3] == logic.NumberFormat(1)
+    assert [form.signed for form in module.formats] == [True, False, True, False]
+    assert f"features[{module.offsets[2]} +: {module.formats[2].bits}]" in (tmp_path / "model.v").read_text()
+    assert (simulate(tmp_path / "model.v", module, x, 3)[0] == circuit.counts(x).numpy()).all(1).mean() >= 0.99
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"signed": True}, {"feature_bits": 16, "divisor": 256}, {"feature_bits": 8, "signed": True, "divisor": 256}],
+)
+def test_a_format_that_changes_the_model_is_refused_with_one_that_works(tmp_path, options):
+    x = torch.randn(300, 2)
+    circuit = logic.to_circuit(random_net(2, [200, 60], encoder=logic.ThermometerEncoder.fit(x, 15)))
+    with pytest.raises(ModelError, match=r"merge|out of reach") as refusal:
+        circuit.to_verilog(tmp_path / "model.v", **options)
+    bits, divisor = re.search(r"feature_bits=(\d+), signed=True, divisor=(\d+)", str(refusal.value)).groups()
+    module = circuit.to_verilog(tmp_path / "model.v", feature_bits=int(bits), signed=True, divisor=int(divisor))
+    assert (simulate(tmp_path / "model.v", module, x, 3)[1] == circuit.predict(x).numpy()).mean() >= 0.99
+
+
+def test_a_c_type_that_changes_the_model_is_refused(tmp_path, real_valued):
+    for dtype in ("uint8", "int64"):
+        with pytest.raises(ModelError, match='dtype="float32"'):
+            real_valued[0].to_c(tmp_path / "model.c", dtype=dtype)
+    x = 1e9 + np.random.default_rng(0).normal(size=(99, 13))
+    circuit = logic.to_circuit(random_net(encoder=logic.ThermometerEncoder.fit(x, 7)))
+    with pytest.raises(ModelError, match=r'merge.*dtype="float64"'):
+        circuit.to_c(tmp_path / "model.c", dtype="float32")
+    library = ctypes.CDLL(build(circuit, tmp_path, "-shared", "-fPIC"))
+    np.testing.assert_array_equal(call_c(library, "counts", x, (99, 3), np.int32), circuit.counts(x))
+
+
+def test_features_known_to_be_bytes_need_no_reachable_thresholds(tmp_path):
+    x = torch.randint(256, (50, 13))
+    x[:, :6] = 255  # The threshold of a constant feature is its value, which no byte exceeds.
+    fresh = random_net(encoder=logic.ThermometerEncoder(3))
+    fresh.load_state_dict(random_net(encoder=logic.ThermometerEncoder.fit(x, 3)).state_dict())
+    logic.to_circuit(fresh).save(tmp_path / "model.circuit")
+    circuit = logic.Circuit.load(tmp_path / "model.circuit")
+    assert circuit.to_c(tmp_path / "model.c", dtype="uint8") == "model"
+    assert circuit.to_verilog(tmp_path / "model.v").feature_bits == 8
+    with pytest.raises(ModelError, match="out of reach"):
+        circuit.to_c(tmp_path / "model.c", dtype="int8")
+
+
+def test_an_outlier_is_not_other_units(tmp_path):
+    x = (0.9 * torch.rand(40, 13)).numpy()
+    net = random_net(encoder=logic.ThermometerEncoder.fit(x, 3))
+    circuit = logic.to_circuit(net)
+    library = ctypes.CDLL(build(circuit, tmp_path, "-shared", "-fPIC"))
+    x[:, 2], x[0, 5], x[7] = 40, -1e9, 1000
+    for batch in (x, x[:1]):
+        expected = hard_counts(net, batch)
+        np.testing.assert_array_equal(circuit.counts(batch), expected)
+        np.testing.assert_array_equal(call_c(library, "counts", batch, expected.shape, np.int32), expected)
+        assert net(torch.tensor(batch)).isfinite().all()
+    assert logic.ThermometerEncoder.fit(x[8:, :1], 3)(torch.tensor([[40.0]])).all()
+    assert call_c(library, "predict", 255 * x, 40, np.int32) is None
+    x[3, 3] = np.nan
+    assert call_c(library, "predict", x, 40, np.int32) is None

@@ -1,6 +1,6 @@
+import pickle
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,7 +71,7 @@ def test_wrong_content_with_a_right_checksum_is_refused_or_runs(path):
 
 @pytest.mark.parametrize(
     ("offset", "value", "message"),
-    [(8, 2, "version 2"), (36, 2**31, "limit"), (113, 3, "wiring"), (113, 2**32 - 1, "wiring"), (121, 8, "outputs")],
+    [(8, 3, "version 3"), (36, 2**31, "limit"), (113, 3, "wiring"), (113, 2**32 - 1, "wiring"), (121, 8, "outputs")],
 )
 def test_messages_name_the_cause(path, offset, value, message):
     path.write_bytes(sealed(VERSION_1[:offset] + struct.pack("<I", value) + VERSION_1[offset + 4 : -4]))
@@ -86,12 +86,23 @@ def test_a_checkpoint_is_not_a_circuit(path):
 
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
-    def disk_full(self, data):
-        self.touch()
+    def disk_full(descriptor):
         raise OSError("No space left on device")
 
     path.write_bytes(VERSION_1)
-    monkeypatch.setattr(Path, "write_bytes", disk_full)
+    monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(OSError, match="No space"):
         logic.to_circuit(random_net()).save(path)
     assert path.read_bytes() == VERSION_1 and list(path.parent.iterdir()) == [path]
+
+
+def test_damage_is_called_damage_in_files_and_pickles(path):
+    circuit = logic.to_circuit(random_net(4, [9, 6], encoder=logic.ThermometerEncoder.fit(torch.randn(9, 4), 2)))
+    circuit.save(path)
+    data = path.read_bytes()
+    for at in range(8, len(data)):  # Also in the version, where the advice to upgrade would be wrong.
+        path.write_bytes(damaged := data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :])
+        with pytest.raises(ModelError, match="damaged"):
+            logic.Circuit.load(path)
+        with pytest.raises(ModelError, match="damaged"):
+            pickle.loads(pickle.dumps(circuit).replace(data, damaged))

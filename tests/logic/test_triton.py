@@ -4,13 +4,14 @@ import importlib.util
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 
 from rulebound import logic
-from rulebound.logic import _backends
-from rulebound.logic._gpu.operator import triton_gates
+from rulebound.logic.kernels import choose, formula
+from rulebound.logic.kernels.gpu.operator import triton_gates
 from tests.logic.helpers import LAYERS, assert_matches_reference, random_net
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
@@ -22,7 +23,7 @@ if DEVICE == "cpu":
 def through_triton(layers, groups=0):
     def run(x):
         moved = [(spec, weight.to(DEVICE), wiring.to(DEVICE)) for spec, weight, wiring in (m.unpack() for m in layers)]
-        return _backends.run_one_by_one(x.to(DEVICE), moved, groups, triton_gates).cpu()
+        return choose.run_one_by_one(x.to(DEVICE), moved, groups, triton_gates).cpu()
 
     return run
 
@@ -55,7 +56,7 @@ def test_a_wire_out_of_range_gives_nan():
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from rulebound.logic._gpu import kernels
+from rulebound.logic.kernels.gpu import kernels
 
 for kernel, dtype, samples in zip([kernels.forward, *[kernels.backward] * 2], ["fp32", "fp32", "fp64"], [128, 128, 1]):
     constants = {"GATES": 1024 // samples, "SAMPLES": samples, "TO_INPUT": True}
@@ -78,3 +79,24 @@ def test_network_on_the_gpu_equals_the_cpu():
     expected, counts = net(x), logic.to_circuit(net).counts(x)
     torch.testing.assert_close(net.cuda()(x.cuda()).cpu(), expected)
     torch.testing.assert_close(logic.to_circuit(net).counts(x.cuda()), counts.cuda())
+
+
+@pytest.mark.parametrize(
+    ("capability", "compiler", "lack"),
+    [((6, 1), sys.executable, "capability 7"), ((9, 0), "no-such-compiler", "C compiler")],
+)
+def test_where_triton_cannot_run_the_formula_does_with_one_warning(monkeypatch, capability, compiler, lack):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setenv("CC", compiler)
+    x = types.SimpleNamespace(is_cuda=True, device=object())
+    with pytest.warns(UserWarning, match=lack) as warned:
+        assert choose._device_gates(x) is choose._device_gates(x) is formula.gates
+    assert len(warned) == 1
+
+
+def test_where_triton_can_run_it_does(monkeypatch, tmp_path):
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setattr("sysconfig.get_path", lambda name: tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setenv("CC", sys.executable)
+    assert choose._device_gates(types.SimpleNamespace(is_cuda=True, device=object())) is triton_gates

@@ -1,1 +1,0 @@
-"""Hardened networks: simplification, the bit-sliced engine, files, C and Verilog."""

@@ -1,0 +1,1 @@
+"""From features to bits: thresholds, and the encoder that applies them."""

@@ -1,0 +1,239 @@
+"""Thermometer encoding: a real feature becomes one bit for each threshold that it exceeds."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rulebound._runtime import ops, simd
+from rulebound._runtime.devices import move
+from rulebound._runtime.jit import kernel
+from rulebound.errors import ModelError
+from rulebound.logic.encoding.domains import are_domains, find_domains
+from rulebound.logic.encoding.thresholds import UNIFORM_LIMITS, Limits, check_range, fit_thresholds, limits_for
+from rulebound.logic.inputs import batch_shape, check_tensor, to_array
+from rulebound.logic.sizes import check_size
+from rulebound.logic.state import SavedModule, StateDictError
+
+MAX_THRESHOLDS = 2**16  # For each feature: enough to tell all 16-bit values apart.
+# Inputs that the kernels compare exactly in float32 or float64.
+KERNEL_DTYPES = (torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.bool)
+
+
+def _checked_levels(inputs: Sequence[Tensor], _: int) -> list[Tensor]:
+    x, thresholds, limits = inputs
+    if thresholds.device != x.device:
+        raise ModelError(f"The input is on {x.device} and the encoder is on {thresholds.device}. Move one with .to().")
+    allowed = Limits(*limits.tolist())
+    if x.is_cpu and x.dtype != torch.bfloat16:
+        check_range(x.numpy(), allowed)
+    elif x.numel():
+        low, high = torch.stack(x.float().aminmax()).tolist()
+        if not (allowed.low <= low and high <= allowed.high and (high > 1 or not allowed.bytes)):
+            check_range(to_array(x, "x"), allowed)  # Only a suspect input is copied from its device.
+    return _levels(inputs, 0)
+
+
+def _levels(inputs: Sequence[Tensor], _: int) -> list[Tensor]:
+    """`in_dtype` for tensors on any device."""
+    x, thresholds = inputs[:2]
+    return [thresholds.to(x.dtype, copy=True) if x.is_floating_point() else thresholds.floor()]
+
+
+@kernel
+def _write_bits(x: np.ndarray, levels: np.ndarray, shared: bool, count: int, out: np.ndarray) -> None:
+    """Fill flat `out`. A store may run into the next feature's bits, so `levels` and `out` end in a spare vector."""
+    zero, one, place = simd.splat(out, 0), simd.splat(out, 1), 0
+    for sample in range(x.shape[0]):
+        for feature in range(x.shape[1]):
+            value, first = simd.splat(out, x[sample, feature]), 0 if shared else feature * count
+            for level in range(0, count, simd.lanes(out)):
+                simd.store_at(out, place + level, simd.where(value > simd.load_at(levels, first + level), one, zero))
+            place += count
+
+
+def _uniform(count: int) -> Tensor:
+    return torch.arange(1, count + 1, dtype=torch.float64) / (count + 1)
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return move(tensor, device, torch.float32 if device.type == "mps" else torch.float64)  # mps has no float64.
+
+
+@functools.lru_cache(maxsize=16)
+def _uniform_buffers(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.device("cpu"):
+        return _on_device(_uniform(count).unsqueeze(0), device), torch.tensor(UNIFORM_LIMITS)
+
+
+def _bit_dtype(x: Tensor) -> torch.dtype:
+    return x.dtype if x.is_floating_point() else torch.get_default_dtype()
+
+
+def _bits(inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Encode `[samples, features]` with `count` thresholds: an encoder's two buffers if they follow, else uniform."""
+    x, dtype = inputs[0], _bit_dtype(inputs[0])
+    (levels,) = _checked_levels([x, *(inputs[1:] or _uniform_buffers(count, x.device))], 0)
+    if not (x.is_cpu and x.dtype in KERNEL_DTYPES and dtype in KERNEL_DTYPES):
+        return [(x.unsqueeze(-1) > levels).flatten(1).to(dtype).contiguous()]
+    out = torch.empty(x.numel() * count + simd.BYTES, dtype=dtype, device=x.device)
+    bits = out.numpy()
+    padded = np.zeros(levels.numel() + simd.BYTES, bits.dtype)
+    padded[: -simd.BYTES] = levels.numpy().ravel()
+    _write_bits(np.ascontiguousarray(x.numpy(), bits.dtype), padded, levels.shape[0] == 1, count, bits)
+    return [out.resize_(x.shape[0], x.shape[1] * count)]
+
+
+def _fake_bits(inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+    x = inputs[0]
+    return [x.new_empty((x.shape[0], x.shape[1] * count), dtype=_bit_dtype(x))]
+
+
+_levels_op = ops.define("thermometer_levels", _checked_levels, None, _levels)
+_bits_op = ops.define("thermometer_bits", _bits, None, _fake_bits, per_sample=1)
+
+
+def thermometer_encode(x: Tensor, num_thresholds: int = 15) -> Tensor:
+    """Bits `x > i / (k + 1)` for i = 1..k: `[B, ...] -> [B, features·k]`, with a feature's bits adjacent.
+
+    `x` is meant to lie in 0..1; values outside -1..2, such as pixels in 0..255, are an error.
+
+    >>> thermometer_encode(torch.tensor([[0.7]]), num_thresholds=4)
+    tensor([[1., 1., 1., 0.]])
+    """
+    check_tensor(x)
+    count = check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS)
+    (bits,) = _bits_op([x.detach().reshape(*x.shape[:1] or (1,), math.prod(x.shape[1:]))], count)
+    return bits if x.ndim else bits[0]
+
+
+class ThermometerEncoder(SavedModule):
+    """Thermometer encoding with its thresholds in the `state_dict`: `[..., features] -> [..., features·k]`.
+
+    Samples may also have several axes, as images do. With thresholds for each feature, they are the last axes
+    that hold that many features. With shared thresholds, they are all axes after the first.
+
+    Args:
+        num_thresholds: that many uniform thresholds for values in 0..1, as in `thermometer_encode`. 15 by default.
+        thresholds: instead, `[k]` thresholds for all features, or `[features, k]`.
+        check_range: refuse input that is plainly in other units than the thresholds. NaN is always refused.
+    """
+
+    __module__ = "rulebound.logic"
+
+    thresholds: Tensor  # [k] or [features, k]. Stays float64, so that casting a model cannot move a threshold.
+    limits: Tensor
+    domains: Tensor | None = None  # What `fit` saw of the features, for the exports: see `find_domains`. On the CPU.
+
+    def __init__(self, num_thresholds: Any = None, *, thresholds: Any = None, check_range: bool = True) -> None:
+        super().__init__()
+        if num_thresholds is not None and thresholds is not None:
+            raise ModelError("Give num_thresholds or thresholds, not both.")
+        if num_thresholds is not None and not isinstance(num_thresholds, numbers.Number):
+            thresholds = num_thresholds
+        if thresholds is None:
+            count = check_size("num_thresholds", 15 if num_thresholds is None else num_thresholds, 1, MAX_THRESHOLDS)
+            values, limits = _uniform(count), UNIFORM_LIMITS
+        else:
+            array = to_array(thresholds, "thresholds").astype(np.float64)
+            if array.ndim not in (1, 2) or array.size == 0 or not np.isfinite(array).all():
+                raise ModelError(f"thresholds must be finite, of shape [k] or [features, k]; got shape {array.shape}.")
+            check_size("The number of thresholds", array.shape[-1], 1, MAX_THRESHOLDS)
+            values, limits = torch.tensor(array).contiguous(), limits_for(array.min(), array.max())
+        self.register_buffer("thresholds", values)
+        self.register_buffer("limits", torch.tensor(limits if check_range else Limits(), dtype=torch.float64))
+
+    @classmethod
+    def fit(cls, x: Any, num_thresholds: int = 15, *, per_feature: bool = True, check_range: bool = True) -> Self:
+        """An encoder whose thresholds cut the training data `[samples, ...]` into bins of nearly equal size.
+
+        A value that fills more than a bin, like an image's background, gets one bin, and the rest share the others.
+        With `per_feature=False` all features share their thresholds, which suits convolutions.
+        """
+        count, data = check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS), to_array(x, "x")
+        if data.ndim == 0 or data.size == 0:
+            raise ModelError(f"fit needs data of shape [samples, ...], not {list(data.shape)}.")
+        data = data.reshape(len(data), -1)
+        low, high = float(data.min()), float(data.max())
+        if not math.isfinite(low + high):
+            sample, feature = np.argwhere(~np.isfinite(data))[0]
+            raise ModelError(f"Feature {feature} of sample {sample} is {data[sample, feature]}. Fit on finite values.")
+        thresholds = np.array([fit_thresholds(column, count) for column in (data.T if per_feature else [data])])
+        encoder = cls(thresholds=thresholds if per_feature else thresholds[0], check_range=False)
+        encoder.domains = torch.from_numpy(find_domains(data if per_feature else data.reshape(-1, 1)))
+        if check_range:
+            encoder.limits.copy_(torch.tensor(limits_for(low, high)))
+        return encoder
+
+    @property
+    def num_thresholds(self) -> int:
+        return self.thresholds.shape[-1]
+
+    @property
+    def num_features(self) -> int | None:
+        """The number of features, or None if they share their thresholds."""
+        return self.thresholds.shape[0] if self.thresholds.ndim == 2 else None
+
+    def levels(self, x: Tensor) -> Tensor:
+        """Check `[samples, features]`, and return the thresholds `[1 or features, k]` as it is compared with them."""
+        return _levels_op([x.detach(), torch.atleast_2d(self.thresholds), self.limits], 0)[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_tensor(x)
+        if self.num_features is None:
+            batch = tuple(x.shape[:1]) if x.ndim > 1 else ()
+        else:
+            batch = batch_shape(tuple(x.shape), self.num_features, "This ThermometerEncoder")
+        features = math.prod(x.shape[len(batch) :])
+        inputs = [x.detach().reshape(math.prod(batch), features), torch.atleast_2d(self.thresholds), self.limits]
+        (bits,) = _bits_op(inputs, self.num_thresholds)
+        return bits.reshape(*batch, features * self.num_thresholds)
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def apply(tensor: Tensor) -> Tensor:
+            device = function(tensor.new_empty(0, dtype=torch.float32)).device
+            if device.type != "mps" and not tensor.is_mps and (moved := function(tensor)).dtype == tensor.dtype:
+                return moved
+            return _on_device(tensor, device)
+
+        return super()._apply(apply, recurse)
+
+    def _settings(self) -> list[float]:
+        return [] if self.domains is None else self.domains.flatten().tolist()
+
+    def _settings_fit(self, values: list[float]) -> bool:
+        return len(values) % 3 == 0 and are_domains(np.reshape(values, (-1, 3)))
+
+    def _restore(self, values: list[float]) -> None:
+        self.domains = torch.tensor(values, dtype=torch.float64, device="cpu").view(-1, 3) if values else None
+
+    def _check_tensors(self, state: dict[str, Any], prefix: str) -> None:
+        """Shared thresholds may replace those for each feature, and the reverse."""
+        given, own = state.get(prefix + "thresholds"), self.thresholds
+        if not isinstance(given, Tensor) or given.shape == own.shape:
+            return
+        if given.ndim not in (1, 2) or given.ndim == own.ndim or given.shape[-1] != self.num_thresholds:
+            raise StateDictError(
+                f'size mismatch for "{prefix}thresholds": the checkpoint has {tuple(given.shape)} and this encoder '
+                f"{tuple(own.shape)}. Build the encoder with the checkpoint's sizes."
+            )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Take the checkpoint's shape, so that `ThermometerEncoder(k)` can load fitted thresholds."""
+        self._check_tensors(state, prefix)
+        if isinstance(given := state.get(prefix + "thresholds"), Tensor):
+            if given.shape != self.thresholds.shape:
+                self.thresholds = self.thresholds.new_empty(given.shape)
+            self.domains = None  # They belong to the old thresholds.
+        for key in (prefix + "thresholds", prefix + "limits"):
+            if isinstance(state.get(key), Tensor) and state[key].is_mps:
+                state[key] = state[key].cpu()  # Torch would copy it to float64 in one step.
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"num_thresholds={self.num_thresholds}, num_features={self.num_features}"

@@ -1,0 +1,1 @@
+"""A circuit as source text for other tools."""

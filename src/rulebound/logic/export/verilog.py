@@ -1,0 +1,171 @@
+"""A circuit as a synthesizable Verilog-2001 module: comparators, gates, compressor trees and the choice of a class."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from rulebound.logic.circuits.netlist import FALSE, TRUE, Netlist
+from rulebound.logic.export.design import Adder, Design, Tables, add_comparators, add_gates
+from rulebound.logic.export.formats import NumberFormat
+from rulebound.logic.export.head import add_head
+
+_CONSTANTS = ("1'b0", "1'b1")
+
+
+@dataclasses.dataclass(frozen=True)
+class VerilogModule:
+    """What a test bench or a parent module needs to know of an exported module."""
+
+    __module__ = "rulebound.logic"
+
+    name: str
+    latency: int  # Rising clock edges from the features to their results; 0 without a pipeline.
+    feature_bits: int | None  # The width of every feature, or None if they differ.
+    count_bits: int  # Class c's count is `counts[c * count_bits +: count_bits]`.
+    prediction_bits: int
+    register_bits: int  # Flip-flops, before synthesis.
+    formats: tuple[NumberFormat, ...] = dataclasses.field(default=(), repr=False)  # Of each feature.
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """Feature i is `features[offsets[i] +: formats[i].bits]`. The last offset is the port's width."""
+        return (0, *itertools.accumulate(form.bits for form in self.formats))
+
+    def pack(self, sample: Sequence[float]) -> int:
+        """The `features` port for one sample's feature values, each rounded and clamped to its format."""
+        values = sample.tolist() if hasattr(sample, "tolist") else sample
+        fields = zip(self.formats, values, self.offsets[:-1], strict=True)
+        return sum(form.encode(value) % 2**form.bits << offset for form, value, offset in fields)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _expression(table: int, inputs: int) -> str:
+    """Shannon's expansion by the last input, with `{0}`, `{1}`, ... for the inputs. Yosys maps it to one LUT."""
+    if table in (0, 2**2**inputs - 1):
+        return _CONSTANTS[table & 1]
+    half, last = 2 ** (inputs - 1), f"{{{inputs - 1}}}"
+    if inputs == 1:
+        return last if table >> 1 else f"~{last}"
+    full = 2**half - 1
+    low, high = table & full, table >> half
+    no, yes = _expression(low, inputs - 1), _expression(high, inputs - 1)
+    if low == high:
+        return no
+    if low == high ^ full:
+        return f"({no} ^ {last})" if 0 < low < full else last if high else f"~{last}"
+    if low in (0, full):
+        return f"({yes} | ~{last})" if low else f"({yes} & {last})"
+    if high in (0, full):
+        return f"({no} | {last})" if high else f"({no} & ~{last})"
+    return f"({last} ? {yes} : {no})"
+
+
+class _Writer:
+    """Declares a design's wires, and registers after every `pipeline` levels."""
+
+    def __init__(self, ports: int, pipeline: int) -> None:
+        self.pipeline = pipeline
+        self.lines: list[str] = []
+        self.names = [*_CONSTANTS, *(f"features[{bit}]" for bit in range(ports))]
+        self.levels = [0] * len(self.names)  # For each net, the steps on the longest path to it.
+        self.stages = [0] * len(self.names)  # And the registers on it.
+        self.registers: dict[tuple[int, int], str] = {}
+
+    def delayed(self, net: int, stage: int) -> str:
+        """A net as it is in a later stage."""
+        name = self.names[net]
+        if stage == self.stages[net] or net <= TRUE:
+            return name
+        for later in range(self.stages[net] + 1, stage + 1):
+            if (net, later) not in self.registers:
+                register = self.registers[net, later] = f"r{net}_{later}"
+                self.lines.append(f"reg {register}; always @(posedge clk) {register} <= {name};")
+            name = self.registers[net, later]
+        return name
+
+    def number(self, nets: Sequence[int], stage: int) -> str:
+        return f"{{{', '.join(self.delayed(net, stage) for net in reversed(nets))}}}"
+
+    def cell(self, cell: Tables | Adder) -> None:
+        inputs, added = (cell.inputs, cell.levels) if isinstance(cell, Tables) else ((*cell.a, *cell.b, cell.carry), 1)
+        level = max([self.levels[net] for net in inputs]) + added
+        stage = max(level - 1, 0) // self.pipeline if self.pipeline else 0
+        name, width, attribute = f"n{cell.net}", cell.width, ""
+        if isinstance(cell, Adder):
+            value = f"{self.number(cell.a, stage)} + {self.number(cell.b, stage)}"
+            value += f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
+        else:
+            pins = [self.delayed(net, stage) for net in inputs]
+            parts = [_expression(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
+            value, attribute = parts[0] if width == 1 else f"{{{', '.join(parts)}}}", "(* keep *) " * cell.kept
+        if attribute:  # Icarus takes none on a declaration with a value.
+            self.lines.append(f"{attribute}wire {name}; assign {name} = {value};")
+        else:
+            self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
+        self.names += [f"{name}[{bit}]" for bit in range(width)] if width > 1 else [name]
+        self.levels += [level] * width
+        self.stages += [stage] * width
+
+
+def verilog_source(
+    netlist: Netlist, name: str, formats: tuple[NumberFormat, ...], pipeline: int
+) -> tuple[str, VerilogModule]:
+    design = Design(sum(form.bits for form in formats))
+    nets = add_comparators(design, netlist, formats)
+    add_gates(design, netlist, nets)
+    counts, prediction = add_head(design, netlist.outputs.tolist(), nets, netlist.cutoff)
+
+    writer, count_bits = _Writer(design.ports, pipeline), len(counts[0])
+    for cell in design.cells:
+        writer.cell(cell)
+    latency = 1 + max(writer.stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0
+    for index, count in enumerate(counts):
+        place = f"[{(index + 1) * count_bits - 1}:{index * count_bits}]"
+        writer.lines.append(f"assign counts{place} = {writer.number(count, latency)};")
+    writer.lines.append(f"assign prediction = {writer.number(prediction, latency)};")
+    widths = {form.bits for form in formats}
+    module = VerilogModule(
+        name=name,
+        latency=latency,
+        feature_bits=widths.pop() if len(widths) == 1 else None,
+        count_bits=count_bits,
+        prediction_bits=len(prediction),
+        register_bits=len(writer.registers),
+        formats=formats,
+    )
+    body = "".join(f"    {line}\n" for line in writer.lines)
+    return f"{_header(netlist, module)}{body}endmodule\n", module
+
+
+def _feature_lines(module: VerilogModule) -> list[str]:
+    if len(set(module.formats)) == 1:
+        return [f"Feature i is features[{module.feature_bits}*i +: {module.feature_bits}], {module.formats[0]}."]
+    fields = enumerate(zip(module.formats, module.offsets, strict=False))
+    return [f"Feature {index} is features[{offset} +: {form.bits}], {form}." for index, (form, offset) in fields]
+
+
+def _header(netlist: Netlist, module: VerilogModule) -> str:
+    interface, classes = netlist.interface, len(netlist.outputs)
+    features = "".join(f"//             {line}\n" for line in _feature_lines(module))
+    choice = "The first class with the largest count." if classes > 1 else "Whether the score is above 0."
+    timing = "Latency: 0 cycles; the module is combinational."
+    if module.latency:
+        timing = f"Latency: {module.latency} cycles. It takes a sample on every rising edge of clk, and needs no reset."
+    clock = "    input wire clk,\n" if module.latency else ""
+    return f"""\
+// {module.name}: a circuit of {len(netlist.kinds)} logic gates, written by rulebound.
+//
+// features    {interface.features} features. Round each to the nearest value of its format, and clamp it to the range.
+{features}\
+// counts      {classes} classes. Class c's count is counts[{module.count_bits}*c +: {module.count_bits}], unsigned.
+//             Its score is count / {interface.tau!r} + {interface.bias!r}.
+// prediction  {choice}
+//
+// {timing}
+module {module.name} (
+{clock}    input wire [{module.offsets[-1] - 1}:0] features,
+    output wire [{classes * module.count_bits - 1}:0] counts,
+    output wire [{module.prediction_bits - 1}:0] prediction
+);
+"""

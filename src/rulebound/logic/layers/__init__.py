@@ -1,0 +1,1 @@
+"""The modules that networks are built from. Each hardens itself."""
