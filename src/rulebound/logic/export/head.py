@@ -15,7 +15,7 @@ from rulebound.logic.circuits.netlist import FALSE, TRUE
 from rulebound.logic.export.design import NOT, Adder, Design
 from rulebound.logic.sizes import MAX_INPUTS
 
-_MAX_ADDITIONS = 4  # To one running sum. More would save under 5% of the LUTs, and lengthen the path.
+_MAX_ADDITIONS = 8  # To one running sum. More would save under 3% of the LUTs, and lengthen the path.
 _CHOOSE = 0b11001010  # The second input if the third is set, else the first.
 
 Columns = list[list[int]]
