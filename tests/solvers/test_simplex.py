@@ -88,12 +88,3 @@ def test_crossed_bounds_are_infeasible():
     simplex = simplex_for(as_family(program))
     assert simplex.solve(np.zeros((1, 0)), simplex.start(1), 0).status[0] == INFEASIBLE
     assert Highs().solve(program).status == INFEASIBLE
-
-
-def test_highs_s_time_limit_is_for_each_solve():
-    program, _ = random_program(np.random.default_rng(0), "plain")
-    highs = Highs({"time_limit": 1000})
-    highs.solve(program)
-    spent = highs._instance().getRunTime()
-    highs.solve(program)
-    assert spent > 0 and highs._instance().getOptionValue("time_limit")[1] == 1000 + spent

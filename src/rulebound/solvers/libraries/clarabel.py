@@ -1,5 +1,6 @@
 """Clarabel, an interior-point solver for convex quadratic programs with second-order cones."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import clarabel
 import numpy as np
 from scipy import sparse
 
+from rulebound._runtime.threads import run_apart
 from rulebound.errors import ModelError
 from rulebound.programs.program import Answer, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
@@ -20,6 +22,7 @@ _ACCURACIES = [
 ]
 _STATUSES = {"Solved": OPTIMAL, "AlmostSolved": OPTIMAL, "PrimalInfeasible": INFEASIBLE, "DualInfeasible": UNBOUNDED}
 _TINY = 1e-16
+_BRIEF_SIZE = 600  # With no more rows and columns, even a dense program takes well under a second.
 
 
 class Clarabel:
@@ -34,7 +37,7 @@ class Clarabel:
         self._members = np.concatenate([np.zeros(0, int), *(members for _, members in cones)])
         self._sizes = [len(members) for _, members in cones]
         self._heads = np.cumsum([0, *self._sizes])[:-1].astype(int)
-        self._settings({})
+        self._check_options()
 
     def solve(self, program: Instance) -> Answer:
         (m, n), lower, upper, tips = program.shape, program.lower, program.upper, self._members[self._heads]
@@ -55,8 +58,8 @@ class Clarabel:
 
         def run(cost: np.ndarray) -> Any:
             for accuracy in _ACCURACIES:
-                settings = self._settings(accuracy)
-                solution = clarabel.DefaultSolver(hessian, cost, stacked.tocsc(), right, cones, settings).solve()
+                data = hessian, cost, stacked.tocsc(), right, cones, self._settings(accuracy)
+                solution = clarabel.DefaultSolver(*data).solve() if n + m <= _BRIEF_SIZE else _solve_interruptibly(data)
                 if str(solution.status) in _STATUSES:
                     break
             return solution
@@ -83,11 +86,29 @@ class Clarabel:
         stiffness[len(x) + self._rows] = multipliers / (inside * x[tips])
         stiffness[tips] = multipliers * inside / x[tips]
 
+    def _check_options(self) -> None:
+        settings, one = self._settings({}), sparse.csc_matrix(np.ones((1, 1)))
+        try:
+            clarabel.DefaultSolver(one, np.zeros(1), one, np.ones(1), [clarabel.NonnegativeConeT(1)], settings)
+        except Exception as error:  # Clarabel has no class of its own for this.
+            raise ModelError(f"Clarabel refuses the options {self._options} ({error}); check solver_options") from None
+
     def _settings(self, accuracy: Mapping[str, float]) -> Any:
         settings = clarabel.DefaultSettings()
         for name, value in {**_DEFAULTS, **accuracy, **self._options}.items():
             try:
                 setattr(settings, name, value)
-            except (AttributeError, TypeError, OverflowError):
+            except (AttributeError, TypeError, ValueError, OverflowError):
                 raise ModelError(f"Clarabel has no option {name}={value!r}; check solver_options") from None
         return settings
+
+
+def _solve_interruptibly(data: tuple[Any, ...]) -> Any:
+    stopped = threading.Event()
+
+    def solve() -> Any:
+        solver = clarabel.DefaultSolver(*data)
+        solver.set_termination_callback(lambda info: stopped.is_set())
+        return solver.solve()
+
+    return run_apart(solve, stopped.set)

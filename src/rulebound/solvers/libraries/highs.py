@@ -1,5 +1,6 @@
 """HiGHS, for linear and mixed-integer programs of any size."""
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 import highspy
 import numpy as np
 
+from rulebound._runtime.threads import Spares, run_apart
 from rulebound.errors import ModelError
 from rulebound.programs.program import AT_LOWER, AT_UPPER, BASIC, FREE, Instance, Vertex
-from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 _DEFAULTS = {
     "output_flag": False,
@@ -18,69 +20,89 @@ _DEFAULTS = {
     "mip_abs_gap": 1e-9,
     "mip_feasibility_tolerance": 1e-9,  # A big-M multiplies what is left of an integer that is nearly whole.
     "small_matrix_value": 1e-12,  # The least it allows; it drops smaller entries.
+    "threads": 1,  # Samples are spread over the threads instead.
 }
 _MODEL = highspy.HighsModelStatus
 _STATUSES = {_MODEL.kOptimal: OPTIMAL, _MODEL.kInfeasible: INFEASIBLE, _MODEL.kUnbounded: UNBOUNDED}
+_LIMITS = (
+    _MODEL.kTimeLimit,
+    _MODEL.kIterationLimit,
+    _MODEL.kSolutionLimit,
+    _MODEL.kObjectiveBound,
+    _MODEL.kObjectiveTarget,
+)
+_PROVED_GAP = 1e-6  # Relative. A search that the user's own `mip_rel_gap` ends with more has proved nothing.
+_BRIEF_SIZE = 10_000  # A linear program with no more entries, rows and columns takes well under a second.
 _BASIS = highspy.HighsBasisStatus
 _SIDES = np.array([_BASIS.kBasic, _BASIS.kLower, _BASIS.kZero, _BASIS.kLower, _BASIS.kUpper], object)  # By side.
 _PRICING = "simplex_dual_edge_weight_strategy"
 _CHOOSE, _DEVEX = -1, 1  # From a given basis, steepest edge spends longer on its first weights than on the solve.
 
+_scheduler = threading.local()  # HiGHS keeps one for each calling thread, with the thread count of its first solve.
+
 
 class Highs:
-    """HiGHS with fixed options. Each thread has an instance of its own, and no solve depends on an earlier one."""
+    """HiGHS with fixed options. Calls from several threads are safe, and no solve depends on an earlier one.
+
+    Solves run on the library's own threads. So they never meet the scheduler of the user's own highspy, nor one whose
+    threads a fork has left behind, and the caller is free to see Ctrl-C.
+    """
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self._options = {**_DEFAULTS, **(options or {})}
-        self._local = threading.local()
-        self._instance()
+        self._spares = Spares[Any]()
+        self._spares.give_back(self._new_instance())
 
     def solve(self, program: Instance, start: np.ndarray | None = None) -> Vertex:
         """Solve from the basis `start`, the `sides` of a program of the same shape.
 
-        An integer program is solved again with its integers fixed, which makes them exact and gives duals.
+        An integer program is solved again with its integers fixed, which makes them exact and gives duals. At a limit
+        that the options set, the best point so far is FEASIBLE; with none, the status is UNKNOWN.
         """
         m, n = program.shape
-        x, duals, sides = np.zeros(n), np.zeros(m), np.repeat(np.array([AT_LOWER, BASIC], np.int8), [n, m])
         if np.any(program.lower > program.upper):
-            return Vertex(INFEASIBLE, x, duals, sides)
+            return _without_point(INFEASIBLE, m, n)
         if n == 0:  # HiGHS calls such a model empty, whatever its rows say.
             feasible = np.all((program.lower <= 0) & (program.upper >= 0))
-            return Vertex(OPTIMAL if feasible else INFEASIBLE, x, duals, sides)
-        highs = self._instance()
-        if not self._load(program):
-            return Vertex(UNKNOWN, x, duals, sides, "HiGHS refuses the data; look for values beyond 1e15")
-        self._prepare(start if program.integer is None else None, n)
-        highs.run()
-        outcome = highs.getModelStatus()
-        status = _STATUSES.get(outcome, UNKNOWN)
+            return _without_point(OPTIMAL if feasible else INFEASIBLE, m, n)
+        start = start if program.integer is None else None
+        # An instance's clock runs on from one linear solve to the next, so a time limit needs a new one.
+        spares = Spares[Any]() if "time_limit" in self._options else self._spares
+        with spares.borrow(self._new_instance) as (highs,):
+            if not _load(highs, program):
+                return _without_point(UNKNOWN, m, n, "HiGHS refuses the data; look for values beyond 1e15")
+            self._start_from(highs, start, n)
+            outcome = self._run(highs, program)
+            answer = _read(highs, program, outcome)
         if outcome in (_MODEL.kUnboundedOrInfeasible, _MODEL.kInfeasible) and program.cost.any():
             # Presolve drops points that are not optimal, so it may call an unbounded program infeasible.
             status = self.solve(program._replace(cost=np.zeros(n))).status
-            status = UNBOUNDED if status == OPTIMAL else status
-        if status == UNKNOWN and start is not None and program.integer is None:
+            return answer._replace(status=UNBOUNDED if status in (OPTIMAL, FEASIBLE) else status)
+        if answer.status == UNKNOWN and start is not None and outcome not in _LIMITS:
             return self.solve(program)
-        if status == OPTIMAL:
-            solution = highs.getSolution()
-            x = np.clip(solution.col_value, program.lower[:n], program.upper[:n])
-            if program.integer is not None:
-                return self._solve_fixed(program, np.flatnonzero(program.integer), x)
-            duals = np.array(solution.row_dual)
-            sides = self._sides(program, x)
-        return Vertex(status, x, duals, sides, f"HiGHS: {highs.modelStatusToString(outcome)}")
+        if answer.status in (OPTIMAL, FEASIBLE) and program.integer is not None:
+            return self._solve_fixed(program, np.flatnonzero(program.integer), answer)
+        return answer
 
-    def _solve_fixed(self, program: Instance, integers: np.ndarray, x: np.ndarray) -> Vertex:
+    def _solve_fixed(self, program: Instance, integers: np.ndarray, found: Vertex) -> Vertex:
         lower, upper = program.lower.copy(), program.upper.copy()
-        lower[integers] = upper[integers] = np.round(x[integers]) + 0.0
-        answer = self.solve(program._replace(lower=lower, upper=upper, integer=None))
+        lower[integers] = upper[integers] = np.round(found.x[integers]) + 0.0
+        answer = self._unlimited.solve(program._replace(lower=lower, upper=upper, integer=None))
+        if answer.status == UNBOUNDED:
+            return answer
         if answer.status != OPTIMAL:
             return answer._replace(status=UNKNOWN, message="HiGHS's integers do not survive rounding; tighten bounds")
-        return answer
+        return answer._replace(status=found.status, message=found.message)
+
+    @functools.cached_property
+    def _unlimited(self) -> "Highs":
+        """A limit must not cost the point that was found within it."""
+        return Highs({name: value for name, value in self._options.items() if not name.endswith(("_limit", "_bound"))})
 
     def write(self, program: Instance, names: Sequence[str], file: str | Path) -> None:
         """Write an `.lp` or `.mps` file. `names` lists the variables and then the rows."""
-        highs, n = self._instance(), len(program.cost)
-        self._load(program)
+        highs, n = self._new_instance(), len(program.cost)
+        _load(highs, program)
         if program.hessian is not None:
             lower = program.hessian[0] >= program.hessian[1]
             order = np.argsort(program.hessian[1][lower], kind="stable")
@@ -93,46 +115,93 @@ class Highs:
         if highs.writeModel(str(file)) == highspy.HighsStatus.kError:
             raise OSError(f"HiGHS could not write {file}")
 
-    def _instance(self) -> Any:
-        if not hasattr(self._local, "highs"):
-            highs = highspy.Highs()
-            for name, value in self._options.items():
-                if highs.setOptionValue(name, value) == highspy.HighsStatus.kError:
-                    raise ModelError(f"HiGHS has no option {name}={value!r}; check solver_options")
-            self._local.highs = highs
-        return self._local.highs
+    def _new_instance(self) -> Any:
+        highs = highspy.Highs()
+        for name, value in self._options.items():
+            try:
+                is_taken = highs.setOptionValue(name, value) != highspy.HighsStatus.kError
+            except TypeError:
+                is_taken = False
+            if not is_taken:
+                raise ModelError(f"HiGHS has no option {name}={value!r}; check solver_options")
+        return highs
 
-    def _load(self, program: Instance) -> bool:
-        m, n = program.shape
-        status = self._instance().passModel(
-            *(n, m, len(program.entries), int(highspy.MatrixFormat.kRowwise), int(highspy.ObjSense.kMinimize), 0.0),
-            *(program.cost, program.lower[:n], program.upper[:n], program.lower[n:], program.upper[n:]),
-            *(np.searchsorted(program.rows, np.arange(m + 1)), program.columns, program.entries),
-            np.zeros(n, np.int32) if program.integer is None else program.integer.astype(np.int32),
-        )
-        return status != highspy.HighsStatus.kError
-
-    def _prepare(self, start: np.ndarray | None, n: int) -> None:
-        highs = self._instance()
-        if "time_limit" in self._options:  # HiGHS's clock runs on from one solve to the next.
-            highs.setOptionValue("time_limit", highs.getRunTime() + float(self._options["time_limit"]))
+    def _start_from(self, highs: Any, start: np.ndarray | None, n: int) -> None:
         highs.setOptionValue(_PRICING, self._options.get(_PRICING, _CHOOSE if start is None else _DEVEX))
         if start is not None:
             basis, statuses = highspy.HighsBasis(), _SIDES[start].tolist()
             basis.col_status, basis.row_status, basis.alien = statuses[:n], statuses[n:], False
             highs.setBasis(basis)
 
-    def _sides(self, program: Instance, x: np.ndarray) -> np.ndarray:
-        """The final basis. HiGHS's own list of it takes longer to convert than a warm solve takes."""
-        highs, (m, n) = self._instance(), program.shape
-        values = np.concatenate([x, np.bincount(program.rows, program.entries * x[program.columns], m)])
-        below, above = values - program.lower, program.upper - values
-        sides = np.where(above < below, AT_UPPER, np.where(below < np.inf, AT_LOWER, FREE)).astype(np.int8)
-        if highs.getNumNz() == 0:  # HiGHS solves these without a factorisation.
-            sides[n:] = BASIC
-            return sides
-        status, basic = highs.getBasicVariables()
-        if status == highspy.HighsStatus.kError:
-            raise ModelError("HiGHS left no basis, which gradients need; keep its crossover on in solver_options")
-        sides[np.where(basic >= 0, basic, n - 1 - basic)] = BASIC  # It lists row r as −1 − r.
+    def _run(self, highs: Any, program: Instance) -> Any:
+        """The model status after a solve."""
+        threads = self._options["threads"]
+
+        def run() -> Any:
+            if getattr(_scheduler, "threads", threads) != threads:
+                highspy.Highs.resetGlobalScheduler(True)  # Despite its name, only this thread's.
+            _scheduler.threads = threads
+            return highs.run()
+
+        def stop() -> None:
+            highs.setOptionValue("time_limit", 0.0)  # HiGHS looks at it in more places than it calls back from.
+
+        is_brief = program.integer is None and len(program.entries) + len(program.lower) <= _BRIEF_SIZE
+        failed = run_apart(run, stop, is_brief=is_brief) == highspy.HighsStatus.kError
+        return _MODEL.kSolveError if failed else highs.getModelStatus()
+
+
+def _without_point(status: int, m: int, n: int, message: str = "") -> Vertex:
+    return Vertex(status, np.zeros(n), np.zeros(m), np.repeat(np.array([AT_LOWER, BASIC], np.int8), [n, m]), message)
+
+
+def _load(highs: Any, program: Instance) -> bool:
+    m, n = program.shape
+    status = highs.passModel(
+        *(n, m, len(program.entries), int(highspy.MatrixFormat.kRowwise), int(highspy.ObjSense.kMinimize), 0.0),
+        *(program.cost, program.lower[:n], program.upper[:n], program.lower[n:], program.upper[n:]),
+        *(np.searchsorted(program.rows, np.arange(m + 1)), program.columns, program.entries),
+        np.zeros(n, np.int32) if program.integer is None else program.integer.astype(np.int32),
+    )
+    return status != highspy.HighsStatus.kError
+
+
+def _read(highs: Any, program: Instance, outcome: Any) -> Vertex:
+    """The answer after a solve. That of an integer program has no duals and no basis."""
+    (m, n), status = program.shape, _status(highs, outcome, is_integer=program.integer is not None)
+    answer = _without_point(status, m, n, f"HiGHS: {highs.modelStatusToString(outcome)}")
+    if status not in (OPTIMAL, FEASIBLE):
+        return answer
+    solution = highs.getSolution()
+    x = np.clip(solution.col_value, program.lower[:n], program.upper[:n])
+    if program.integer is not None:
+        return answer._replace(x=x)
+    return answer._replace(x=x, duals=np.array(solution.row_dual), sides=_sides(highs, program, x))
+
+
+def _status(highs: Any, outcome: Any, *, is_integer: bool) -> int:
+    if outcome in _LIMITS:
+        info = highs.getInfo()
+        has_point = info.primal_solution_status == highspy.kSolutionStatusFeasible
+        return FEASIBLE if has_point and (is_integer or info.basis_validity) else UNKNOWN
+    if outcome == _MODEL.kOptimal and is_integer:
+        info = highs.getInfo()
+        best = info.objective_function_value
+        return FEASIBLE if best - info.mip_dual_bound > _PROVED_GAP * max(abs(best), 1.0) else OPTIMAL
+    return _STATUSES.get(outcome, UNKNOWN)
+
+
+def _sides(highs: Any, program: Instance, x: np.ndarray) -> np.ndarray:
+    """The final basis. HiGHS's own list of it takes longer to convert than a warm solve takes."""
+    m, n = program.shape
+    values = np.concatenate([x, np.bincount(program.rows, program.entries * x[program.columns], m)])
+    below, above = values - program.lower, program.upper - values
+    sides = np.where(above < below, AT_UPPER, np.where(below < np.inf, AT_LOWER, FREE)).astype(np.int8)
+    if highs.getNumNz() == 0:  # HiGHS solves these without a factorisation.
+        sides[n:] = BASIC
         return sides
+    status, basic = highs.getBasicVariables()
+    if status == highspy.HighsStatus.kError:
+        raise ModelError("HiGHS left no basis, which gradients need; keep its crossover on in solver_options")
+    sides[np.where(basic >= 0, basic, n - 1 - basic)] = BASIC  # It lists row r as −1 − r.
+    return sides

@@ -3,6 +3,7 @@
 A worker is a fresh interpreter that reads pickles from its standard input. Unlike one from `multiprocessing`, it never
 imports the user's script, so that needs no `__main__` guard. It lives in a session of its own, where Ctrl-C does not
 reach it, and ends as soon as its input closes, which is at the latest when its parent ends, however that happens.
+The workers of loky outlive a parent that is killed.
 """
 
 import atexit
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rulebound._runtime.tasks import share_out
-from rulebound._runtime.threads import thread_count
+from rulebound._runtime.threads import run_apart, thread_count
 from rulebound.errors import SolverError
 
 WARM_UP_SECONDS = 1.0  # Workers take about as long to start, so a solver gets them once it has this much work.
@@ -28,6 +29,7 @@ _COMMAND = "import sys; sys.path[:] = sys.argv[1:]; from rulebound.solvers.libra
 _tokens = itertools.count()
 _idle: list["_Worker"] = []
 _started: set["_Worker"] = set()
+_is_worker = False
 
 
 class Spread:
@@ -62,6 +64,21 @@ class Spread:
         _idle.extend(workers)
         return results
 
+    def solve_apart(self, *job: Any) -> Any:
+        """`solver.solve(*job)` in a worker, where Ctrl-C can end it."""
+        worker = _take_worker()
+        try:
+            result = run_apart(lambda: worker.call(self._token, self.solver, job), worker.process.kill)
+        except BaseException:
+            worker.close()
+            raise
+        _idle.append(worker)
+        return result
+
+
+def is_worker() -> bool:
+    return _is_worker
+
 
 class _Worker:
     def __init__(self) -> None:
@@ -84,7 +101,7 @@ class _Worker:
             self.process.stdin.write(pickle.dumps((token, solver if new else None, job)))
             self.process.stdin.flush()
             result = pickle.load(self.process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             raise SolverError(
                 f"a worker process ended with code {self.process.wait()}, perhaps for lack of memory; "
                 "torch.set_num_threads(1) keeps all solves in this process"
@@ -133,6 +150,8 @@ if hasattr(os, "register_at_fork"):
 
 def serve() -> None:
     """A worker's life. What a solver prints goes to the standard error stream, clear of the replies."""
+    global _is_worker
+    _is_worker = True
     replies, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Any]()
     os.dup2(2, 1)
 
