@@ -21,5 +21,5 @@ package=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("pureli
 rm -rf "$package"
 "${pip[@]}" install --no-deps "git+file://$root"
 unshare --map-root-user --mount sh -c 'mount --bind -o ro "$0" "$0" && exec "$@"' "$package" "${demo[@]}"
-find cache -name '*.nbi' | grep -q .
+find cache -name '*.nbc' | grep -q .
 echo "Both installations work."

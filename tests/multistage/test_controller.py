@@ -85,6 +85,6 @@ def test_a_sampled_initial_state_must_be_measured():
 def test_a_foreign_state_is_refused():
     controller = ms.Controller(hydro(), Keep())
     other = ms.Controller(CASES["backlog"].problem(), Keep()).state_dict()
-    for state, message in [({}, "is not a"), (other, "another problem"), (other | {"version": 2}, "format 2")]:
+    for state, message in [({}, "is not a"), (other, "another problem"), (other | {"version": 3}, "format 3")]:
         with pytest.raises(rb.ModelError, match=message):
             controller.load_state_dict(state)

@@ -65,3 +65,58 @@ def test_a_report_under_risk():
         ms.CVaR(95)
     with pytest.raises(rb.ModelError, match=r"such as ms\.CVaR"):
         ms.evaluate(case.problem(), torch.zeros(4, 3, 1), case.tree(), risk=0.95)
+
+
+def test_probabilities_weigh_scenarios_as_repeating_them_does():
+    problem = CASES["cascade"].problem()
+    policy, scenarios, repeats = ms.TargetPolicy(problem), problem.sample(5, seed=0), np.array([1, 4, 0, 2, 3])
+    weighted = ms.evaluate(problem, policy, scenarios, probabilities=repeats / 10, risk=ms.CVaR(0.65, 0.8))
+    repeated = ms.evaluate(problem, policy, scenarios.repeat(repeats, 0), risk=ms.CVaR(0.65, 0.8))
+    for name in ("cost", "mean", "penalty"):
+        assert getattr(weighted, name) == pytest.approx(getattr(repeated, name))
+    for wrong in (repeats, [0.5, 0.5], [2, -1, 0, 0, 0]):
+        with pytest.raises(rb.ModelError, match="probabilities"):
+            ms.evaluate(problem, policy, scenarios, probabilities=wrong)
+
+
+def test_replanning_from_a_later_stage_continues_the_path():
+    case = CASES["long hydro"]
+    problem, rest = case.problem(penalty=20, discount=0.8), case._replace(outcomes=case.outcomes[1:])
+    policy, scenarios = ms.TargetPolicy(problem), problem.sample(6, seed=0)
+    torch.nn.init.normal_(policy.head.weight, std=0.2)
+    whole = ms.rollout(problem, policy, scenarios)
+    start, expected = whole.states[:, 1].detach(), whole.cost[:, 1:].sum(1).detach() / 0.8
+    for later in (problem, rest := rest.problem(penalty=20, discount=0.8)):
+        report = ms.evaluate(later, policy, scenarios[:, 1:], first_stage=1, initial_state=start)
+        np.testing.assert_allclose(report.costs, expected)
+        path = ms.rollout(later, policy, scenarios[:, 1:], 2, first_stage=1, initial_state=start)
+        torch.testing.assert_close(path.targets[:, 0], whole.targets[:, 1])
+        assert path.value("hydro").shape == path.dual("demand").shape == (6, 3)
+    controller = ms.Controller(rest, policy, first_stage=1)
+    assert controller.step(scenarios[0, 1], state=start[0])["volume"] == pytest.approx(whole.states[0, 2].item())
+    with pytest.warns(UserWarning, match="made for 4 stages.*first_stage"):
+        ms.evaluate(rest, policy, scenarios[:, 1:])
+    with pytest.raises(rb.ModelError, match="initial_state="):
+        ms.evaluate(problem, policy, scenarios[:, 1:], first_stage=1)
+    with pytest.raises(rb.ModelError, match=r"scenarios\[:, 1:\]"):
+        ms.evaluate(problem, policy, scenarios, first_stage=1)
+
+
+def test_an_action_found_within_a_limit_is_returned_and_marked():
+    weights, stage = np.random.default_rng(0).integers(1, 100, (6, 50)), ms.Stage()
+    count, x = stage.state("count", lower=0), stage.variable("x", 50, lower=0, upper=1, integer=True)
+    stage.add(count.outgoing == count.incoming + x.sum())
+    stage.minimize(abs(weights @ x - weights.sum(1) // 2).sum())
+    problem = ms.Problem([stage], [0], penalty=1, solver="highs", solver_options={"mip_max_nodes": 2})
+    scenarios, policy = problem.sample(1), lambda inputs: inputs + 25
+    controller = ms.Controller(problem, policy)
+    action = controller.step()
+    cost = np.abs(weights @ action["x"] - weights.sum(1) // 2).sum()
+    assert set(action["x"]) == {0, 1} and action["count"] == action["x"].sum()
+    assert controller.status == controller.subproblem.status == rb.Status.FEASIBLE
+    path, report = ms.rollout(problem, policy, scenarios), ms.evaluate(problem, policy, scenarios)
+    assert path.status.tolist() == report.status.tolist() == [rb.Status.FEASIBLE] and not path.failed.any()
+    assert path.cost.item() == report.cost == pytest.approx(cost) and "not proved best" in str(report)
+    for function, message in ((ms.myopic, "not proved best"), (ms.perfect_foresight, "no lower bound")):
+        with pytest.warns(UserWarning, match=message):
+            assert function(problem, scenarios) > 0

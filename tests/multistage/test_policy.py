@@ -8,6 +8,7 @@ from torch import nn
 
 import rulebound as rb
 from rulebound import multistage as ms
+from rulebound.multistage.policies.target_policy import compiled_network
 from tests.multistage.small_problems import CASES
 
 
@@ -76,3 +77,51 @@ def test_an_lstm_learns_what_only_the_past_tells():
         ms.train(problem, policy, num_batches=150, batch_size=4)
         costs.append(ms.evaluate(problem, policy, paths).cost)
     assert costs == pytest.approx([8, 5], rel=0.02)
+
+
+class InTorch(ms.TargetPolicy):
+    """A subclass never runs as kernels."""
+
+
+@pytest.mark.parametrize("hidden", [(), (5,), (64, 7, 9)])
+@pytest.mark.parametrize("is_risk_averse", [False, True])
+def test_the_kernels_give_the_values_and_gradients_of_torch(hidden, is_risk_averse):
+    problem = CASES["cascade"].problem(discount=0.9)
+    fast, plain = ms.TargetPolicy(problem, hidden), InTorch(problem, hidden)
+    nn.init.normal_(fast.head.weight, std=0.2)
+    if hidden:
+        fast.layers[0].bias.data[:2] = torch.tensor([-70.0, 900.0])
+        fast.layers[-1].weight.data[:, 1] *= 1e-3
+    fast.risk_averse.fill_(is_risk_averse)
+    plain.load_state_dict(fast.state_dict())
+    assert compiled_network(fast, problem) and not compiled_network(plain, problem)
+
+    def outcome(policy, first):
+        path = ms.rollout(problem, policy, problem.sample(11, 0)[:, first:], first_stage=first, initial_state=[30, 9])
+        loss = path.objective.sum() + path.proposals.square().sum() + path.value("flow").square().sum()
+        return path.states, path.proposals, torch.autograd.grad(loss, list(policy.parameters()))
+
+    for first in (0, 1):
+        torch.testing.assert_close(outcome(fast, first), outcome(plain, first), rtol=1e-9, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda policy: nn.init.normal_(policy.head.bias),
+        lambda policy: setattr(policy.head, "bias", nn.Parameter(torch.ones(2, dtype=torch.float64))),
+        lambda policy: setattr(policy.head.bias, "data", torch.ones(2, dtype=torch.float64)),
+        lambda policy: policy.head.register_forward_hook(lambda module, inputs, output: output - 1),
+        lambda policy: nn.init.normal_(policy.float().head.bias),
+    ],
+)
+def test_a_controller_follows_changes_to_its_policy(change):
+    problem = CASES["cascade"].problem()
+    controller = ms.Controller(problem, policy := ms.TargetPolicy(problem))
+    before = controller.step([12, 4])["volume"]
+    change(policy)
+    controller.reset()
+    inputs = torch.tensor([[12, 4, 30, 10]], dtype=policy.mean.dtype)
+    expected = policy.restrict(policy(inputs)[0], inputs, 0).detach().double()
+    assert (controller.step([12, 4])["volume"] != before).any()
+    torch.testing.assert_close(torch.from_numpy(controller.subproblem.targets), expected)

@@ -46,7 +46,7 @@ def test_the_default_learns_a_set_up_cost_that_pathwise_gradients_miss():
     problem, costs = lot_sizing(4), []
     for estimator in (None, ms.Pathwise()):
         policy = ms.TargetPolicy(problem)
-        ms.train(problem, policy, num_batches=300, seed=0, estimator=estimator)
+        ms.train(problem, policy, num_batches=300, seed=0, estimator=estimator, keep_best=False)
         costs.append(ms.evaluate(problem, policy, tree([[[10], [20], [30]]] * 4)).cost / value[0])
     assert 1 <= costs[0] < 1.04 and costs[1] > 1.2
 

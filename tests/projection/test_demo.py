@@ -42,3 +42,15 @@ def test_only_projected_outputs_obey_the_rules(monkeypatch, capsys):
         "projected after training": "100.0%",
         "trained through the layer": "100.0%",
     }
+
+
+def test_the_nuclear_unit_runs_however_dear_its_fuel(monkeypatch):
+    unique = np.unique  # NumPy 2.0.0 gives the inverse an extra axis.
+    monkeypatch.setattr(np, "unique", lambda rows, **options: (None, unique(rows, **options)[1].reshape(-1, 1)))
+    fleet = dispatch.load()
+    (unit,) = map(fleet.names.index, fleet.must_run)
+    best = fleet.optimal(3000.0, np.array([1, 1, 100, 1]))
+    monkeypatch.undo()
+    assert best[unit] >= fleet.power[unit, 0] > 0 and fleet.model().violation(best, demand=3000.0) < 1e-5
+    best[unit] = 0
+    assert fleet.model().violation(best, demand=best.sum()) == pytest.approx(fleet.power[unit, 0])

@@ -1,12 +1,16 @@
 """A problem's scales, read off a few scenarios that are solved with perfect foresight and with none."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rulebound.multistage.backends.window import Inputs
-from rulebound.multistage.problem import Problem
-from rulebound.programs.status import OPTIMAL
+from rulebound.programs.status import FEASIBLE
+
+if TYPE_CHECKING:
+    from rulebound.multistage.problem import Problem
 
 _SEED = 20_240_523  # Any that users are unlikely to evaluate on.
 _MAX_PATHS = 64
@@ -97,7 +101,7 @@ def _run(problem: Problem, scenarios: np.ndarray, initial: np.ndarray, window: i
         last = min(first + window, horizon)
         inputs = Inputs(states[:, first], np.zeros((count, last - first, n)), scenarios[:, first:last])
         solved = problem.backend(first, last - first).solve(inputs, None, False)
-        good = solved.status == OPTIMAL
+        good = solved.status <= FEASIBLE
         solved_all &= good
         states[:, first + 1 : last + 1] = np.where(good[:, None, None], solved.states, inputs.incoming[:, None])
         prices[good, first:last], cost[good, first:last] = solved.state_prices()[good], solved.cost[good]

@@ -169,6 +169,12 @@ class Problem:
             )
         return numbers
 
+    cycle: int | None = None
+
+    def position(self, stage: int) -> int:
+        """The place of `stage` in the list of stages."""
+        return stage
+
     def check_size(self, count: int) -> None:
         if count * self.horizon * (self.uncertainty_size + self.state_size + 1) > MAX_NUMBERS:
             raise ModelError(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rulebound.errors import ModelError
+from rulebound import ModelError
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*%?", re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # 1,234 is a thousand in one country and just over one in another.

@@ -21,7 +21,7 @@ _GAP = 1e-4  # Of the optimal cost; HiGHS's default.
 class Fleet:
     """`power[unit]` and `cost[unit]` are the corners of a convex curve of hourly cost, from least to most MW.
 
-    `demand[day, hour]` is in MW, for twelve stretches of 48 hours through a year.
+    `demand[day, hour]` is in MW, for twelve stretches of 48 hours through a year. Units in `must_run` are never off.
     """
 
     names: tuple[str, ...]
@@ -30,11 +30,12 @@ class Fleet:
     cost: np.ndarray
     demand: np.ndarray
     credit: str
+    must_run: tuple[str, ...] = ()
 
     def model(self) -> rb.DisjunctiveModel:
         """The rules, with the parameter `demand`."""
         model = rb.DisjunctiveModel(self.names)
-        model.set_bounds(lower=0, upper=self.power[:, -1])
+        model.set_bounds(lower=self.power[:, 0] * np.isin(self.names, self.must_run), upper=self.power[:, -1])
         output = model.outputs
         model.add(output.sum() == model.parameter("demand"), name="balance")
         model.add([(unit == 0) | (unit >= low) for unit, low in zip(output, self.power[:, 0], strict=True)], name="on")
@@ -58,10 +59,11 @@ class Fleet:
         cost = self.cost * prices[self.technology, None]
         mix_when_on = np.hstack([np.kron(np.eye(units), np.ones(corners)), -np.eye(units)])
         total = np.append(self.power, np.zeros(units))
+        must_run = np.isin(self.names, self.must_run)
         result = milp(
             np.append(cost, np.zeros(units)),
             integrality=np.arange(len(total)) >= self.power.size,
-            bounds=Bounds(0, 1),
+            bounds=Bounds(np.append(np.zeros(self.power.size), must_run), 1),
             constraints=[LinearConstraint(mix_when_on, 0, 0), LinearConstraint(total, demand, demand)],
             options={"mip_rel_gap": _GAP, "presolve": False},
         )
@@ -69,7 +71,7 @@ class Fleet:
             raise rb.SolverError(f"no dispatch meets a demand of {demand} MW: {result.message}")
         weights, is_on = result.x[: self.power.size].reshape(units, corners), result.x[self.power.size :].round()
         output = (weights * self.power).sum(1).clip(self.power[:, 0], self.power[:, -1]) * is_on
-        kind = np.unique(np.column_stack([self.power, cost]), axis=0, return_inverse=True)[1]
+        kind = np.unique(np.column_stack([self.power, cost, must_run]), axis=0, return_inverse=True)[1].ravel()
         output[np.argsort(kind, stable=True)] = output[np.lexsort((-output, kind))]  # Identical units fill in order.
         return output
 
@@ -80,4 +82,12 @@ def load() -> Fleet:
     curves = np.array(list(data["curves"].values()))
     technology = np.array([TECHNOLOGIES.index(name.split("_")[1]) for name in data["curves"]])
     demand = np.array(list(data["demand"].values()))
-    return Fleet(tuple(data["curves"]), technology, curves[..., 0], curves[..., 1], demand, data["credit"])
+    return Fleet(
+        tuple(data["curves"]),
+        technology,
+        curves[..., 0],
+        curves[..., 1],
+        demand,
+        data["credit"],
+        tuple(data["must_run"]),
+    )

@@ -13,8 +13,8 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
+from rulebound import ModelError
 from rulebound import multistage as ms
-from rulebound.errors import ModelError
 from rulebound.problems._tables import read_table
 
 NETWORKS = {"dc": "DCPPowerModel", "soc": "SOCWRConicPowerModel", "ac": "ACPPowerModel"}
@@ -99,7 +99,7 @@ class HydroPolicy(ms.TargetPolicy):
             raise ModelError(f"this is not a problem from hydro.load or hydro.cascade: it lacks {error}") from None
         self.register_buffer("volume_per_inflow", torch.tensor(inflows))
         self.register_buffer("max_release", torch.tensor(np.diag(flows) * turbines))
-        self.register_buffer("passed_on", torch.tensor((np.eye(len(flows)) - flows / np.diag(flows)).T))
+        self.register_buffer("passed_on", torch.tensor((np.eye(len(flows)) - flows / np.diag(flows)).T).contiguous())
         self._depth = sum(bool(np.linalg.matrix_power(self.passed_on.numpy(), k).any()) for k in numbers)
         if len(solved := problem.calibration.scenarios):  # The drift was measured with these inflows in it.
             drift = self.drift.numpy() - inflows * solved.mean(0)

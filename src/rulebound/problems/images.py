@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rulebound.errors import ModelError
+from rulebound import ModelError
 
 CIFAR10_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 CIFAR10_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rulebound import ModelError
 from rulebound import multistage as ms
-from rulebound.errors import ModelError
 
 PERIODS = 12
 INITIAL_STOCK = 30.0

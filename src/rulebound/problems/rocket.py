@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import rulebound as rb
+from rulebound import ModelError
 from rulebound import multistage as ms
-from rulebound.errors import ModelError
 
 STAGES = 999
 STEP = 2e-4

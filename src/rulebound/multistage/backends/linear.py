@@ -12,7 +12,7 @@ from rulebound.multistage.backends.linear_window import LinearWindow
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, WarmStart, Window
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import BASIC, FIXED, Vertex
-from rulebound.programs.status import OPTIMAL
+from rulebound.programs.status import FEASIBLE, OPTIMAL
 from rulebound.solvers.simplex.basis import Basis
 from rulebound.solvers.simplex.batch import BatchSimplex, Results
 
@@ -33,7 +33,7 @@ class LinearSolved(Solved):
         readout, (k, n) = linear.readout, linear.outgoing.shape
         for b, answer in answers.items():
             results.status[b] = answer.status
-            if answer.status == OPTIMAL:
+            if answer.status in (OPTIMAL, FEASIBLE):
                 results.x[b], results.duals[b], results.basic[b] = answer.x, answer.duals, answer.sides == BASIC
                 results.outputs[b] = readout.offset.at(theta[b])
                 np.add.at(results.outputs[b], readout.output, readout.weights.at(theta[b]) * answer.x[readout.column])

@@ -16,6 +16,8 @@ class CVaR:
     `CVaR(0.95)` is the mean of the worst 5%, and `CVaR(0)` the plain mean. Calling it on costs gives that number.
     """
 
+    __module__ = "rulebound.multistage"
+
     level: float
     weight: float = 1.0
 
@@ -25,25 +27,35 @@ class CVaR:
         if not isinstance(self.weight, Real) or not 0 <= self.weight <= 1:
             raise ModelError(f"the weight of CVaR must be in [0, 1], but is {self.weight!r}")
 
-    def __call__(self, costs: Any) -> Any:
+    def __call__(self, costs: Any, probabilities: np.ndarray | None = None) -> Any:
         """The measure of `costs` `[B]`: a float, or for a tensor a differentiable one."""
         if hasattr(costs, "detach"):
-            return costs @ costs.new_tensor(self.weights(costs.detach().cpu().numpy()))
-        return float(self.weights(np.asarray(costs)) @ costs)
+            return costs @ costs.new_tensor(self.weights(costs.detach().cpu().numpy(), probabilities))
+        return float(self.weights(np.asarray(costs), probabilities) @ costs)
 
-    def weights(self, costs: np.ndarray) -> np.ndarray:
-        """Each cost's share in the measure, which is also its derivative. Equal costs get equal shares."""
-        _, rank, ties = np.unique(costs, return_inverse=True, return_counts=True)
-        tail = (1 - self.level) * len(costs)
-        inside = np.clip(tail - (len(costs) - ties.cumsum()), 0, ties) / ties
-        return self.weight * inside[rank] / tail + (1 - self.weight) / len(costs)
+    def weights(self, costs: np.ndarray, probabilities: np.ndarray | None = None) -> np.ndarray:
+        """Each cost's share in the measure, which is also its derivative. Equal costs share by their probabilities."""
+        mass = np.ones(len(costs)) if probabilities is None else np.asarray(probabilities, float)
+        total = mass.sum()
+        if not (self.level and self.weight):
+            return mass / total
+        rank = np.unique(costs, return_inverse=True)[1]
+        ties, tail = np.bincount(rank, mass), (1 - self.level) * total
+        inside = np.clip(tail - (total - ties.cumsum()), 0, ties) / np.where(ties > 0, ties, 1)
+        return mass * (self.weight * inside[rank] / tail + (1 - self.weight) / total)
 
-    def stderr(self, costs: np.ndarray) -> float:
-        """The measure's standard error for independent costs; NaN for a single one."""
+    def influences(self, costs: np.ndarray, probabilities: np.ndarray | None = None) -> np.ndarray:
+        """`[B]`: numbers whose mean is the measure, by the formula of Rockafellar and Uryasev."""
+        threshold = np.quantile(costs, self.level, method="inverted_cdf", weights=probabilities)
+        tail = threshold + np.maximum(costs - threshold, 0) / (1 - self.level)
+        return self.weight * tail + (1 - self.weight) * costs
+
+    def stderr(self, costs: np.ndarray, probabilities: np.ndarray | None = None) -> float:
+        """The measure's standard error for costs that were drawn independently; NaN for a single one."""
         if len(costs) < 2:
             return np.nan
-        excess = np.maximum(costs - np.quantile(costs, self.level, method="inverted_cdf"), 0) / (1 - self.level)
-        return float(np.std(self.weight * excess + (1 - self.weight) * costs, ddof=1) / np.sqrt(len(costs)))
+        values, shares = self.influences(costs, probabilities), MEAN.weights(costs, probabilities)
+        return float(np.linalg.norm(shares * (values - shares @ values)) * np.sqrt(len(costs) / (len(costs) - 1)))
 
 
 MEAN = CVaR(0.0, 0.0)

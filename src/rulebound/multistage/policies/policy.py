@@ -1,18 +1,23 @@
 """What a policy is, and how any `nn.Module` becomes one."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rulebound._runtime.arguments import check_count
+from rulebound._runtime.devices import move
 from rulebound.errors import ModelError
 from rulebound.multistage.problem import Problem
 
 
 class Policy(nn.Module):
     """A policy that knows the stage number and carries a memory. Subclasses define `forward`; the rest is optional."""
+
+    __module__ = "rulebound.multistage"
 
     exploration = 0.0  # The noise that `train` adds to proposals at first, as a share of each state's typical step.
     observes_cost = False  # Whether rollouts call `observe`.
@@ -47,6 +52,10 @@ class Policy(nn.Module):
     def expect_risk(self) -> None:
         """`train` calls this before it minimises a risk measure, under which the cost so far bears on decisions."""
 
+    def adapt(self, problem: Problem) -> Problem:
+        """The problem whose stages carry out this policy's targets: `problem`, or a copy with other penalties."""
+        return problem
+
 
 def policy_input_dim(problem: Problem | int, states: int | None = None) -> int:
     """The width of a policy's input: of a problem, or of so many uncertainties and states."""
@@ -66,11 +75,12 @@ class Proposer:
         self.observes = self.policy is not None and self.policy.observes_cost
         tensors = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
-        self._place: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+        self._place = like.device, like.dtype
+        self._is_plain = like.is_cpu and like.dtype == torch.float64
 
     def __call__(self, inputs: Tensor, stage: int, memory: Any, noise: Tensor | None) -> tuple[Tensor, Tensor, Any]:
         """The proposals and the targets, both float64 on the CPU, and the next memory."""
-        inputs = inputs.to(**self._place)
+        inputs = inputs if self._is_plain else move(inputs, *self._place)
         try:
             result = self._call(inputs) if self.policy is None else self._call(inputs, stage, memory)
         except RuntimeError as error:
@@ -91,13 +101,41 @@ class Proposer:
                 f"state, but in stage {stage} it returned {found}"
             )
         if noise is not None:
-            result = result + noise.to(result)
+            result = result + move(noise, result.device, result.dtype)
         targets = result if self.policy is None else self.policy.restrict(result, inputs, stage)
-        return result.to("cpu", torch.float64), targets.to("cpu", torch.float64), memory
+        return _widened(result), _widened(targets), memory
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cpu and tensor.dtype == torch.float64 else move(tensor, "cpu", torch.float64)
+
+
+def unwrapped(module: Any) -> Any:
+    """`module`, or what it wraps for DDP or `torch.compile`."""
+    while isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
+    return module
 
 
 def inner_policy(module: Any) -> Policy | None:
-    """The `Policy` that `module` is, or that it wraps for DDP or `torch.compile`."""
-    while isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
-        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
-    return module if isinstance(module, Policy) else None
+    """The `Policy` that `module` is or wraps."""
+    return inner if isinstance(inner := unwrapped(module), Policy) else None
+
+
+def adapted(policy: Any, problem: Problem) -> Problem:
+    return problem if (inner := inner_policy(policy)) is None else inner.adapt(problem)
+
+
+@contextlib.contextmanager
+def in_mode(policy: Any, *, training: bool) -> Iterator[None]:
+    """Put a policy in training or evaluation mode, and then each of its modules back as it was."""
+    modules = list(policy.modules()) if isinstance(policy, nn.Module) else []
+    modes = [module.training for module in modules]
+    if any(mode != training for mode in modes):
+        policy.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            if module.training != mode:
+                module.training = mode

@@ -1,6 +1,7 @@
 """`Controller`: a trained policy in service, one stage at a time."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -9,43 +10,69 @@ from torch import nn
 
 from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
+from rulebound.multistage import storage
 from rulebound.multistage.model.arguments import as_vector
+from rulebound.multistage.policies.policy import adapted, in_mode
+from rulebound.multistage.policies.target_policy import Watch
 from rulebound.multistage.problem import Problem
-from rulebound.multistage.rollouts.evaluation import in_mode
-from rulebound.multistage.rollouts.simulation import Walk
-from rulebound.multistage.rollouts.subproblem import Subproblem
-from rulebound.multistage.storage import check_format
+from rulebound.multistage.rollouts.pilots import NetworkPilot, Pilot, choose_pilot
+from rulebound.multistage.rollouts.simulation import warn_if_shorter
+from rulebound.multistage.rollouts.subproblem import Subproblem, named_values
+from rulebound.multistage.rollouts.walk import Step, Walk
+from rulebound.programs.status import Status
 
-_KIND, _VERSION = "rulebound controller state", 1
+_KIND = "rulebound controller state"
 
 
 class Controller:
     """Asks the policy for a target and solves the stage, step by step, exactly as `evaluate` does.
 
-    `stage` is the next stage and `state` its incoming state. `subproblem` is the last step's, with its cost.
+    `stage` is the next stage and `state` its incoming state. `subproblem` is the last step's, with its cost. If
+    `problem` is made of the policy's later stages alone, `first_stage` is the policy's number for the first of them.
     """
 
-    def __init__(self, problem: Problem, policy: nn.Module) -> None:
+    __module__ = "rulebound.multistage"
+
+    _stage: int
+    _walk: Walk
+    _is_measured: bool
+    _last: Step | None
+    _pilot: Pilot
+    _watch: Watch | None  # Only for a pilot that holds the policy as kernels.
+
+    def __init__(self, problem: Problem, policy: nn.Module, *, first_stage: int | None = None) -> None:
         if not callable(policy):
             raise ModelError(f"a controller needs an nn.Module as its policy, but got {type(policy).__name__}")
-        self.problem, self.policy = problem, policy
+        if first_stage is None:
+            warn_if_shorter(problem, policy)
+        self.problem, self.policy = adapted(policy, problem), policy
+        self._offset = check_count(first_stage or 0, "first_stage", 0)
         self.reset()
 
     @property
     def stage(self) -> int:
-        return self._walk.stage
+        return self._stage
 
     @property
     def state(self) -> np.ndarray:
         """`[n]`; NaN until it is measured, if the problem samples its initial state."""
-        return self._walk.state[0].numpy().copy()
+        return self._walk.state[0].copy()
+
+    @property
+    def subproblem(self) -> Subproblem | None:
+        step = self._last
+        return None if step is None else Subproblem(self.problem, step.first, 0, step.inputs, (step.solved, 0))
+
+    @property
+    def status(self) -> Status | None:
+        """The last step's: FEASIBLE if the solver reached a limit, so that a better action may exist, or OPTIMAL."""
+        return None if self._last is None else Status(self._last.solved.status[0])
 
     def reset(self, state: Any = None) -> None:
         """Go back to stage 0 with an empty memory, in `state` or else the problem's initial one."""
         problem = self.problem
         initial = np.full(problem.state_size, np.nan) if callable(problem.initial_state) else problem.initial_state
-        self._walk = Walk(problem, self.policy, (initial if state is None else self._measured(state, initial))[None])
-        self.subproblem: Subproblem | None = None
+        self._start(0, initial if state is None else self._measured(state, initial), None)
 
     def step(self, uncertainty: Any = (), *, state: Any = None, stage: int | None = None) -> dict[str, Any]:
         """Decide the next stage, and return its decisions and outgoing states by name. A failed step changes nothing.
@@ -55,58 +82,102 @@ class Controller:
             state: the measured state, in place of the planned one. A dictionary may name only some states.
             stage: the stage to decide, in place of the next. Stage 0 starts with an empty memory.
         """
-        problem, walk = self.problem, copy.copy(self._walk)
-        revealed = as_vector(uncertainty, problem.uncertainty_shapes, "the uncertainty")
-        walk.stage = walk.stage if stage is None else check_count(stage, "stage", 0)
-        if walk.stage >= problem.horizon:
+        problem, walk, revealed = self.problem, self._walk, self._revealed(uncertainty)
+        stage = self._stage if stage is None else check_count(stage, "stage", 0)
+        if stage >= problem.horizon and problem.cycle is None:
             raise ModelError(
-                f"stage {walk.stage} is past the horizon, whose last stage is {problem.horizon - 1}; "
+                f"stage {stage} is past the horizon, whose last stage is {problem.horizon - 1}; "
                 "call reset(), or pass stage=, to start again"
             )
-        if walk.stage == 0:
-            walk.memory = walk.warm_start = None
-        if state is not None:
-            walk.state = walk.seen = torch.tensor(self._measured(state, self.state)[None])
-        if walk.state.isnan().any():
+        if state is None and not self._is_measured:
             raise ModelError("the problem samples its initial state, so the first step needs the measured one: state=")
-        walk.warm_start = {name: array.copy() for name, array in (walk.warm_start or {}).items()} or None
-        with torch.no_grad(), in_mode(self.policy, training=False):
-            step = walk.advance(revealed[None, None])
-        self._walk, self.subproblem = walk, Subproblem(problem, step.first, 0, step.inputs, (step.solved, 0))
-        return self.subproblem.values()
+        if self._watch and self._watch.has_changed():
+            self._hire_pilot(self._pilot.memory)
+        pilot = self._pilot
+        before = walk.state, walk.warm_start, pilot.memory
+        if state is not None:
+            walk.state = self._measured(state, walk.state[0])[None]
+        if stage == 0:
+            pilot.memory = walk.warm_start = None
+        elif walk.warm_start:
+            walk.warm_start = {name: array.copy() for name, array in walk.warm_start.items()}
+        walk.stage = problem.position(stage)
+        try:
+            if self._watch:
+                step = pilot.advance(revealed)
+            else:
+                with torch.no_grad(), in_mode(self.policy, training=False):
+                    step = pilot.advance(revealed)
+        except BaseException:
+            walk.state, walk.warm_start, pilot.memory = before
+            raise
+        self._stage, self._last, self._is_measured = stage + 1, step, True
+        return named_values(problem.forms[step.first], step.solved, 0, 0)
 
     def state_dict(self) -> dict[str, Any]:
         """All that another process needs, beside the problem and an untrained policy, to carry on from here."""
         walk = self._walk
         state = {
-            "kind": _KIND,
-            "version": _VERSION,
-            "stage": walk.stage,
-            "state": walk.state[0],
+            "stage": self._stage,
+            "state": torch.tensor(walk.state[0]),
             "state_names": self.problem.state_names,
-            "memory": walk.memory,
+            "memory": self._pilot.memory,
             "penalty": torch.tensor(self.problem.penalty),
             "penalty_l2": torch.tensor(self.problem.penalty_l2),
             "policy": self.policy.state_dict() if isinstance(self.policy, nn.Module) else {},
             "warm_start": {name: torch.tensor(array) for name, array in (walk.warm_start or {}).items()},
             "warm_start_of": walk.backend.fingerprint() if walk.backend else "",
         }
-        return copy.deepcopy(state)
+        return storage.sealed(_KIND, self._owner(), copy.deepcopy(state))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from `state`. Its weights go into the policy, and its penalties replace the problem's."""
-        check_format(state, _KIND, _VERSION, "the state")
-        if state["state_names"] != self.problem.state_names or state["stage"] > self.problem.horizon:
+        storage.check_seal(state, _KIND, "the state")
+        remedy = "build the controller as it was built then"
+        if found := storage.differences(state.get("owner", {}), self._owner()):
+            raise ModelError(f"the state belongs to a controller of another problem or policy ({found}); {remedy}")
+        is_past = state["stage"] > self.problem.horizon and self.problem.cycle is None
+        if state["state_names"] != self.problem.state_names or is_past:
             raise ModelError("the state belongs to a controller of another problem, with other states or more stages")
         if isinstance(self.policy, nn.Module):
+            storage.check_weights(state["policy"], self.policy, "the state", remedy)
             self.policy.load_state_dict(state["policy"])
         self.problem = self.problem.with_penalty(state["penalty"], state["penalty_l2"])
-        self._walk = walk = Walk(self.problem, self.policy, state["state"].cpu().numpy()[None])
-        walk.stage, walk.memory, self.subproblem = state["stage"], copy.deepcopy(state["memory"]), None
+        self._start(state["stage"], state["state"].cpu().numpy(), copy.deepcopy(state["memory"]))
         if state["warm_start"]:  # It settles ties between equally good decisions, and fits only the same stage.
-            walk.backend = self.problem.backend(walk.stage - 1, 1)
+            walk = self._walk
+            walk.backend = self.problem.backend(self.problem.position(self._stage - 1), 1)
             if walk.backend.fingerprint() == state["warm_start_of"]:
                 walk.warm_start = {name: tensor.cpu().numpy().copy() for name, tensor in state["warm_start"].items()}
+
+    def _start(self, stage: int, state: np.ndarray, memory: Any) -> None:
+        self._stage, self._walk, self._is_measured = stage, Walk(self.problem, state[None]), not np.isnan(state).any()
+        self._last = None
+        self._hire_pilot(memory)
+
+    def _hire_pilot(self, memory: Any) -> None:
+        self._pilot = choose_pilot(self._walk, self.policy)
+        self._pilot.offset, self._pilot.memory = self._offset, memory
+        self._watch = Watch(self.policy) if isinstance(self._pilot, NetworkPilot) else None
+
+    def _owner(self) -> storage.Owner:
+        own = {"the first stage": str(self._offset)}
+        return storage.problem_owner(self.problem) | storage.policy_owner(self.policy) | own
+
+    def _revealed(self, uncertainty: Any) -> np.ndarray:
+        """`[1, 1, W]`. It is float32 if it came so, since the stage allows for the rounding of its data."""
+        is_array = type(uncertainty) is np.ndarray and uncertainty.dtype.char in "df"
+        if (
+            is_array
+            and uncertainty.shape == (self.problem.uncertainty_size,)
+            and math.isfinite(sum(uncertainty.tolist()))
+        ):
+            return uncertainty[None, None].copy()
+        vector = as_vector(uncertainty, self.problem.uncertainty_shapes, "the uncertainty")[None, None]
+        parts = uncertainty.values() if isinstance(uncertainty, dict) else uncertainty
+        parts = parts if isinstance(uncertainty, dict | list | tuple) else [uncertainty]
+        is_single = any(str(getattr(part, "dtype", "")).endswith("float32") for part in parts)
+        return vector.astype(np.float32) if is_single and (vector.astype(np.float32) == vector).all() else vector
 
     def _measured(self, state: Any, planned: np.ndarray) -> np.ndarray:
         shapes = self.problem.state_shapes
@@ -114,3 +185,11 @@ class Controller:
             ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
             state = dict(zip(shapes, np.split(planned, ends), strict=False)) | state
         return as_vector(state, shapes, "the state")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pilot holds the addresses of the weights, so a copy hires its own."""
+        return self.__dict__ | {"_pilot": self._pilot.memory, "_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _walk=copy.copy(state["_walk"]))
+        self._hire_pilot(state["_pilot"])

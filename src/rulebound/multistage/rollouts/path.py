@@ -10,23 +10,17 @@ from torch import Tensor
 
 from rulebound.errors import ModelError
 from rulebound.modeling.text import shorten
-from rulebound.multistage.backends.window import Backend, Inputs, Solved
-from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.subproblem import Subproblem
+from rulebound.multistage.rollouts.walk import Step, Walk
+from rulebound.programs.status import FEASIBLE
 
-_ROUND_OFF = (
-    1e-12  # A miss this small, relative to the target and the state before, is the solver's and not the policy's.
-)
+# A miss this small, relative to the target and the state before, is the solver's and not the policy's.
+_ROUND_OFF = 1e-12
 
 
-class Step(NamedTuple):
-    """One solved window, from stage `first`. The tensors are `[B, n]`, three of `[B, k · n]`, and `[B, k]`."""
+class Fields(NamedTuple):
+    """The tensors of a walk: `[B, T, n]`, `[B, T, n]`, `[B, T + 1, n]`, and the costs `[B, T]`, not discounted."""
 
-    first: int
-    backend: Backend
-    inputs: Inputs
-    solved: Solved
-    incoming: Tensor
     proposals: Tensor
     targets: Tensor
     states: Tensor
@@ -50,34 +44,33 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, steps: Sequence[Step], places: Sequence[np.ndarray | None], size: int, *_: Tensor) -> Tensor:
-        ctx.windows = [(step.first, step.backend.window.forms, step.solved) for step in steps]
-        ctx.places = places
+        ctx.steps, ctx.places = steps, places
         return torch.from_numpy(_collect(steps, places, size, "values"))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        results: list[Tensor | None] = [None] * 3
-        for first, forms, solved in ctx.windows:
-            values = {}
-            for j, form in enumerate(forms):
+        (count, horizon, _), n = gradient.shape, ctx.steps[0].states.shape[2]
+        states, targets = np.zeros((count, horizon + 1, n)), np.zeros((count, horizon, n))
+        for step in ctx.steps:
+            first, values = step.first - ctx.steps[0].first, {}
+            for j, form in enumerate(step.backend.window.forms):
                 if ctx.places[first + j] is not None and gradient[:, first + j].any():
-                    values[j] = np.zeros((len(gradient), len(form.columns)))
+                    values[j] = np.zeros((count, len(form.columns)))
                     values[j][:, ctx.places[first + j].ravel()] = gradient[:, first + j].numpy()
-            if values and any(ctx.needs_input_grad[len(results) : len(results) + 2]):
-                incoming, targets = solved.pull_back(np.zeros_like(solved.states), np.zeros_like(solved.cost), values)
-                results += [torch.from_numpy(incoming), torch.from_numpy(targets).flatten(1)]
-            else:
-                results += [None, None]
-        return tuple(results)
+            if values and step.has_gradient:
+                found = step.pull_back(np.zeros_like(step.states), np.zeros_like(step.cost), values)
+                states[:, first], targets[:, first : first + step.cost.shape[1]] = found
+        return None, None, None, torch.from_numpy(states), torch.from_numpy(targets)
 
 
 def _collect(steps: Sequence[Step], places: Sequence[np.ndarray | None], size: int, method: str) -> np.ndarray:
     result = np.full((len(steps[0].cost), len(places), size), np.nan)
     for step in steps:
+        first = step.first - steps[0].first
         for j in range(step.cost.shape[1]):
-            if (place := places[step.first + j]) is not None:
-                result[:, step.first + j] = getattr(step.solved, method)(j, place.ravel())
+            if (place := places[first + j]) is not None:
+                result[:, first + j] = getattr(step.solved, method)(j, place.ravel())
     return result
 
 
@@ -89,30 +82,38 @@ class Path:
         cost, penalty: `[B, T]`, each stage's operating cost and target penalty, both discounted.
         targets: `[B, T, n]`. `proposals` are the same before `Policy.restrict`.
         states: `[B, T + 1, n]`, from the initial state on, in the order of `state_names`.
+        status: `[B]`: OPTIMAL, FEASIBLE if a solver reached a limit before it proved an action best, or a failure.
         failed: `[B]`, the scenarios that were skipped. Their costs, values and duals are NaN.
+        failure: the error of the first of them, or None.
     """
 
-    def __init__(self, problem: Problem, steps: list[Step], failed: np.ndarray, numbers: range) -> None:
-        self._problem, self._steps, self._numbers = problem, steps, numbers
-        count, horizon, n = len(failed), problem.horizon, problem.state_size
-        self.state_names = problem.state_names
-        self.failed = torch.from_numpy(failed)
-        self.targets = torch.cat([step.targets for step in steps], 1).view(count, horizon, n)
-        self.states = torch.cat([steps[0].incoming, *(step.states for step in steps)], 1).view(count, horizon + 1, n)
-        weights = torch.from_numpy(problem.discount ** np.arange(horizon))
-        miss = self.states[:, 1:] - self.targets
-        size = self.targets.detach().abs() + self.states.detach()[:, :-1].abs()
-        miss = miss * ((miss.abs() > _ROUND_OFF * size) & torch.from_numpy(problem.steered))
-        penalty = miss.abs() @ torch.from_numpy(problem.penalty)
-        if problem.penalty_l2.any():
-            penalty = penalty + miss.square() @ torch.from_numpy(problem.penalty_l2)
-        self.cost = self._masked(torch.cat([step.cost for step in steps], 1) * weights)
-        self.penalty = self._masked(penalty * weights)
-        self.objective = (self.cost + self.penalty).sum(1)
+    __module__ = "rulebound.multistage"
 
-    @property
-    def proposals(self) -> Tensor:
-        return torch.cat([step.proposals for step in self._steps], 1).view_as(self.targets).to(self.targets.device)
+    def __init__(self, walk: Walk, steps: list[Step], fields: Fields) -> None:
+        self._problem, self._forms, self._numbers = walk.problem, walk.problem.forms[walk.first :], walk.numbers
+        self._steps, self._fields, self._has_gradient = steps, fields, torch.is_grad_enabled()
+        self.state_names, self.failure = walk.problem.state_names, walk.failure
+        self.status, self.failed = torch.from_numpy(walk.status), torch.from_numpy(walk.status > FEASIBLE)
+        self._any_failed = walk.failure is not None
+        self.proposals, self.targets, self.states = fields[:3]
+        self._weights = torch.from_numpy(walk.problem.discount ** np.arange(len(self._forms)))
+        self.cost = self._masked(fields.cost * self._weights)
+
+    @functools.cached_property
+    def penalty(self) -> Tensor:
+        problem, (_, targets, states, _) = self._problem, self._fields
+        with torch.set_grad_enabled(self._has_gradient):
+            miss, size = states[:, 1:] - targets, targets.detach().abs() + states.detach()[:, :-1].abs()
+            miss = miss * ((miss.abs() > _ROUND_OFF * size) & torch.from_numpy(problem.steered[-len(self._forms) :]))
+            penalty = miss.abs() @ torch.from_numpy(problem.penalty)
+            if problem.penalty_l2.any():
+                penalty = penalty + miss.square() @ torch.from_numpy(problem.penalty_l2)
+            return self._masked(penalty * self._weights)
+
+    @functools.cached_property
+    def objective(self) -> Tensor:
+        with torch.set_grad_enabled(self._has_gradient):
+            return (self.cost + self.penalty).sum(1)
 
     def value(self, name: str) -> Tensor:
         """`[B, T, ...]`: a variable, or a state's outgoing value. It is NaN in stages that lack it."""
@@ -121,7 +122,7 @@ class Path:
 
     def breach(self, name: str) -> Tensor:
         """`[B, T]`: by how much a soft constraint is broken, summed over its rows; zero in stages that lack it."""
-        forms = self._problem.forms
+        forms = self._forms
         self._check_known(name, "breaches", "soft constraint")
         total = torch.zeros_like(self.cost)
         for size in {len(form.breaches[name]) for form in forms if name in form.breaches}:
@@ -138,7 +139,7 @@ class Path:
         """
         places, shape = self._find(name, "constraints", "named comparison")
         duals = _collect(self._steps, places, int(np.prod(shape)), "duals")
-        for t, (form, place) in enumerate(zip(self._problem.forms, places, strict=True)):
+        for t, (form, place) in enumerate(zip(self._forms, places, strict=True)):
             if place is not None:
                 duals[:, t] *= [-1 if form.rows[i].flipped else 1 for i in place.flat]
         return self._masked(torch.from_numpy(duals + 0.0).reshape(*self.cost.shape, *shape))
@@ -154,29 +155,28 @@ class Path:
 
     def to(self, device: torch.device) -> "Path":
         """Move the fields to `device`."""
-        for name in ("failed", "targets", "states", "cost", "penalty", "objective"):
+        for name in ("penalty", "objective", "status", "failed", "proposals", "targets", "states", "cost"):
             setattr(self, name, getattr(self, name).to(device))
         return self
 
     def _values(self, places: Sequence[np.ndarray | None], size: int) -> Tensor:
-        inputs = [tensor for step in self._steps for tensor in (step.incoming, step.targets)]
-        return self._masked(_Values.apply(self._steps, places, size, *inputs))
+        return self._masked(_Values.apply(self._steps, places, size, self._fields.states, self._fields.targets))
 
     def _masked(self, field: Tensor) -> Tensor:
         field = field.to(self.failed.device)
-        if not self.failed.any():
+        if not self._any_failed:
             return field
         return field.masked_fill(self.failed.view(-1, *[1] * (field.ndim - 1)), torch.nan)
 
     def _check_known(self, name: str, table: str, kind: str) -> None:
-        forms = dict.fromkeys(self._problem.forms)
+        forms = dict.fromkeys(self._forms)
         if not any(name in getattr(form, table) for form in forms):
             known = shorten(", ".join({key: None for form in forms for key in getattr(form, table)})) or "none"
             raise ModelError(f"no stage has a {kind} called {name!r}; there are: {known}")
 
     def _find(self, name: str, table: str, kind: str) -> tuple[list[np.ndarray | None], tuple[int, ...]]:
         self._check_known(name, table, kind)
-        places = [getattr(form, table).get(name) for form in self._problem.forms]
+        places = [getattr(form, table).get(name) for form in self._forms]
         shapes = {place.shape for place in places if place is not None}
         if len(shapes) > 1:
             raise ModelError(f"{name!r} has the shapes {sorted(shapes)} in different stages; name each shape apart")

@@ -1,20 +1,24 @@
 """`Subproblem`: one window of one scenario, to look at, to write to a file, or to blame."""
 
 import os
+import weakref
+from typing import Any
 
 import numpy as np
 
 from rulebound.errors import InfeasibleError, ModelError, SolverError
 from rulebound.modeling.text import shorten
 from rulebound.multistage.backends.window import Backend, Inputs, Solved
+from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.problem import Problem
-from rulebound.programs.status import INFEASIBLE, UNBOUNDED
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, UNBOUNDED, Status
 
 _REMEDIES = {
-    INFEASIBLE: "Every stage must be solvable from any state that the policy can reach: make a constraint soft with "
-    'stage.add(..., soft=price), or pass on_failure="skip".',
+    INFEASIBLE: "If earlier decisions could have avoided this, train the policy for longer. Otherwise make a "
+    'constraint soft with stage.add(..., soft=price), or pass on_failure="skip".',
     UNBOUNDED: "Give the variables bounds, or add the constraint that is missing.",
 }
+_layouts: weakref.WeakKeyDictionary[StageForm, tuple[np.ndarray, list[tuple[str, Any]]]] = weakref.WeakKeyDictionary()
 
 
 class Subproblem:
@@ -25,6 +29,8 @@ class Subproblem:
         targets: `[k, n]`
         uncertainty: `[k, W]`
     """
+
+    __module__ = "rulebound.multistage"
 
     def __init__(
         self, problem: Problem, stage: int, scenario: int, inputs: Inputs, solution: tuple[Solved, int] | None = None
@@ -39,12 +45,16 @@ class Subproblem:
         solved, sample = self._solved()
         return solved.cost[sample]
 
+    @property
+    def status(self) -> Status:
+        """OPTIMAL, or FEASIBLE if the solver reached a limit before it proved that no action is better."""
+        solved, sample = self._solved()
+        return Status(solved.status[sample])
+
     def values(self, offset: int = 0) -> dict[str, np.ndarray | float]:
         """The decisions and outgoing states of stage `stage + offset`, by name. Scalars are floats."""
-        (solved, sample), form = self._solved(), self._problem.forms[self.stage + offset]
-        values = solved.values(offset, np.arange(len(form.columns)))[sample]
-        floats = values.tolist()
-        return {name: values[place] if place.ndim else floats[place] for name, place in form.variables.items()}
+        solved, sample = self._solved()
+        return named_values(self._problem.forms[self.stage + offset], solved, offset, sample)
 
     def write(self, file: str | os.PathLike) -> None:
         """Write the problem, targets included, for other solvers: as `.lp` or `.mps` if linear, else `.mof.json`."""
@@ -72,9 +82,20 @@ class Subproblem:
         return self._problem.backend(self.stage, len(self.targets))
 
     def _solved(self) -> tuple[Solved, int]:
-        if self._solution is None or self._solution[0].status[self._solution[1]]:
+        if self._solution is None or self._solution[0].status[self._solution[1]] > FEASIBLE:
             raise ModelError(f"stage {self.stage} of scenario {self.scenario} failed, so it has no solution")
         return self._solution
+
+
+def named_values(form: StageForm, solved: Solved, offset: int, sample: int) -> dict[str, np.ndarray | float]:
+    """One sample's solution of stage `offset` of a window, whose form is `form`."""
+    if form not in _layouts:
+        places = [(name, place if place.ndim else int(place)) for name, place in form.variables.items()]
+        _layouts[form] = np.arange(len(form.columns)), places
+    columns, places = _layouts[form]
+    values = solved.values(offset, columns)[sample]
+    floats = values.tolist()
+    return {name: floats[place] if type(place) is int else values[place] for name, place in places}
 
 
 def _listed(names: list[str], values: np.ndarray) -> str:

@@ -9,11 +9,13 @@ import numpy as np
 from torch import nn
 
 from rulebound._runtime.arguments import check_choice, check_count
+from rulebound._runtime.files import check_writable
 from rulebound.errors import ModelError
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.evaluation import Report, evaluate
-from rulebound.multistage.rollouts.ranks import Ranks
-from rulebound.multistage.storage import check_writable, save
+from rulebound.multistage.rollouts.ranks import is_first_rank
+from rulebound.multistage.rollouts.simulation import plan_journey
+from rulebound.multistage.storage import save
 from rulebound.multistage.training.logs import SampleLog
 
 STRIDE = 25
@@ -25,11 +27,14 @@ class RolloutEvaluation:
     `iterations`, `costs` and `violation_shares` list the results so far, and `report` is the latest.
     """
 
+    __module__ = "rulebound.multistage"
+
     def __init__(
         self, problem: Problem, scenarios: Any, stride: int = STRIDE, policy_state: str = "realized", **options: Any
     ) -> None:
         check_choice(policy_state, "policy_state", ("realized", "target"))
-        self._problem, self._scenarios = problem, problem.check_scenarios(scenarios)
+        start = options.get("initial_state"), options.get("first_stage")
+        self._problem, self._scenarios = problem, plan_journey(problem, None, scenarios, *start).scenarios
         self._options = {"policy_state": policy_state, **options}
         self.stride = check_count(stride, "stride")
         self.iterations: list[int] = []
@@ -86,6 +91,7 @@ class SaveBest(_Watcher):
     The cost is that of `evaluation`, or else the training cost over 25 batches. `best` and `iteration` tell of it.
     """
 
+    __module__ = "rulebound.multistage"
     _STORED = (*_Watcher._STORED, "weights")
 
     def __init__(self, file: str | os.PathLike | None = None, evaluation: RolloutEvaluation | None = None) -> None:
@@ -100,7 +106,7 @@ class SaveBest(_Watcher):
             self.best, self.iteration = cost, iteration
         if improved or self.weights is None:  # A run too short to be measured still leaves a policy.
             self.weights = copy.deepcopy(policy.state_dict())
-            if self._file is not None and Ranks().rank == 0:
+            if self._file is not None and is_first_rank():
                 save(self.weights, self._file)
         return False
 
@@ -116,6 +122,8 @@ class StopOnStall(_Watcher):
 
     The cost is that of `evaluation`, or else the training cost over 25 batches.
     """
+
+    __module__ = "rulebound.multistage"
 
     def __init__(
         self, patience: int = 200, tolerance: float = 1e-4, evaluation: RolloutEvaluation | None = None

@@ -1,48 +1,68 @@
 """A training run on disk, from which it resumes as if it had never stopped."""
 
 import os
-import pickle
 import time
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
+from rulebound._runtime.files import check_writable
 from rulebound.errors import ModelError
+from rulebound.multistage import storage
+from rulebound.multistage.model.risk import CVaR
+from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.ranks import Ranks
-from rulebound.multistage.storage import check_format, check_writable, save
 from rulebound.multistage.training.logs import History
 
-_KIND, _VERSION = "rulebound training checkpoint", 1
+_KIND = "rulebound training checkpoint"
 _INTERVAL = 10.0  # Seconds of work that a crash may cost.
+_PROBED_NUMBERS, _PROBED_SCENARIOS = 200_000, 4096  # How much a sampler draws to show what it is.
+_REMEDY = "remove it or name another file"
 
 
 class Checkpoint:
-    """Keeps `history`, and those `parts` that have a `state_dict`, in `file`. The first part is the policy.
+    """Keeps `history`, `policy` and the `state_dict`s of `parts` in `file`. The first rank alone touches it.
 
-    The first rank alone touches the file. With no file, nothing happens.
+    A run is resumed only if it has the same `owner`. Its `settings` may change on the way, but not once it has ended.
     """
 
-    def __init__(self, file: str | os.PathLike | None, history: History, parts: Sequence[Any], ranks: Ranks) -> None:
-        self._file, self._history, self._ranks = file, history, ranks
-        self._policy, *others = (part for part in parts if hasattr(part, "state_dict"))
-        self._parts = {f"{type(part).__name__} {k}": part for k, part in enumerate(others)}
+    def __init__(
+        self,
+        file: str | os.PathLike,
+        history: History,
+        policy: nn.Module,
+        parts: Mapping[str, Any],
+        owner: storage.Owner,
+        settings: storage.Owner,
+        ranks: Ranks,
+    ) -> None:
+        self._file, self._history, self._policy, self._parts = file, history, policy, parts
+        self._owner, self._settings, self._ranks = owner, settings, ranks
         self._written = time.perf_counter()
 
-    def resume(self) -> None:
-        content = self._ranks.gather(self._read)[0] if self._file is not None else None
+    def resume(self, batches: float, seconds: float) -> None:
+        """Load the file, if there is one, for a run with this budget."""
+        content = self._ranks.gather(self._read)[0]
         if content is None:
             return
-        shapes = [
-            {k: getattr(v, "shape", ()) for k, v in s.items()} for s in (content["policy"], self._policy.state_dict())
-        ]
-        if shapes[0] != shapes[1]:
-            raise ModelError(f"the checkpoint {self._file} holds another kind of policy; remove it or name another")
+        clock, source = content["history"]["seconds"], f"the checkpoint {self._file}"
+        storage.check_weights(content["policy"], self._policy, source, _REMEDY)
+        found = storage.differences(content.get("owner", {}), self._owner)
+        if len(clock) >= batches or (len(clock) and clock[-1] >= seconds):
+            found = found or storage.differences(content.get("settings", {}), self._settings)
+        if found:
+            raise ModelError(f"{source} is of another run ({found}); {_REMEDY}")
+        for name, part in self._parts.items():  # The optimizer comes first, and may still refuse.
+            if name in content["parts"]:
+                part.load_state_dict(content["parts"][name])
         self._policy.load_state_dict(content["policy"])
-        for name in self._parts.keys() & content["parts"].keys():
-            self._parts[name].load_state_dict(content["parts"][name])
+        columns = {"infeasible": torch.zeros(len(clock), dtype=torch.int64)} | content["history"]  # Version 1 lacks it.
         for name in History.COLUMNS:
-            setattr(self._history, name, content["history"][name].tolist())
+            setattr(self._history, name, columns[name].tolist())
         torch.set_rng_state(content["generator"])
 
     def write_if_due(self) -> None:
@@ -50,28 +70,53 @@ class Checkpoint:
             self.write()
 
     def write(self) -> None:
-        if self._file is None or self._ranks.rank > 0:
+        if self._ranks.rank > 0:
             return
         columns = {name: getattr(self._history, name)[: len(self._history)] for name in History.COLUMNS}
         content = {
-            "kind": _KIND,
-            "version": _VERSION,
+            "settings": self._settings,
             "policy": self._policy.state_dict(),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
-            "history": {
-                k: torch.tensor(v, dtype=torch.int64 if k == "skipped" else torch.float64) for k, v in columns.items()
-            },
+            "history": {name: torch.from_numpy(np.array(column)) for name, column in columns.items()},
             "generator": torch.get_rng_state(),
         }
-        save(content, check_writable(self._file))
+        storage.save(storage.sealed(_KIND, self._owner, content), check_writable(self._file))
         self._written = time.perf_counter()
 
     def _read(self) -> dict[str, Any] | None:
-        if self._file is None or self._ranks.rank > 0 or not check_writable(self._file).exists():
+        if self._ranks.rank > 0 or not check_writable(self._file).exists():
             return None
         try:
             content = torch.load(self._file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
-            raise ModelError(f"{self._file} cannot be read as a checkpoint; remove it or name another file") from error
-        check_format(content, _KIND, _VERSION, self._file)
+            with zipfile.ZipFile(self._file) as archive:  # Torch writes checksums, but does not read them.
+                damaged = archive.testzip()
+        except Exception as error:  # Damaged bytes can raise anything.
+            raise ModelError(f"{self._file} cannot be read as a checkpoint; {_REMEDY}") from error
+        if damaged:
+            raise ModelError(f"{self._file} is damaged: the checksum of {damaged} is wrong; {_REMEDY}")
+        storage.check_seal(content, _KIND, self._file)
         return content
+
+
+def named_parts(descent: Any, batcher: Any, others: Sequence[Any]) -> dict[str, Any]:
+    """The names under which the parts of a run are stored. `others` count only if they have a `state_dict`."""
+    stored = [part for part in others if hasattr(part, "state_dict")]
+    numbered = {f"{type(part).__name__} {k}": part for k, part in enumerate(stored, 2)}
+    return {"Descent 0": descent, "_Batcher 1": batcher, **numbered}
+
+
+def run_owner(problem: Problem, policy: nn.Module, risk: CVaR) -> storage.Owner:
+    """All that says what is being trained, and for what."""
+    is_derived = problem.penalty is problem.calibration.penalty  # Then it follows from the rest.
+    prices = "derived" if is_derived else storage.numbers_text([*problem.penalty, *problem.penalty_l2])
+    owner = storage.problem_owner(problem) | storage.policy_owner(policy)
+    owner["the penalties"] = prices
+    owner["the risk measure"] = f"CVaR({risk.level:g}, {risk.weight:g})" if risk.level and risk.weight else "the mean"
+    numbers = problem.horizon * (problem.uncertainty_size + problem.state_size)
+    count = int(np.clip(_PROBED_NUMBERS // numbers, 1, _PROBED_SCENARIOS))
+    for name, draw in {"the sampler": problem.sample, "the initial state": problem.sample_initial_states}.items():
+        first, second = (np.ravel(draw(count, 0)) for _ in range(2))
+        if np.array_equal(first, second):  # One that ignores its generator cannot be recognised.
+            mixture = np.abs(first) @ np.sqrt(np.arange(1, len(first) + 1)), first.max(initial=0), (first < 0).sum()
+            owner[name] = [storage.numbers_text(mixture)]
+    return owner

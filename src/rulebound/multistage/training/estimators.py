@@ -1,19 +1,16 @@
 """How `train` turns a batch of scenarios into a gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.policies.policy import inner_policy
-from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
-from rulebound.multistage.rollouts.simulation import Walk
+from rulebound.multistage.training.batches import Batch
 
 # The pulls, as shares of each state's worth. Stronger ones stall training in narrow valleys, and weaker ones leave
 # proposals stranded where they have no gradient.
@@ -22,34 +19,6 @@ _STRAY = 4e-4  # On proposals that `Policy.restrict` moved.
 _OUTSIDE = 1e-2  # On proposals beyond the states' bounds, which stand still and so cost little to stay close to.
 _ROUNDED = 0.03  # Within this share of a step, a pull is proportional to the distance.
 _NOISE_ENDS = 0.7  # Early enough for the margins that noise teaches a policy to keep to wear off.
-
-
-@dataclass
-class Batch:
-    """This rank's part of one training step. `problem` has the step's penalties."""
-
-    problem: Problem
-    scenarios: np.ndarray  # [B, T, W]
-    initial: np.ndarray  # [B, n]
-    samples: range  # Their places among the `size` scenarios of all ranks.
-    size: int
-    window: int
-    risk: CVaR
-    skip: bool
-    progress: float  # From 0 at the start of training to 1 at its end.
-    generator: np.random.Generator  # The same on every rank: draw for `size` scenarios, and keep `samples`.
-    failure: Exception | None = None  # The first that was skipped.
-
-    def rollout(
-        self, policy: Any, noise: Tensor | None = None, sensed: Callable[[Tensor], Tensor] | None = None
-    ) -> Path:
-        """`noise` `[B, T, n]` is added to the policy's proposals, and `sensed` is applied to what it is fed back."""
-        walk = Walk(self.problem, policy, self.initial, skip=self.skip, numbers=self.samples)
-        walk.noise = None if noise is None else noise.unbind(1)
-        walk.sensed = sensed or walk.sensed
-        path = walk.run(self.scenarios, self.window)
-        self.failure = walk.failure
-        return path
 
 
 class Estimate(NamedTuple):
@@ -62,6 +31,8 @@ class Estimate(NamedTuple):
 
 class Estimator(ABC):
     """A way to estimate the gradient. One with `state_dict` and `load_state_dict` is part of checkpoints."""
+
+    __module__ = "rulebound.multistage"
 
     @abstractmethod
     def __call__(self, policy: nn.Module, batch: Batch) -> Estimate: ...
@@ -76,14 +47,15 @@ class Pathwise(Estimator):
     pull grows near the end, when the cost has settled. A policy's `exploration` adds noise that fades out.
     """
 
+    __module__ = "rulebound.multistage"
+
     exact: bool = False
 
     def __call__(self, policy: nn.Module, batch: Batch) -> Estimate:
         own, noise = None if self.exact else inner_policy(policy), None
         if own and (size := own.exploration * max(0.0, 1 - batch.progress / _NOISE_ENDS)):
             draw = batch.generator.standard_normal((batch.size, batch.problem.horizon, batch.problem.state_size))
-            draw = draw[batch.samples.start : batch.samples.stop]
-            noise = torch.from_numpy(draw * (size * batch.problem.calibration.step))
+            noise = draw[batch.part] * (size * batch.problem.calibration.step)
         path, costs, extra = self.estimate(batch.rollout(policy, noise), batch)
         return Estimate(
             path, costs, extra + (own.preference(torch.from_numpy(batch.scenarios), path.states) if own else 0)

@@ -1,6 +1,7 @@
 """What training tells its callbacks and its caller."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -13,6 +14,8 @@ from rulebound.multistage.rollouts.evaluation import violation_share
 class SampleLog:
     """One batch, over all ranks, before the policy's update. Skipped scenarios are NaN in the arrays."""
 
+    __module__ = "rulebound.multistage"
+
     iteration: int  # The number of this batch, from 1.
     seconds: float  # Of training so far.
     scenarios: np.ndarray  # [B, T, W]
@@ -20,6 +23,7 @@ class SampleLog:
     penalties: np.ndarray  # [B]
     penalty_factor: float  # Where annealing stands.
     learning_rate: float
+    infeasible: int = 0  # Scenarios that reached an infeasible stage. Their costs hold a charge for that.
 
     @property
     def objectives(self) -> np.ndarray:
@@ -50,7 +54,8 @@ class SampleLog:
 class History:
     """One entry for each batch in every list, as in its `SampleLog`, and why training stopped."""
 
-    COLUMNS: ClassVar = ("seconds", "cost", "objective", "violation_share", "learning_rate", "skipped")
+    __module__ = "rulebound.multistage"
+    COLUMNS: ClassVar = ("seconds", "cost", "objective", "violation_share", "learning_rate", "infeasible", "skipped")
 
     seconds: list[float] = field(default_factory=list)
     cost: list[float] = field(default_factory=list)
@@ -59,6 +64,10 @@ class History:
     learning_rate: list[float] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
     stopped: str = ""  # "num_batches", "max_seconds", "record" or "interrupt".
+    infeasible: list[int] = field(default_factory=list)
+    best_iteration: int = 0  # The policy has the weights that it had after so many batches.
+    held_out_cost: float = math.nan  # Their cost on fresh scenarios, if the run was judged.
+    myopic_cost: float = math.nan  # On the same scenarios; infinite if that policy fails more often.
 
     def append(self, log: SampleLog) -> None:
         row = [getattr(log, name) for name in self.COLUMNS]
@@ -70,4 +79,5 @@ class History:
 
     def __repr__(self) -> str:
         last = f" in {self.seconds[-1]:.1f} s, the last at a cost of {self.cost[-1]:,.7g}" if self else ""
-        return f"History({len(self):,} batches{last}; stopped by {self.stopped})"
+        kept = f"; the weights are those after batch {self.best_iteration:,}" if self.best_iteration < len(self) else ""
+        return f"History({len(self):,} batches{last}; stopped by {self.stopped}{kept})"

@@ -1,9 +1,12 @@
 """`train`: one loop for every scheme, estimator and risk measure."""
 
+import contextlib
 import os
+import signal
+import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,30 +17,24 @@ from tqdm.auto import tqdm
 from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
 from rulebound.multistage.model.risk import CVaR, check_risk
-from rulebound.multistage.policies.policy import inner_policy
+from rulebound.multistage.policies.policy import in_mode, inner_policy
 from rulebound.multistage.problem import Problem
-from rulebound.multistage.rollouts.evaluation import in_mode
 from rulebound.multistage.rollouts.ranks import Ranks
 from rulebound.multistage.rollouts.simulation import skips
 from rulebound.multistage.rollouts.subproblem import Subproblem
-from rulebound.multistage.training.checkpoint import Checkpoint
+from rulebound.multistage.training.batches import Batch, Batcher
+from rulebound.multistage.training.checkpoint import Checkpoint, named_parts, run_owner
 from rulebound.multistage.training.descent import Descent
-from rulebound.multistage.training.estimators import Batch, Estimate, Estimator
+from rulebound.multistage.training.estimators import Estimate, Estimator
 from rulebound.multistage.training.logs import History, SampleLog
 from rulebound.multistage.training.score_function import default_estimator
+from rulebound.multistage.training.selection import MIN_BATCHES, Selection
 
 Record = Callable[[SampleLog, int, nn.Module], Any]
 OnSample = Callable[[int, list[Subproblem], SampleLog], Any]
 
 DEFAULT_BATCHES = 2000
-ANNEALING = (0.1, 1.0, 10.0, 30.0)
-_STAGE_OVERHEAD = 1e-4  # Solves may as well take half the time that torch takes for a stage whatever the batch.
 _WEAK = 0.25  # A state's worth is at most four times its median marginal value.
-_BATCH_SIZES = 8, 64
-# The part of a risk measure's weight that is on the tail, at the start and from halfway. The rest is on the mean:
-# the tail alone would leave all other scenarios free to cost as much as it does.
-_TAIL_WEIGHTS = 0.5, 0.98
-_TAIL_SAMPLES = 32  # A batch's tail should hold this many scenarios, or its CVaR is biased towards the mean.
 
 
 def train(
@@ -57,6 +54,7 @@ def train(
     record: Record | Sequence[Record] = (),
     on_sample: OnSample | None = None,
     on_failure: str = "raise",
+    keep_best: bool = True,
     checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
     distributed: bool = True,
@@ -76,7 +74,9 @@ def train(
         estimator: how gradients are estimated. By default the stages' structure decides.
         record: `(log, iteration, policy)`, or a list of such, called after each batch. Returning true stops training.
         on_sample: `(index, subproblems, log)`, called for each scenario of each batch.
-        on_failure: "skip" leaves out, and counts, the scenarios that cannot be solved.
+        on_failure: "skip" leaves out, and counts, the scenarios that no policy can solve. A stage that is infeasible
+            only from the state that the policy led to is no failure: the policy learns to avoid that state.
+        keep_best: end with the weights that did best on held-out scenarios, in a run of at least 50 batches.
         checkpoint: a file that is written as training goes. If it exists, training resumes from it.
         progress: whether to show a progress bar. By default it shows in a terminal or a notebook.
         distributed: whether to share each batch among the ranks of the process group, if there is one.
@@ -89,14 +89,24 @@ def train(
     if not all(map(callable, [*records, on_sample or print])):
         raise ModelError("record must be a function (log, iteration, policy) or a list of them; on_sample, a function")
     ranks, descent = Ranks(distributed), Descent(policy, optimizer, learning_rate)
-    batcher = _Batcher(problem, check_count(window, "window"), batch_size, check_risk(risk), anneal, on_failure, ranks)
+    window, measure = check_count(window, "window"), check_risk(risk)
+    batcher = Batcher(problem, window, batch_size, measure, anneal, skips(on_failure), ranks)
+    _warn_if_weak(batcher.problems[-1])
     batcher.seed = ranks.gather(lambda: _entropy(seed))[0]
     estimator = estimator or default_estimator(problem)
-    if risk and risk.level and risk.weight and window == 1 and (inner := inner_policy(policy)):
+    history, planned = History(), min(batches, seconds / batcher.seconds)
+    selection = Selection(policy, batcher, planned) if keep_best and batches >= MIN_BATCHES else None
+    saved = None
+    if checkpoint is not None:
+        parts = named_parts(descent, batcher, [estimator, *records]) | {"recourse": batcher.recourse}
+        parts |= {"selection": selection} if selection else {}
+        owner = run_owner(problem, policy, measure) | ({} if seed is None else {"the seed": str(seed)})
+        given = {"window": window, "batch_size": batch_size, "learning_rate": learning_rate, "anneal": batcher.factors}
+        settings = {name: str(value) for name, value in given.items()} | {"estimator": type(estimator).__name__}
+        saved = Checkpoint(checkpoint, history, policy, parts, owner, dict(settings), ranks)
+        saved.resume(batches, seconds)
+    if measure.level and measure.weight and window == 1 and (inner := inner_policy(policy)):
         inner.expect_risk()
-    history = History()
-    saved = Checkpoint(checkpoint, history, [policy, descent, batcher, estimator, *records], ranks)
-    saved.resume()
     ranks.copy_from_first([*policy.parameters(), *policy.buffers()])
 
     start = time.perf_counter() - (history.seconds[-1] if history else 0.0)
@@ -113,31 +123,68 @@ def train(
     try:
         with bar, in_mode(policy, training=True), torch.enable_grad():
             while done < 1 and len(history) < batches and not history.stopped:
-                batch, scenarios, factor = batcher.draw(len(history), done)
-                estimate, costs, penalties = _backward(policy, estimator, batch, descent, ranks)
-                rate = descent.step(done)
-                log = SampleLog(
-                    len(history) + 1, time.perf_counter() - start, scenarios, costs, penalties, factor, rate
-                )
-                history.append(log)
+                if selection:
+                    selection.look(done, len(history))
+                batch = batcher.draw(len(history), done)
+                estimate, costs, penalties, infeasible = _backward(policy, estimator, batch, descent, ranks)
+                with _uninterrupted():
+                    rate = descent.step(done)
+                    log = SampleLog(
+                        iteration=len(history) + 1,
+                        seconds=time.perf_counter() - start,
+                        scenarios=batch.all_scenarios,
+                        costs=costs,
+                        penalties=penalties,
+                        penalty_factor=batch.penalty_factor,
+                        learning_rate=rate,
+                        infeasible=infeasible,
+                    )
+                    history.append(log)
+                    batcher.recourse.learn(repaired=infeasible > 0, skipped=log.skipped > 0, progress=done)
+                    if selection:
+                        selection.notice(batch, costs)
                 stops, clocks = zip(*ranks.gather(lambda: conclude(log, estimate, batch)), strict=True)  # noqa: B023
                 history.seconds[-1] = clocks[0]
                 history.stopped = "record" if any(stops) else ""
                 done = max(len(history) / batches, clocks[0] / seconds)
-                saved.write_if_due()
+                if saved:
+                    saved.write_if_due()
                 if not bar.disable:
                     bar.set_postfix_str(f"batch {len(history)}, cost {np.mean(history.cost[-20:]):,.6g}", refresh=False)
                     bar.update(min(done, 1.0) - bar.n)
     except KeyboardInterrupt:
         history.stopped = "interrupt"
     finally:
-        saved.write()
+        if saved:
+            saved.write()
+    history.best_iteration = len(history)
+    if selection and len(history) >= MIN_BATCHES and history.stopped != "interrupt":
+        try:
+            selection.conclude(history)
+        except KeyboardInterrupt:
+            history.stopped = "interrupt"
     if descent.had_gradient is False:
         warnings.warn(
             "every gradient was zero, so the policy is unchanged; look for a clamp or rounding in it", stacklevel=2
         )
     history.stopped = history.stopped or ("num_batches" if len(history) >= batches else "max_seconds")
     return history
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back, so that a checkpoint never has half of a step."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])
 
 
 def _entropy(seed: int | None) -> int:
@@ -152,78 +199,35 @@ def _warn_if_weak(problem: Problem) -> None:
         warnings.warn(
             f'the penalty on "{problem.state_names[i]}", {problem.penalty[i]:.4g}, is below its usual marginal '
             f"value, so stages will ignore its targets. Leave penalty out to get {advised[i]:.4g}.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
 def _backward(
     policy: nn.Module, estimator: Estimator, batch: Batch, descent: Descent, ranks: Ranks
-) -> tuple[Estimate, np.ndarray, np.ndarray]:
-    """Leave the whole batch's gradient in the parameters, and return all ranks' costs and penalties."""
+) -> tuple[Estimate, np.ndarray, np.ndarray, int]:
+    """Leave the whole batch's gradient in the parameters, and return all ranks' costs, penalties and repairs."""
     estimates = []
 
-    def forward() -> tuple[np.ndarray, np.ndarray, Exception | None]:
+    def forward() -> tuple[np.ndarray, np.ndarray, int, Exception | None]:
         estimates.append(estimator(policy, batch))
         path = estimates[0].path
-        return path.cost.detach().sum(1).numpy(), path.penalty.detach().sum(1).numpy(), batch.failure
+        return (
+            path.cost.detach().sum(1).numpy(),
+            path.penalty.detach().sum(1).numpy(),
+            int(batch.repaired.sum()),
+            path.failure,
+        )
 
-    cost_parts, penalty_parts, failures = zip(*ranks.gather(forward), strict=True)
+    cost_parts, penalty_parts, repaired, failures = zip(*ranks.gather(forward), strict=True)
     estimate, costs = estimates[0], np.concatenate(cost_parts)
     solved = ~np.isnan(costs)
     if not solved.any():
         raise next(failure for failure in failures if failure)
     weights = np.zeros(len(costs))
     weights[solved] = batch.risk.weights(costs[solved])
-    mine = torch.from_numpy(solved[batch.samples])
-    loss = (torch.from_numpy(weights[batch.samples]) * estimate.costs + estimate.extra / solved.sum())[mine].sum()
+    mine = torch.from_numpy(solved[batch.part])
+    loss = (torch.from_numpy(weights[batch.part]) * estimate.costs + estimate.extra / solved.sum())[mine].sum()
     descent.backward(loss)
     ranks.add_gradients(descent.parameters)
-    return estimate, costs, np.concatenate(penalty_parts)
-
-
-class _Batcher:
-    """Draws each batch from a generator of its own, so that a resumed run sees the scenarios it would have seen."""
-
-    seed: int
-
-    def __init__(
-        self, problem: Problem, window: int, size: int | None, risk: CVaR, anneal: Any, on_failure: str, ranks: Ranks
-    ) -> None:
-        if not (problem.steered & (problem.penalty + problem.penalty_l2 > 0)).any():
-            raise ModelError("no state has both a target and a positive penalty, so a policy can change nothing")
-        factors = ANNEALING if anneal is True else (1.0,) if anneal is False or anneal is None else anneal
-        if not isinstance(factors, Sequence) or not factors:
-            raise ModelError(f"anneal must be True, False or a list of factors on the penalty, but is {anneal!r}")
-        self._factors = [check_positive(factor, "a factor in anneal") for factor in factors]
-        self._problems = [
-            problem if factor == 1 else problem.with_penalty(problem.penalty * factor, problem.penalty_l2 * factor)
-            for factor in self._factors
-        ]
-        _warn_if_weak(self._problems[-1])
-        self._window, self._risk, self._skip, self._ranks = window, risk, skips(on_failure), ranks
-        seconds = sum(problem.backend(first, window).seconds for first in range(0, problem.horizon, window))
-        if size is None:
-            size = int(np.clip(_STAGE_OVERHEAD * problem.horizon / seconds, *_BATCH_SIZES))
-            size = max(size, ranks.size, round(min(_TAIL_SAMPLES / (1 - risk.level), 16 * size)) if risk.level else 1)
-        self._size = check_count(size, "batch_size", ranks.size)
-        problem.check_size(self._size)
-
-    def draw(self, iteration: int, progress: float) -> tuple[Batch, np.ndarray, float]:
-        """This rank's part of a batch, all of its scenarios, and the factor on the penalties."""
-        phase = int(progress * len(self._factors))
-        problem, generator = self._problems[phase], np.random.default_rng([self.seed, iteration, 1])
-        scenarios = problem.sample(self._size, generator, stratified=hasattr(problem.sampler, "stratified"))
-        initial, mine = problem.sample_initial_states(self._size, generator), self._ranks.share(self._size)
-        risk = CVaR(self._risk.level, self._risk.weight * float(np.interp(progress, (0, 0.5), _TAIL_WEIGHTS)))
-        options = self._window, risk, self._skip, progress, generator
-        return (
-            Batch(problem, scenarios[mine], initial[mine], mine, self._size, *options),
-            scenarios,
-            self._factors[phase],
-        )
-
-    def state_dict(self) -> dict[str, int]:
-        return {"seed": self.seed}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.seed = state["seed"]
+    return estimate, costs, np.concatenate(penalty_parts), sum(repaired)

@@ -12,7 +12,8 @@ from rulebound.errors import ModelError
 from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
-from rulebound.multistage.training.estimators import Batch, Estimate, Estimator, Pathwise, pulls
+from rulebound.multistage.training.batches import Batch
+from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
@@ -34,6 +35,8 @@ class ScoreFunction(Estimator):
             far less variance, but holds the integers fixed or relaxed, as the problem's `integer_gradients` says.
     """
 
+    __module__ = "rulebound.multistage"
+
     noise: tuple[float, float] = (1.0, 0.03)
     pathwise: float = 0.0
 
@@ -49,9 +52,9 @@ class ScoreFunction(Estimator):
         problem, (first, last) = batch.problem, self.noise
         spread = first * (last / first) ** batch.progress * problem.calibration.step
         draw = batch.generator.standard_normal((batch.size, problem.horizon, problem.state_size))
-        draw = draw[batch.samples.start : batch.samples.stop] * problem.steered
+        draw = draw[batch.part] * problem.steered
         # The score accounts for all that follows from a target, so no gradient may flow back through the states too.
-        minus, plus = (batch.rollout(policy, torch.tensor(sign * spread * draw), Tensor.detach) for sign in (-1, 1))
+        minus, plus = (batch.rollout(policy, sign * spread * draw, feedback=False) for sign in (-1, 1))
         gradient = _advantages(plus, minus, batch.risk)[:, :, None] * draw / spread
         extra = (_surrogate(plus, gradient, batch) + _surrogate(minus, gradient, batch)) / 2
         if not self.pathwise:

@@ -1,0 +1,133 @@
+"""The scenarios of each training step, and what an estimator may do with them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rulebound._runtime.arguments import check_count, check_positive
+from rulebound.errors import ModelError
+from rulebound.multistage.model.risk import CVaR
+from rulebound.multistage.problem import Problem
+from rulebound.multistage.rollouts.path import Path
+from rulebound.multistage.rollouts.pilots import choose_pilot
+from rulebound.multistage.rollouts.ranks import Ranks
+from rulebound.multistage.rollouts.simulation import follow
+from rulebound.multistage.rollouts.walk import Walk
+from rulebound.multistage.training.recourse import Recourse
+
+ANNEALING = (0.1, 1.0, 10.0, 30.0)
+_STAGE_OVERHEAD = 1e-4  # Solves may as well take as long as Python takes for a stage whatever the batch.
+_BATCH_SIZES = 8, 64
+# The part of a risk measure's weight that is on the tail, at the start and from halfway. The rest is on the mean:
+# the tail alone would leave all other scenarios free to cost as much as it does.
+_TAIL_WEIGHTS = 0.5, 0.98
+_TAIL_SAMPLES = 32  # A batch's tail should hold this many scenarios, or its CVaR is biased towards the mean.
+_TRAINING, HELD_OUT, DECIDING = 1, 2, 3  # Streams of scenarios.
+
+
+@dataclass
+class Batch:
+    """One training step. `problem` has the step's penalties, and this rank works on the scenarios `samples`."""
+
+    problem: Problem
+    all_scenarios: np.ndarray  # [size, T, W]
+    all_initial: np.ndarray  # [size, n]
+    samples: range
+    iteration: int  # From 0.
+    window: int
+    risk: CVaR
+    skip: bool
+    progress: float  # From 0 at the start of training to 1 at its end.
+    penalty_factor: float
+    generator: np.random.Generator  # The same on every rank: draw for `size` scenarios, and keep `samples`.
+    recourse: Recourse
+
+    def __post_init__(self) -> None:
+        self.size, self.part = len(self.all_scenarios), slice(self.samples.start, self.samples.stop)
+        self.scenarios, self.initial = self.all_scenarios[self.part], self.all_initial[self.part]
+        self.repaired = np.zeros(len(self.samples), bool)  # In any rollout so far.
+
+    def rollout(self, policy: Any, noise: np.ndarray | None = None, *, feedback: bool = True) -> Path:
+        """`noise` `[B, T, n]` is added to the proposals. Without `feedback`, no gradient flows through the inputs."""
+        repairer = functools.partial(self.recourse.repair, self.scenarios, self.initial)
+        walk = Walk(self.problem, self.initial, skip=self.skip, numbers=self.samples, repairer=repairer)
+        pilot = choose_pilot(walk, policy, self.window)
+        pilot.noise, pilot.feedback = None if noise is None else np.ascontiguousarray(noise.swapaxes(0, 1)), feedback
+        path = follow(pilot, self.scenarios, self.window)
+        self.repaired |= walk.repaired
+        return path
+
+
+class Batcher:
+    """Draws each batch from a generator of its own, so that a resumed run sees the scenarios it would have seen.
+
+    Attributes:
+        size: of a batch, over all ranks.
+        seconds: a rough time for one, from the problem's size alone.
+    """
+
+    seed: int
+
+    def __init__(
+        self, problem: Problem, window: int, size: int | None, risk: CVaR, anneal: Any, skip: bool, ranks: Ranks
+    ) -> None:
+        if not (problem.steered & (problem.penalty + problem.penalty_l2 > 0)).any():
+            raise ModelError("no state has both a target and a positive penalty, so a policy can change nothing")
+        factors = ANNEALING if anneal is True else (1.0,) if anneal is False or anneal is None else anneal
+        if not isinstance(factors, Sequence) or not factors:
+            raise ModelError(f"anneal must be True, False or a list of factors on the penalty, but is {anneal!r}")
+        self.factors = [check_positive(factor, "a factor in anneal") for factor in factors]
+        self.problems = [
+            problem if factor == 1 else problem.with_penalty(problem.penalty * factor, problem.penalty_l2 * factor)
+            for factor in self.factors
+        ]
+        self.problem, self.risk, self.ranks, self.recourse = problem, risk, ranks, Recourse(problem)
+        self._window, self._skip = window, skip
+        solves = sum(problem.backend(first, window).seconds for first in range(0, problem.horizon, window))
+        if size is None:
+            size = int(np.clip(_STAGE_OVERHEAD * problem.horizon / solves, *_BATCH_SIZES))
+            size = max(size, ranks.size, round(min(_TAIL_SAMPLES / (1 - risk.level), 16 * size)) if risk.level else 1)
+        self.size = check_count(size, "batch_size", ranks.size)
+        self.seconds = _STAGE_OVERHEAD * (problem.horizon + 10) + self.size * solves
+        problem.check_size(self.size)
+
+    def draw(self, iteration: int, progress: float) -> Batch:
+        phase, generator = int(progress * len(self.factors)), np.random.default_rng([self.seed, iteration, _TRAINING])
+        scenarios, initial = self._sample(self.size, generator)
+        return Batch(
+            problem=self.problems[phase],
+            all_scenarios=scenarios,
+            all_initial=initial,
+            samples=self.ranks.share(self.size),
+            iteration=iteration,
+            window=self._window,
+            risk=CVaR(self.risk.level, self.risk.weight * float(np.interp(progress, (0, 0.5), _TAIL_WEIGHTS))),
+            skip=self._skip,
+            progress=progress,
+            penalty_factor=self.factors[phase],
+            generator=generator,
+            recourse=self.recourse,
+        )
+
+    def draw_apart(self, count: int, stream: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scenarios and initial states from another stream than the batches'."""
+        return self._sample(count, np.random.default_rng([self.seed, 0, stream]))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"seed": self.seed}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.seed = state["seed"]
+
+    def _sample(self, count: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        problem = self.problem
+
+        def sample() -> tuple[np.ndarray, np.ndarray]:
+            scenarios = problem.sample(count, generator, stratified=hasattr(problem.sampler, "stratified"))
+            return scenarios, problem.sample_initial_states(count, generator)
+
+        remedy = "give all ranks the same problem, with a sampler that draws only from the generator that it is passed"
+        return self.ranks.agree(sample, lambda drawn: drawn, remedy)

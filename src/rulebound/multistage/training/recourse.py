@@ -1,0 +1,108 @@
+"""Learning from infeasible stages, where a problem lacks complete recourse.
+
+An infeasible stage is solved again from the nearest incoming state that is feasible, and the scenario pays for the
+distance. The gradient of that charge is the normal of Benders' feasibility cut, and flows back to the decisions that
+led there. Only training does this: no action from a moved state ever leaves it.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rulebound.multistage.backends.choice import choose_backend
+from rulebound.multistage.backends.window import Backend, Inputs
+from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.stage import Stage
+from rulebound.multistage.problem import Problem
+from rulebound.multistage.rollouts.walk import Repair
+from rulebound.programs.status import INFEASIBLE
+
+_PRICE = 4.0  # Of moving a state, over its penalty, so that no state is moved just to meet a target.
+# The charge's weight rises with each batch that is infeasible, and early in training falls slowly with the others.
+_RISE, _FALL, _MAX_WEIGHT, _FALL_ENDS = 1.03, 0.99, 1000.0, 0.6
+_SCREENED_BATCHES = 20  # So many infeasible ones show whether some scenarios are beyond any policy.
+_MAX_SCREENED_COLUMNS = 25_000
+
+
+class Recourse:
+    """`batches` counts those in which a state had to be moved."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._backends: dict[tuple[StageForm, Backend], Backend] = {}
+        self.batches, self._weight, self._has_skipped = 0, 1.0, False
+
+    def repair(
+        self,
+        scenarios: np.ndarray,
+        initial: np.ndarray,
+        stage: int,
+        backend: Backend,
+        inputs: Inputs,
+        samples: np.ndarray,
+        gradient: bool,
+    ) -> Repair | None:
+        """With its first two arguments bound, a `Repairer` for a batch of `scenarios`."""
+        samples = samples[~self._is_hopeless(scenarios[samples], initial[samples])]
+        if not len(samples):
+            return None
+        key = self._problem.forms[stage - 1], backend
+        if key not in self._backends:
+            self._backends[key] = self._elastic_backend(*key)
+        solved = self._backends[key].solve(_with_stage_in_front(Inputs(*(f[samples] for f in inputs))), None, gradient)
+        return Repair(samples=samples, solved=solved, weight=self._weight)
+
+    def learn(self, *, repaired: bool, skipped: bool, progress: float) -> None:
+        """Take note of a whole batch, over all ranks."""
+        self.batches, self._has_skipped = self.batches + repaired, self._has_skipped or skipped
+        change = _RISE if repaired else _FALL if progress < _FALL_ENDS else 1.0
+        self._weight = min(max(self._weight * change, 1.0), _MAX_WEIGHT)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.batches, self._weight, self._has_skipped = state["batches"], state["weight"], state["has_skipped"]
+
+    def _is_hopeless(self, scenarios: np.ndarray, initial: np.ndarray) -> np.ndarray:
+        """`[B]`: whether a scenario is known to be infeasible even with foresight."""
+        if (self.batches >= _SCREENED_BATCHES and not self._has_skipped) or self._foresight is None:
+            return np.zeros(len(scenarios), bool)
+        targets = np.zeros((*scenarios.shape[:2], self._problem.state_size))
+        return self._foresight.solve(Inputs(initial, targets, scenarios), None, False).status == INFEASIBLE
+
+    @functools.cached_property
+    def _foresight(self) -> Backend | None:
+        forms, free = self._problem.forms, self._problem.with_penalty(0.0)
+        if sum(len(form.columns) for form in forms) > _MAX_SCREENED_COLUMNS or not all(f.is_linear for f in set(forms)):
+            return None
+        free.integer_gradients = "ignored"
+        return free.backend(0, len(forms))
+
+    def _elastic_backend(self, previous: StageForm, backend: Backend) -> Backend:
+        problem, window = self._problem, backend.window
+        prices = _PRICE * np.maximum(window.penalty, problem.calibration.penalty)
+        forms = (_moving_stage(previous, prices), *window.forms)
+        make = choose_backend(forms, problem.solver, l2=bool(window.penalty_l2.any()))
+        return make(replace(window, forms=forms, nominal=_with_stage_in_front(window.nominal)))
+
+
+def _moving_stage(previous: StageForm, prices: np.ndarray) -> StageForm:
+    """A stage that takes the state anywhere within the bounds of `previous`, at `prices` for each unit."""
+    stage, n = Stage(), previous.state_size
+    moves = []
+    for i, column in enumerate(range(n, 2 * n)):
+        bounds = {"lower": previous.lower[column], "upper": previous.upper[column]}
+        state = stage.state(f"state {i}", integer=bool(previous.integer[column]), target=False, **bounds)
+        moves.append(prices[i] * abs(state.outgoing - state.incoming))
+    for name, shape in previous.uncertainty_shapes.items():
+        stage.uncertainty(name, shape)
+    stage.minimize(sum(moves))
+    return Problem([stage], np.zeros(n)).forms[0]
+
+
+def _with_stage_in_front(inputs: Inputs) -> Inputs:
+    targets, uncertainty = (np.concatenate([field[:, :1], field], 1) for field in (inputs.targets, inputs.uncertainty))
+    return inputs._replace(targets=targets, uncertainty=uncertainty)
