@@ -4,7 +4,9 @@ import contextlib
 import copy
 import gzip
 import json
+import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -59,6 +61,82 @@ def test_a_stage_is_read_without_its_sample_values(tmp_path):
         assert ms.myopic(ms.Problem([stage], [1]), [[[1]], [[3]], [[20]]]) == pytest.approx([-7, -11.5, -16.5])
 
 
+def optimum(folder, cost, *constraints, names="xyz"):
+    """Of a model whose variables lie from −5 to 5."""
+    boxes = [bound(name, "Interval", lower=-5, upper=5) for name in names]
+    document = DOCUMENT | {"variables": [{"name": name} for name in names], "constraints": [*boxes, *constraints]}
+    stage = read(folder, document | {"objective": {"sense": "min", "function": cost}}, states={}, uncertainties=[])
+    return ms.myopic(ms.Problem([stage]), np.zeros((1, 1, 0))).item()
+
+
+def vector(kind, *outputs, **fields):
+    """Each output is a variable's name or a number."""
+    named = [(k, name) for k, name in enumerate(outputs, 1) if isinstance(name, str)]
+    terms = [{"output_index": k, "scalar_term": {"coefficient": 1, "variable": name}} for k, name in named]
+    constants = [0 if isinstance(output, str) else output for output in outputs]
+    function = {"type": "VectorAffineFunction", "terms": terms, "constants": constants}
+    return {"function": function, "set": {"type": kind, **fields}}
+
+
+def call(operator, *args):
+    return {"type": operator, "args": list(args)}
+
+
+def nonlinear(root):
+    return {"type": "ScalarNonlinearFunction", "root": root, "node_list": []}
+
+
+BINARY, AT_MOST_ONE = bound("z", "ZeroOne"), {"type": "LessThan", "upper": 1}
+SETS = {
+    "one norm": (affine(x=-2, y=3), [vector("NormOneCone", 2, "x", "y", dimension=3)], -6),
+    "max norm": (affine(x=-2, y=3), [vector("NormInfinityCone", 2, "x", "y", dimension=3)], -10),
+    "exponential": (affine(x=-1), [vector("ExponentialCone", "x", 2, 3)], -2 * math.log(1.5)),
+    "entropy": (affine(x=-1), [vector("ExponentialCone", "x", "y", 3)], -3 / math.e),
+    "on one": (affine(x=-1, z=-6), [BINARY, vector("Indicator", "z", "x", set=AT_MOST_ONE, activate_on="one")], -7),
+    "on zero": (affine(x=-1, z=3), [BINARY, vector("Indicator", "z", "x", set=AT_MOST_ONE, activate_on="zero")], -2),
+    "semi": (affine(x=1), [bound("x", "Semicontinuous", lower=2.5, upper=4), bound("x", "GreaterThan", lower=1)], 2.5),
+    "semi off": (affine(x=1), [bound("x", "Semicontinuous", lower=2.5, upper=4)], 0),
+    "semi whole": (affine(x=-1), [bound("x", "Semiinteger", lower=2, upper=4.5)], -4),
+    "sos1": (affine(x=1, y=-3, z=2), [vector("SOS1", *"xyz", weights=[1, 2, 3])], -15),
+    "sos2": (affine(x=1, y=-3, z=2), [vector("SOS2", *"xyz", weights=[2, 1, 3])], -20),
+    "box": (affine(x=1, y=-1), [vector("HyperRectangle", *"xy", lower=[-1, 0], upper=[1, 2])], -3),
+    "parameter": (nonlinear(call("*", "x", "y")), [bound("y", "Parameter", value=3), bound("x", "Integer")], -15),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_sets_mean_what_they_do_in_jump(tmp_path, name):
+    cost, constraints, expected = SETS[name]
+    assert optimum(tmp_path, cost, *constraints) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("x", "y"), [(0.5, 2.0), (0.5, -2.0), (3.0, 0.0)])
+def test_functions_mean_what_they_do_in_jump(tmp_path, x, y):
+    values = {"log10": math.log10(x), "log2": math.log2(x), "log1p": math.log1p(x), "inv": 1 / x, "exp2": 2**x}
+    values |= {"expm1": math.expm1(x), "sinh": math.sinh(x), "cosh": math.cosh(x), "deg2rad": math.radians(x)}
+    parts = [call(name, "x") for name in values] + [call("atan", "x", "y"), call("atan", call("-", "x"), -1)]
+    expected = [*values.values(), math.atan2(x, y), math.atan2(-x, -1)]
+    cost = nonlinear(call("-", 1, *(call("*", k, part) for k, part in enumerate(parts, 1))))
+    found = optimum(tmp_path, cost, bound("x", "EqualTo", value=x), bound("y", "EqualTo", value=y))
+    assert found == pytest.approx(1 - np.arange(1, len(parts) + 1) @ expected)
+
+
+def test_a_cone_is_written_as_a_cone(tmp_path):
+    stage = ms.Stage()
+    x, radius = stage.variable("x", 2), stage.uncertainty("radius")
+    stage.add([2 * rb.norm(x) <= radius, x[0] <= radius])
+    stage.minimize(rb.norm(x - [6, 8]))
+    path = ms.rollout(ms.Problem([stage]), np.zeros((1, 1, 0)), [[[4]]])
+    path.subproblems(0)[0].write(file := tmp_path / "cone.mof.json")
+    rows = [row for row in json.loads(file.read_text())["constraints"] if row["function"]["type"] != "Variable"]
+    assert [(row["function"]["type"], row["set"]["type"]) for row in rows] == [
+        ("VectorAffineFunction", "SecondOrderCone"),
+        ("ScalarAffineFunction", "LessThan"),
+        ("VectorAffineFunction", "SecondOrderCone"),
+    ]
+    assert ms.myopic(ms.Problem([ms.Stage.from_mathoptformat(file)]), np.zeros((1, 1, 0))) == pytest.approx([8])
+
+
 def with_constraint(constraint):
     return DOCUMENT | {"constraints": [constraint]}
 
@@ -74,11 +152,7 @@ def with_constraint(constraint):
         (DOCUMENT, {"states": {"x_in": "x_end"}}, 'no variable "x_end"; there are sold, x_out'),
         (DOCUMENT, {"uncertainties": ["x_in"]}, '"x_in" is given more than once'),
         (DOCUMENT, {"uncertainties": "w"}, "uncertainties="),
-        (
-            with_constraint(bound("sold", "Semicontinuous", lower=1, upper=2)),
-            {},
-            "constraint 1: the set Semicontinuous",
-        ),
+        (with_constraint(bound("sold", "AllDifferent", dimension=1)), {}, "constraint 1: the set AllDifferent"),
         (with_constraint(bound("sold", "Interval", lower=2, upper=1)), {}, '"sold" has no value between'),
         (with_constraint(BALANCE | {"function": affine(y=1)}), {}, "\"balance\": 'y' is not among"),
         (with_constraint(BALANCE | {"function": affine(sold="1")}), {}, "expected a number"),

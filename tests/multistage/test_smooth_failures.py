@@ -141,7 +141,7 @@ def test_the_formats_nonlinear_example_is_unbounded_until_it_is_given_bounds(cas
 
 @pytest.mark.parametrize(
     ("name", "culprit"),
-    [("biobjective", "VectorAffineFunction"), ("cpsat", "AllDifferent"), ("complete", "Semiinteger|Semicontinuous")],
+    [("biobjective", "VectorAffineFunction"), ("cpsat", "AllDifferent"), ("complete", "ZeroOne")],
 )
 def test_the_formats_other_examples_are_refused_by_name(cases, name, culprit):
     with pytest.raises(rb.ModelError, match=f"({culprit}) is not supported"):

@@ -2,6 +2,7 @@
 from .model.risk import CVaR as CVaR
 from .model.samplers import IndependentSampler as IndependentSampler
 from .model.samplers import JointSampler as JointSampler
+from .model.samplers import MarkovSampler as MarkovSampler
 from .model.samplers import TrajectorySampler as TrajectorySampler
 from .model.stage import Stage as Stage
 from .policies.policy import Policy as Policy

@@ -1,25 +1,23 @@
 """`Problem`: stages in a row, where they start, and how their uncertainties are drawn."""
 
 import copy
+import math
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rulebound._runtime.arguments import check_choice, check_count, check_positive
 from rulebound.errors import ModelError
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
-from rulebound.multistage.model.arguments import (
-    as_vector,
-    check_choice,
-    check_count,
-    check_positive,
-    describe,
-    finite_numbers,
-)
+from rulebound.multistage.io.stochoptformat import read_problem
+from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
 from rulebound.multistage.model.form import StageForm
-from rulebound.multistage.model.samplers import Sampler
+from rulebound.multistage.model.graph import Graph
+from rulebound.multistage.model.samplers import Sampler, graph_of, unrolled
 from rulebound.multistage.model.stage import Stage
 from rulebound.solvers.simplex.batch import MAX_ROWS
 
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
 
 MAX_STAGES = 100_000
 MAX_NUMBERS = 2**28  # In one batch's scenarios and states: 2 GB of them.
+_CYCLE_TAIL, _CYCLE_STAGES = 1e-6, 10_000  # A cycle's scenarios end at this discount, or after so many stages.
 
 
 class Problem:
@@ -40,6 +39,8 @@ class Problem:
         penalty, penalty_l2: the price of a miss and of its square: a number, a vector or a dictionary by name. If
             neither is given, `penalty` is derived from the states' marginal values.
         discount: stage `t`, counted from 0, has the weight `discount ** t`.
+        cycle: after the last stage comes this one, for ever. The sampler describes the listed stages, of which there
+            are `period`. Scenarios have `horizon` stages: so many that the rest weigh a millionth, up to 10,000.
         solver, solver_options: a solver's name and its own options. By default the stages' structure decides.
         integer_gradients: a rollout's gradients hold integers and rules "fixed", or come from the "relaxed" stage.
     """
@@ -53,28 +54,28 @@ class Problem:
         penalty: Any = None,
         penalty_l2: Any = None,
         discount: float = 1.0,
+        cycle: int | None = None,
         solver: str | None = None,
         solver_options: Mapping[str, Any] | None = None,
         integer_gradients: str = "fixed",
     ) -> None:
-        self.forms = _compile(stages)
-        first = self.forms[0]
-        self.horizon, self.state_size, self.uncertainty_size = len(self.forms), first.state_size, len(first.parameters)
+        self._listed = _compile(stages)
+        first = self._listed[0]
+        self.period, self.state_size, self.uncertainty_size = len(stages), first.state_size, len(first.parameters)
         self.state_shapes, self.uncertainty_shapes = first.state_shapes, first.uncertainty_shapes
         self.state_names = [symbol.name for symbol in first.columns[self.state_size : 2 * self.state_size]]
-        self.steered = np.array([form.steered for form in self.forms])
-        outgoing = slice(self.state_size, 2 * self.state_size)
-        self.state_bounds = np.array([(form.lower[outgoing], form.upper[outgoing]) for form in self.forms]).swapaxes(
-            0, 1
-        )
-        self._columns = sum(len(form.columns) for form in self.forms)
-        self._most_rows = max(len(form.rows) for form in self.forms)
         self.discount = check_positive(discount, "discount")
         if self.discount > 1:
             raise ModelError(f"discount is a factor such as 0.95, so at most 1, but is {discount}")
         if sampler is not None and not callable(sampler):
             raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
-        self.sampler = sampler
+        self._sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
+        if self.cycle is None:
+            self._unroll(self.period)
+        elif self.discount == 1:
+            raise ModelError("a cycle never ends, so its total cost needs a discount below 1, such as discount=0.95")
+        else:
+            self._unroll(self.period + min(math.ceil(math.log(_CYCLE_TAIL) / math.log(self.discount)), _CYCLE_STAGES))
         self.initial_state = initial_state
         if not callable(initial_state):
             self.initial_state = as_vector(initial_state, self.state_shapes, "initial_state")
@@ -90,6 +91,11 @@ class Problem:
         typical = self.sample(1, generator)[0] if sampler else np.zeros((self.horizon, self.uncertainty_size))
         self._typical = dict(zip(reversed(self.forms), typical[::-1], strict=True))
         self._typical_state = self.sample_initial_states(1, generator)
+
+    @classmethod
+    def from_stochoptformat(cls, path: str | os.PathLike, **options: Any) -> "Problem":
+        """Read a `.sof.json` file, as SDDP.jl writes. A maximised objective is negated. `options` are `Problem`'s."""
+        return cls(**read_problem(path) | options)
 
     @property
     def penalty(self) -> np.ndarray:
@@ -112,6 +118,42 @@ class Problem:
         problem = copy.copy(self)
         problem._set_penalty(penalty, penalty_l2)
         return problem
+
+    def with_horizon(self, horizon: int) -> "Problem":
+        """The same cyclic problem, with scenarios of `horizon` stages."""
+        if self.cycle is None:
+            raise ModelError("only a problem with a cycle can change its horizon; list other stages instead")
+        problem = copy.copy(self)
+        problem._unroll(check_count(horizon, "horizon", self.period, MAX_STAGES))
+        problem._shared = {}
+        if self._penalty is None and self._shared:
+            problem._penalty = self.penalty
+        return problem
+
+    def fitted(self, scenarios: Any) -> "Problem":
+        """This problem, or on a cycle the one whose horizon is that of `scenarios` `[B, T, W]`."""
+        shape: tuple[int, ...] = np.shape(scenarios) if self.cycle is not None else ()
+        return self.with_horizon(shape[1]) if len(shape) == 3 and shape[1] != self.horizon else self
+
+    def steering(self, penalty: np.ndarray) -> "Problem":
+        """The same problem with a target for every state, and `penalty` `[n]` on their misses."""
+        problem, everywhere = copy.copy(self), np.ones(self.state_size, bool)
+        forms = {form: form if form.steered.all() else form.variant(steered=everywhere) for form in set(self._listed)}
+        problem._listed = tuple(forms[form] for form in self._listed)
+        problem._typical = {forms[form]: typical for form, typical in self._typical.items()}
+        problem._unroll(self.horizon)
+        problem._set_penalty(penalty, None)
+        return problem
+
+    def position(self, stage: int) -> int:
+        """The place in the list of stages that `stage` has come to, which differs from it only on a cycle."""
+        if stage < self.period or self.cycle is None:
+            return stage
+        return self.cycle + (stage - self.cycle) % (self.period - self.cycle)
+
+    def graph(self) -> Graph:
+        """Every outcome of every listed stage, with its chance. Only built-in samplers show theirs."""
+        return graph_of(self._sampler, self.period, self.uncertainty_size, self.cycle)
 
     def sample(self, count: int, seed: Any = None, *, stratified: bool = False) -> np.ndarray:
         """Scenarios `[count, T, W]`. `seed` is a number or a NumPy generator.
@@ -169,12 +211,6 @@ class Problem:
             )
         return numbers
 
-    cycle: int | None = None
-
-    def position(self, stage: int) -> int:
-        """The place of `stage` in the list of stages."""
-        return stage
-
     def check_size(self, count: int) -> None:
         if count * self.horizon * (self.uncertainty_size + self.state_size + 1) > MAX_NUMBERS:
             raise ModelError(
@@ -199,6 +235,18 @@ class Problem:
             self._backends[forms] = choose_backend(forms, self.solver, l2=any(self.penalty_l2))(window)
         return self._backends[forms]
 
+    def _unroll(self, horizon: int) -> None:
+        self.horizon, self.forms = horizon, tuple(self._listed[self.position(t)] for t in range(horizon))
+        self.sampler = self._sampler
+        if self._sampler is not None and self.cycle is not None:
+            self.sampler = unrolled(self._sampler, self.period, self.cycle, horizon)
+        self.steered = np.array([form.steered for form in self.forms])
+        outgoing = slice(self.state_size, 2 * self.state_size)
+        bounds = np.array([(form.lower[outgoing], form.upper[outgoing]) for form in self.forms])
+        self.state_bounds = bounds.swapaxes(0, 1)
+        self._columns = sum(len(form.columns) for form in self.forms)
+        self._most_rows = max(len(form.rows) for form in self.forms)
+
     def _set_penalty(self, penalty: Any, penalty_l2: Any) -> None:
         prices = [
             as_vector(0.0 if value is None else value, self.state_shapes, name, broadcast=True)
@@ -216,7 +264,8 @@ class Problem:
 
     def __repr__(self) -> str:
         states, uncertainties = describe(self.state_shapes), describe(self.uncertainty_shapes)
-        return f"Problem({self.horizon} stages; states: {states}; uncertainties: {uncertainties})"
+        again = "" if self.cycle is None else f", then again from stage {self.cycle}"
+        return f"Problem({self.period} stages{again}; states: {states}; uncertainties: {uncertainties})"
 
 
 def _compile(stages: Sequence[Stage]) -> tuple[StageForm, ...]:

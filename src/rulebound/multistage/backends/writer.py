@@ -6,8 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rulebound.errors import ModelError
-from rulebound.modeling.terms import Apply, Atom, Term, atoms_of
+from rulebound.modeling.features import Features
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, atoms_of, linear_form
 from rulebound.multistage.backends.window import Inputs, Window
 
 SUFFIX = ".mof.json"
@@ -26,14 +29,13 @@ def write_window(window: Window, inputs: Inputs, file: str | os.PathLike) -> Non
         values = [*state, *decisions, *inputs.uncertainty[0, j].tolist()]
         leaves: dict[Atom, Any] = dict(zip([*form.columns, *form.parameters], values, strict=True))
         for row, origin in zip(form.rows, form.origins, strict=True):
-            function = _Function()
-            model.require(function, function.add(row.term, leaves), row.sense, origin.name)
-        state, parts = decisions[:n], [objective.add(form.cost, leaves)]
+            model.require(row.term, row.sense, leaves, origin.name)
+        state, parts = decisions[:n], [objective.add(model.without_norms(form.cost, leaves), leaves)]
         for i in window.steered(j):
-            function, miss = _Function(), model.variable("miss", 0.0, math.inf, math.nan)
-            gap = function.node("-", state[i], float(inputs.targets[0, j, i]))
-            for side in (gap, function.node("*", -1.0, gap)):
-                model.require(function, function.node("-", side, miss), "<=", "target")
+            size, gap = model.column("miss", 0.0, leaves), Term({form.columns[n + i]: 1.0}, -inputs.targets[0, j, i])
+            miss = leaves[next(iter(size.coefficients))]
+            for side in (gap, -gap):
+                model.require(side - size, "<=", leaves, "target")
             price = objective.node("+", window.penalty[i], objective.node("*", window.penalty_l2[i], miss))
             parts.append(
                 objective.node("*", price, miss)
@@ -98,12 +100,65 @@ class _Model:
                 self.constraints.append({"function": function, "set": {"type": kind, side: bound}})
         return name
 
-    def require(self, function: _Function, root: dict[str, Any], sense: str, name: str | None) -> None:
-        domain = {"type": "EqualTo", "value": 0} if sense == "==" else {"type": "LessThan", "upper": 0}
-        self.constraints.append({"name": self._unique(name or "row"), "function": function.rooted(root), "set": domain})
+    def column(self, name: str, lower: float, leaves: dict[Atom, Any]) -> Term:
+        """A new variable, which joins `leaves`."""
+        symbol = Symbol(name, None, len(leaves), decision=True)
+        leaves[symbol] = self.variable(name, lower, math.inf, math.nan)
+        return Term({symbol: 1.0})
+
+    def require(self, term: Term, sense: str, leaves: dict[Atom, Any], name: str | None) -> None:
+        """`term <= 0` or `term == 0`, as a linear row or a cone if it is one, which conic solvers can then take."""
+        norms = _norms(term) if sense == "<=" else []
+        if len(norms) == 1 and (rest := term - Term({norms[0]: term.coefficients[norms[0]]})).degree <= 1:
+            self._cone([rest * (-1 / term.coefficients[norms[0]]), *norms[0].args], leaves, name)
+            return
+        term = self.without_norms(term, leaves) if norms else term
+        if term.degree <= 1:
+            terms, constant = _affine(term, leaves)
+            function, side = {"type": "ScalarAffineFunction", "terms": terms, "constant": 0.0}, -constant
+        else:
+            nodes = _Function()
+            function, side = nodes.rooted(nodes.add(term, leaves)), 0.0
+        domain = {"type": "EqualTo", "value": side} if sense == "==" else {"type": "LessThan", "upper": side}
+        self.constraints.append({"name": self._unique(name or "row"), "function": function, "set": domain})
+
+    def without_norms(self, term: Term, leaves: dict[Atom, Any]) -> Term:
+        """`term` with the tip of a cone in place of each norm that it rises with."""
+        for norm in _norms(term):
+            tip = self.column("norm", 0.0, leaves)
+            self._cone([tip, *norm.args], leaves, "norm")
+            term += (tip - Term({norm: 1.0})) * term.coefficients[norm]
+        return term
+
+    def _cone(self, members: list[Term], leaves: dict[Atom, Any], name: str | None) -> None:
+        rows, constants = zip(*(_affine(member, leaves) for member in members), strict=True)
+        terms = [{"output_index": k, "scalar_term": item} for k, row in enumerate(rows, 1) for item in row]
+        function = {"type": "VectorAffineFunction", "terms": terms, "constants": constants}
+        domain = {"type": "SecondOrderCone", "dimension": len(members)}
+        self.constraints.append({"name": self._unique(name or "cone"), "function": function, "set": domain})
 
     def _unique(self, name: str) -> str:
         while name in self._names:
             name = f"{name}_{len(self._names)}"
         self._names.add(name)
         return name
+
+
+def _norms(term: Term) -> list[Apply]:
+    """The norms of linear terms that `term` rises with."""
+    rising = [atom for atom, weight in term.coefficients.items() if isinstance(atom, Apply) and weight > 0]
+    return [atom for atom in rising if atom.op == "norm" and max(arg.degree for arg in atom.args) == 1]
+
+
+def _affine(term: Term, leaves: dict[Atom, Any]) -> tuple[list[dict[str, Any]], float]:
+    """A linear term's entries, and its constant. `leaves` has a name for each variable, and a number for the rest."""
+    coefficients, offset = linear_form(term)
+    parts = [offset, *coefficients.values()]
+    if all(part.is_constant for part in parts):
+        constant, *weights = (float(part.constant) for part in parts)
+    else:
+        symbols = [atom for atom in atoms_of(parts) if isinstance(atom, Symbol)]
+        constant, *weights = Features(symbols, parts).evaluate(np.array([[leaves[s] for s in symbols]]))[0].tolist()
+    pairs = list(zip([leaves[symbol] for symbol in coefficients], weights, strict=True))
+    constant += sum(leaf * weight for leaf, weight in pairs if not isinstance(leaf, str))
+    return [{"coefficient": weight, "variable": leaf} for leaf, weight in pairs if isinstance(leaf, str)], constant

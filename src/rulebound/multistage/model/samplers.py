@@ -1,17 +1,23 @@
 """Built-in samplers. A sampler is any `(count, numpy_generator) -> scenarios [count, T, W]`."""
 
+import copy
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
-from rulebound.multistage.model.arguments import check_count
+from rulebound.multistage.model.graph import Graph, chain, tree
 
 Sampler = Callable[[int, np.random.Generator], Any]
 
+MAX_OUTCOMES = 100_000  # In one stage of a graph, each of which a lower bound solves for every cut.
+MAX_TREE = 2_000_000  # Paths times stages.
 _SUM_TOLERANCE = 1e-6  # Allows for probabilities that were rounded to float32, or to seven digits.
 
 
@@ -28,11 +34,9 @@ class _Choice:
             weights = as_numbers(probabilities, f"a probability of {place}")
         if weights.shape != (len(outcomes),):
             raise ModelError(f"{place} has {len(outcomes)} outcomes, but probabilities of shape {weights.shape}")
-        if weights.min() < 0:
-            raise ModelError(f"the probabilities of {place} must not be negative, but include {weights.min()}")
-        if abs(weights.sum() - 1) > _SUM_TOLERANCE:
-            raise ModelError(f"the probabilities of {place} must sum to one, but sum to {weights.sum():.10g}")
+        _check_probabilities(weights, place)
         self.outcomes, self._thresholds = outcomes, np.cumsum(weights)[:-1] / weights.sum()
+        self.probabilities = weights / weights.sum()
 
     def at(self, quantiles: np.ndarray) -> np.ndarray:
         return self.outcomes[np.searchsorted(self._thresholds, quantiles, side="right")]
@@ -54,8 +58,15 @@ class _FiniteSampler(ABC):
     def _at(self, quantiles: np.ndarray) -> np.ndarray:
         return self._assemble([choice.at(row) for choice, row in zip(self._choices, quantiles, strict=True)])
 
+    def graph(self, cycle: int | None = None) -> Graph:
+        """All outcomes with their chances. After the last stage comes stage `cycle`, if that is given."""
+        return self._graph() if cycle is None else self._graph().closed(cycle)
+
     @abstractmethod
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray: ...
+
+    @abstractmethod
+    def _graph(self) -> Graph: ...
 
 
 class JointSampler(_FiniteSampler):
@@ -67,14 +78,14 @@ class JointSampler(_FiniteSampler):
     def __init__(self, outcomes: Sequence[Any], probabilities: Sequence[Any] | None = None) -> None:
         self._choices = []
         for t, (values, weights) in enumerate(_paired(outcomes, probabilities, "stages")):
-            vectors = as_numbers(values, f"the table of stage {t}'s outcome vectors, all of one length,")
-            if vectors.ndim not in (1, 2):
-                raise ModelError(f"stage {t} needs a list of outcome vectors, but has shape {vectors.shape}")
-            self._choices.append(_Choice(vectors[:, None] if vectors.ndim == 1 else vectors, weights, f"stage {t}"))
+            self._choices.append(_Choice(_vectors(values, t), weights, f"stage {t}"))
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
         return np.stack(draws, axis=1)
+
+    def _graph(self) -> Graph:
+        return chain(*zip(*((choice.outcomes, choice.probabilities[None]) for choice in self._choices), strict=True))
 
 
 class IndependentSampler(_FiniteSampler):
@@ -96,6 +107,84 @@ class IndependentSampler(_FiniteSampler):
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
         return np.stack(draws, axis=1).reshape(len(draws[0]), *self._shape)
+
+    def _graph(self) -> Graph:
+        outcomes, chances, (horizon, width) = [], [], self._shape
+        for t in range(horizon):
+            choices = self._choices[t * width : (t + 1) * width]
+            if (count := math.prod(len(choice.outcomes) for choice in choices)) > MAX_OUTCOMES:
+                raise ModelError(
+                    f"the components of stage {t} combine to {count:,} outcomes, past the limit of {MAX_OUTCOMES:,}; "
+                    "put a sample of them in an ms.JointSampler"
+                )
+            outcomes.append(np.array(list(itertools.product(*(choice.outcomes for choice in choices)))))
+            chances.append(np.prod(list(itertools.product(*(choice.probabilities for choice in choices))), 1)[None])
+        return chain(outcomes, chances)
+
+
+class MarkovSampler(_FiniteSampler):
+    """Each stage is at one node of a Markov chain, and its outcome is that node's vector.
+
+    `outcomes[t]` is `[K_t, W]`. `transitions[t]` is `[K_(t−1), K_t]`, the chances of each node after each of those
+    before it; the first is `[1, K_0]`, and any other that has one row does not depend on the node before.
+
+    On a cycle the last stage's nodes lead on by `transitions[cycle]`, or by one more matrix at the end of the list.
+    """
+
+    def __init__(self, outcomes: Sequence[Any], transitions: Sequence[Any]) -> None:
+        stages = enumerate(_paired(outcomes, None, "stages"))
+        self._choices = [_Choice(_vectors(values, t), None, f"stage {t}") for t, (values, _) in stages]
+        _check_widths([choice.outcomes.shape[1] for choice in self._choices])
+        sizes = [len(choice.outcomes) for choice in self._choices]
+        if not hasattr(transitions, "__len__") or len(transitions) - len(sizes) not in (0, 1):
+            raise ModelError(f"transitions must be a list with a matrix for each of the {len(sizes)} stages")
+        self._transitions = []
+        for t, (values, before) in enumerate(zip(transitions, [1, *sizes], strict=False)):
+            matrix = np.atleast_2d(as_numbers(values, f"transitions[{t}], whose rows are all of one length,"))
+            nodes = sizes[t] if t < len(sizes) else matrix.shape[-1]
+            if matrix.shape not in ((before, nodes), (1, nodes)) or not nodes:
+                raise ModelError(
+                    f"transitions[{t}] must have shape [{before}, {nodes}] (nodes before, nodes), "
+                    f"but has {list(matrix.shape)}"
+                )
+            for row in np.flatnonzero((matrix.min(1) < 0) | ~(abs(matrix.sum(1) - 1) <= _SUM_TOLERANCE)):
+                _check_probabilities(matrix[row], f"row {row} of transitions[{t}]")
+            self._transitions.append(matrix / matrix.sum(1, keepdims=True))
+
+    def graph(self, cycle: int | None = None) -> Graph:
+        return self._graph() if cycle is None else self._graph().closed(cycle, self._way_back(cycle))
+
+    def unrolled(self, cycle: int, horizon: int) -> "MarkovSampler":
+        """The chain that goes back to stage `cycle` after its last, until it has `horizon` stages."""
+        period, longer = len(self._choices), copy.copy(self)
+        longer._choices = _repeated(self._choices, self._choices[cycle:], horizon)
+        loop = [self._way_back(cycle), *self._transitions[cycle + 1 : period]]
+        longer._transitions = _repeated(self._transitions[:period], loop, horizon)
+        return longer
+
+    def _way_back(self, cycle: int) -> np.ndarray:
+        last, entry = len(self._choices[-1].outcomes), len(self._choices[cycle].outcomes)
+        matrix = self._transitions[-1 if len(self._transitions) > len(self._choices) else cycle]
+        if matrix.shape not in ((last, entry), (1, entry)):
+            raise ModelError(
+                f"the cycle needs transitions of shape [{last}, {entry}], from the last stage's nodes to those of "
+                f"stage {cycle}, but has {list(matrix.shape)}; put such a matrix at the end of the list"
+            )
+        return matrix
+
+    def _at(self, quantiles: np.ndarray) -> np.ndarray:
+        nodes, draws = np.zeros(quantiles.shape[1], np.int64), []
+        for choice, matrix, row in zip(self._choices, self._transitions, quantiles, strict=False):
+            thresholds = matrix.cumsum(1)[nodes % len(matrix)]
+            nodes = (thresholds[:, :-1] <= row[:, None] * thresholds[:, -1:]).sum(1)
+            draws.append(choice.outcomes[nodes])
+        return self._assemble(draws)
+
+    def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
+        return np.stack(draws, axis=1)
+
+    def _graph(self) -> Graph:
+        return chain([choice.outcomes for choice in self._choices], self._transitions[: len(self._choices)])
 
 
 class TrajectorySampler(_FiniteSampler):
@@ -125,6 +214,71 @@ class TrajectorySampler(_FiniteSampler):
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
         return np.ascontiguousarray(draws[0])
+
+    def _graph(self) -> Graph:
+        if (size := math.prod(self.paths.shape[:2])) > MAX_TREE:
+            raise ModelError(f"the paths hold {size:,} stages in all, and a tree at most {MAX_TREE:,}; use fewer paths")
+        return tree(self.paths, self._choices[0].probabilities)
+
+
+class _Rounds:
+    """Draws a new path of `period` stages for each round of a cycle, and keeps its stages from `cycle` on."""
+
+    def __init__(self, draw: Sampler, period: int, cycle: int, horizon: int) -> None:
+        self._draw, self._period, self._cycle, self._horizon = draw, period, cycle, horizon
+        if hasattr(draw, "stratified"):
+            self.stratified = _Rounds(draw.stratified, period, cycle, horizon)
+
+    def __call__(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        rounds = []
+        for start in [0, *range(self._period, self._horizon, self._period - self._cycle)]:
+            drawn = as_numbers(self._draw(count, generator), "a value in the sampler's scenarios")
+            if drawn.ndim != 3 or drawn.shape[1] != self._period:
+                raise ModelError(
+                    f"on a cycle the sampler must draw the {self._period} listed stages, as [{count}, {self._period}, "
+                    f"W], but its scenarios have shape {list(drawn.shape)}"
+                )
+            rounds.append(drawn[:, self._cycle if start else 0 :])
+        return np.concatenate(rounds, axis=1)[:, : self._horizon]
+
+
+def unrolled(sampler: Sampler, period: int, cycle: int, horizon: int) -> Sampler:
+    """A sampler of `horizon` stages, from one of `period` stages after which stage `cycle` comes again."""
+    if not isinstance(sampler, MarkovSampler):
+        return _Rounds(sampler, period, cycle, horizon)
+    if len(sampler._choices) != period:
+        raise ModelError(f"the sampler has {len(sampler._choices)} stages, but the problem lists {period}")
+    return sampler.unrolled(cycle, horizon)
+
+
+def graph_of(sampler: Sampler | None, period: int, width: int, cycle: int | None) -> Graph:
+    """The outcomes of `period` stages with `width` uncertainties."""
+    if not width:
+        return JointSampler([np.zeros((1, 0))] * period).graph(cycle)
+    if not isinstance(sampler, _FiniteSampler) or type(sampler).__call__ is not _FiniteSampler.__call__:
+        raise ModelError(
+            "a bound needs every outcome and its probability, and the problem's sampler does not show them. Use an "
+            "ms.JointSampler, IndependentSampler, MarkovSampler or TrajectorySampler, which may hold a sample."
+        )
+    return sampler.graph(cycle)
+
+
+def _repeated(first: list[Any], loop: list[Any], length: int) -> list[Any]:
+    return list(itertools.islice(itertools.chain(first, itertools.cycle(loop)), length))
+
+
+def _vectors(values: Any, stage: int) -> np.ndarray:
+    vectors = as_numbers(values, f"the table of stage {stage}'s outcome vectors, all of one length,")
+    if vectors.ndim not in (1, 2):
+        raise ModelError(f"stage {stage} needs a list of outcome vectors, but has shape {vectors.shape}")
+    return vectors[:, None] if vectors.ndim == 1 else vectors
+
+
+def _check_probabilities(weights: np.ndarray, place: str) -> None:
+    if weights.min() < 0:
+        raise ModelError(f"the probabilities of {place} must not be negative, but include {weights.min()}")
+    if abs(weights.sum() - 1) > _SUM_TOLERANCE:
+        raise ModelError(f"the probabilities of {place} must sum to one, but sum to {weights.sum():.10g}")
 
 
 def _paired(outcomes: Any, probabilities: Any, what: str) -> list[tuple[Any, Any]]:

@@ -12,6 +12,7 @@ from rulebound.modeling.expressions import Expression, as_expression, as_numbers
 from rulebound.modeling.formulas import Comparisons, Formula, Row, as_formula, conjuncts, format_formula
 from rulebound.modeling.terms import Symbol, Term, atoms_of, is_maximum, maxima_are_convex
 from rulebound.modeling.text import format_term, shorten
+from rulebound.multistage.io.mathoptformat import read_stage
 from rulebound.programs.program import INFINITE
 
 Shape = int | tuple[int, ...]
@@ -79,9 +80,9 @@ class Stage:
 
         Constraints on an incoming state or an uncertainty alone, which fix it to a sample value, are dropped.
         """
-        from rulebound.multistage.io.mathoptformat import read_stage
-
-        return read_stage(path, states or {}, uncertainties)
+        stage = Stage()
+        read_stage(stage, path, states or {}, uncertainties)
+        return stage
 
     def state(
         self,
