@@ -10,7 +10,7 @@ from .projection.layer import ConstrainedModel, DisjunctiveProjectionLayer, cons
 from .projection.linear import LinearConstraint
 from .projection.model import DisjunctiveModel
 from .projection.options import Options
-from .projection.projector import ProjectionResult
+from .projection.results import ProjectionResult
 
 __all__ = [
     "ConstrainedModel",

@@ -235,7 +235,7 @@ def test_coefficients_that_vanish_or_change_sign():
     model = rb.DisjunctiveModel(3)
     a, b, y = model.parameter("a"), model.parameter("b"), model.outputs
     model.add([a * y[0] <= b, a * (y[1] + y[2]) <= b])
-    result = rb.project(model, np.ones((4, 3)), a=[2, -2, 0, 0], b=[1, -4, 0, -1e-30])
+    result = rb.project(model, np.ones((4, 3)), a=[2, -2, 0, 0], b=[1, -4, -1e-16, -1e-14])
     np.testing.assert_allclose(result.y[:3], [[0.5, 0.25, 0.25], [2, 1, 1], [1, 1, 1]])
     assert result.status.tolist() == [0, 0, 0, rb.Status.INFEASIBLE]
 

@@ -147,7 +147,7 @@ def _write_checklist(
         is_nonlinear[r] = terms[r].degree > 1
         terms[r], own = _split_products(terms[r])
         products += [(r, places[parameter], places[decision], weight) for parameter, decision, weight in own]
-        may_vanish[r] = bool(own) and not terms[r].degree
+        may_vanish[r] = rows[r].term.degree == 1 and not any(map(_has_own_coefficient, terms[r].coefficients))
     table = np.array(sorted(products, key=lambda product: product[0]), np.float64).reshape(-1, 4)
     return Checklist(
         recipe=write_recipe(places, num_given, terms)[0],
@@ -180,6 +180,10 @@ def _split_products(term: Term) -> tuple[Term, list[tuple[Atom, Atom, float]]]:
         else:
             rest[atom] = weight
     return Term(rest, term.constant), products
+
+
+def _has_own_coefficient(atom: Atom) -> bool:
+    return atom.degree > 0 and not (isinstance(atom, Apply) and atom.op == "mul")
 
 
 def _has_no_constant(product: Any) -> bool:
@@ -266,21 +270,23 @@ def _judge_rows(checklist: Checklist, lanes: _Lanes, tolerance: float, nonlinear
             register, weight = recipe.register[entry], recipe.weight[entry]
             value += simd.splat(values, weight) * simd.load(values, register)
             leeway += simd.splat(values, abs(weight)) * simd.load(allowed, register)
-        if checklist.product_start[row + 1] > checklist.product_start[row]:
-            coefficients = zero
-            for k in range(checklist.product_start[row], checklist.product_start[row + 1]):
-                parameter, decision = checklist.factors[k, 0], checklist.factors[k, 1]
-                weight = checklist.product_weight[k]
-                coefficient, variable = (
-                    simd.splat(values, weight) * simd.load(values, parameter),
-                    simd.load(values, decision),
-                )
-                value += coefficient * variable
-                coefficients += _magnitude(coefficient)
-                leeway += _magnitude(coefficient) * simd.load(allowed, decision)
-                leeway += simd.splat(values, abs(weight)) * simd.load(allowed, parameter) * _magnitude(variable)
-            if checklist.may_vanish[row] and tolerance:
-                leeway += simd.where(coefficients == zero, simd.splat(values, CONSTANT_TOLERANCE), zero)
+        coefficients = zero
+        for k in range(checklist.product_start[row], checklist.product_start[row + 1]):
+            parameter, decision = checklist.factors[k, 0], checklist.factors[k, 1]
+            weight = checklist.product_weight[k]
+            coefficient, variable = (
+                simd.splat(values, weight) * simd.load(values, parameter),
+                simd.load(values, decision),
+            )
+            value += coefficient * variable
+            coefficients += _magnitude(coefficient)
+            leeway += _magnitude(coefficient) * simd.load(allowed, decision)
+            leeway += simd.splat(values, abs(weight)) * simd.load(allowed, parameter) * _magnitude(variable)
+        if checklist.may_vanish[row] and tolerance:
+            for register in recipe.register[recipe.start[term] : recipe.start[term + 1]]:
+                if register >= recipe.num_given:
+                    coefficients += simd.load(lanes.floors, register)
+            leeway += simd.where(coefficients == zero, simd.splat(values, CONSTANT_TOLERANCE), zero)
         value += simd.splat(values, constant)
         if checklist.sense[row] == _BELOW:
             lanes.holds[row] = simd.to_bits(zero > value)
@@ -353,7 +359,8 @@ def check_batch(
 ) -> int:
     """`Check.passes`, for kernels too. Returns how many points fail."""
     recipe, width, failures = checklist.recipe, len(checklist.lower), 0
-    assert points.shape[1] == len(sizes) == width and parameters.shape == (len(points), recipe.num_given - width)
+    assert points.shape[1] == len(sizes) == width and len(parameters) == len(points)
+    assert parameters.shape[1] >= recipe.num_given - width  # Any further columns are ignored.
     assert len(precision) in (1, recipe.num_given - width) and len(culprits) in (0, len(points))
     shares = rounding, tolerance, nonlinear_tolerance
     count = recipe.num_given + len(recipe.operation)

@@ -10,7 +10,7 @@ from rulebound._runtime.jit import step
 ACCURACY = 1e-9
 # Of a row's terms at the answer. Rounding moves each by half a spacing, and a sum in that dtype by a few more.
 DOUBLE_ROUNDING = 16 * float(np.finfo(np.float64).eps)
-SINGLE_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+SINGLE_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 def strict_margin(reach: Any, terms: Any, rounding: float, accuracy: float) -> Any:

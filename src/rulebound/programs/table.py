@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound._runtime.jit import step
+from rulebound._runtime.jit import kernel, step
 
 # A row's sense. A row may add maxima to its left side: their pieces are the rows that follow it.
 AT_MOST, BELOW, EQUAL, FIRST_PIECE, NEXT_PIECE = range(5)
@@ -95,6 +95,15 @@ class Table(NamedTuple):
         """The rows that depend on the features, themselves or through a piece."""
         owners = self.owners()
         return np.unique(np.concatenate([np.repeat(owners, np.diff(self.start)), owners])[self.slot])
+
+    def with_shifts(self, rows: np.ndarray, first_feature: int) -> "Table":
+        """The table with a further feature, from `first_feature` on, added to the right-hand side of each of `rows`."""
+        slot = np.concatenate([self.slot, len(self.column) + rows])
+        feature = np.concatenate([self.feature, first_feature + np.arange(len(rows))])
+        order = np.argsort(slot, kind="stable")
+        return self._replace(
+            slot=slot[order], feature=feature[order], weight=np.r_[self.weight, np.ones(len(rows))][order]
+        )
 
 
 class TableBuilder:
@@ -200,6 +209,17 @@ def full_residual(table: Table, data: np.ndarray, row: int, point: np.ndarray) -
         extra, extra_size = residual(table, data, best, point)
         value, size = value + extra, size + extra_size
     return value, size
+
+
+@kernel
+def residuals(table: Table, rows: np.ndarray, points: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """`[2, B, rows]`: both results of `full_residual`, for each sample."""
+    data, results = table.data.copy(), np.empty((2, len(points), len(rows)))
+    for b in range(len(points)):
+        fill(table, features[b], data)
+        for k, row in enumerate(rows):
+            results[0, b, k], results[1, b, k] = full_residual(table, data, row, points[b])
+    return results
 
 
 @step(forceinline=True)

@@ -81,7 +81,7 @@ def offsets(groups: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     return np.cumsum([0, *map(len, groups)], dtype=np.int64), np.fromiter(itertools.chain(*groups), np.int64)
 
 
-class Tree(NamedTuple):
+class RuleTree(NamedTuple):
     """Trees in preorder: the first child of node v is v + 1, and its next sibling is end[v]."""
 
     row_start: np.ndarray  # Node v has the rows row[row_start[v]:row_start[v + 1]].
@@ -92,7 +92,7 @@ class Tree(NamedTuple):
     parent: np.ndarray  # A root is its own parent.
 
 
-def flatten(roots: Iterable[Node]) -> Tree:
+def flatten(roots: Iterable[Node]) -> RuleTree:
     row_start, row, need, width, end, parent = [0], [], [], [], [], []  # type: ignore[var-annotated]
 
     def visit(node: Node, above: int) -> None:
@@ -109,7 +109,7 @@ def flatten(roots: Iterable[Node]) -> Tree:
 
     for root in roots:
         visit(root, len(need))
-    return Tree(*(np.array(values, np.int64) for values in (row_start, row, need, width, end, parent)))
+    return RuleTree(*(np.array(values, np.int64) for values in (row_start, row, need, width, end, parent)))
 
 
 @step
@@ -136,7 +136,7 @@ def kth_smallest(values: np.ndarray, count: int, k: int) -> float:
 
 
 @step
-def needed_child(tree: Tree, node: int, scores: np.ndarray, scratch: np.ndarray) -> float:
+def needed_child(tree: RuleTree, node: int, scores: np.ndarray, scratch: np.ndarray) -> float:
     """The score of the last child that `node` needs, if it takes those with the lowest scores."""
     child = node + 1
     for position in range(tree.width[node]):

@@ -12,7 +12,8 @@ from rulebound.programs.conflicts import shrink
 from rulebound.programs.status import Status
 from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.numeric import NumericModel
-from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.projection.recovery import FIRST_ATTEMPTS
+from rulebound.solvers.search.batch import MAX_INPUT, STATUS_BITS
 from rulebound.solvers.search.solver import ExactSolver
 
 _GO_ON = 'pass on_failure="nan" to go on with the other samples'
@@ -46,7 +47,7 @@ def raise_if_failed(
     first = failed[0]
     sample = f"sample {first}" + f" (the first of {len(failed)} that failed)" * (len(failed) > 1)
     if statuses[first] == Status.INVALID_INPUT:
-        names = [f"the prediction for {name}" for name in model.names] + list(model.feature_names)
+        names = [f"the prediction for {name}" for name in model.names] + model.parameters.names
         values = np.concatenate([predictions[first], features[first]])
         bad = np.argmin(np.abs(values) <= MAX_INPUT)
         raise InvalidInputError(
@@ -59,7 +60,7 @@ def raise_if_failed(
             f"{sample} has no answer: the solver reached a limit, of nodes or of precision, with no point. {remedy}, "
             f"give outputs of very different sizes a `scale`, or {_GO_ON}."
         )
-    given = model.features.describe(features[first])
+    given = model.parameters.describe(features[first])
     where = ", ".join(
         f"{name}={np.array2string(value, threshold=6, formatter={'float': '{:.10g}'.format})}"
         for name, value in given.items()
@@ -80,7 +81,8 @@ def explain(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
         names = [*names, *kept]
         units = model.units._replace(integer=model.units.integer & (whole_numbers in names))
         solver = ExactSolver(model.table, conjunction(map(items.__getitem__, names)), units, max_nodes=_TRIAL_NODES)
-        return bool(solver.solve(prediction[None].copy(), features[None].copy()).statuses[0] == Status.INFEASIBLE)
+        found = solver.solve(prediction[None].copy(), features[None].copy(), FIRST_ATTEMPTS[False], False)
+        return bool(found.statuses[0] & STATUS_BITS == Status.INFEASIBLE)
 
     is_upper = model.table.data[model.table.start[list(model.bounds.rows)]] > 0
     sides = {

@@ -12,14 +12,15 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.programs.table import TableBuilder
 from rulebound.programs.tree import Node
-from rulebound.projection.hulls.blocks import Block, expand_blocks, outline_blocks
+from rulebound.projection.audit import Audit
+from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import DEFAULT_MAX_NODES, Options
-from rulebound.solvers.search.solver import ExactSolver
+from rulebound.projection.recovery import CheckedSearch
 
 if TYPE_CHECKING:
-    from rulebound.projection.hulls.solver import LiftedSolver
+    from rulebound.projection.hulls.checked import CheckedHull
 
 _PRINTED_PIECES = 40
 
@@ -30,7 +31,7 @@ class ProjectionProblem:
 
     model: NumericModel
     options: Options
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[HullBlock] = ()
     facets: Sequence[int | None] = ()
 
     def __repr__(self) -> str:
@@ -62,7 +63,7 @@ class ProjectionProblem:
                 yield f"  and {len(block.pieces) - _PRINTED_PIECES} more"
 
 
-def make_solver(model: NumericModel, options: Options) -> tuple[ExactSolver | LiftedSolver, ProjectionProblem]:
+def make_solver(model: NumericModel, options: Options) -> tuple[CheckedSearch | CheckedHull, ProjectionProblem]:
     blocks = [] if options.searches else outline_blocks(model, options)
     if model.units.integer.any() and not options.searches:
         raise ModelError(
@@ -74,20 +75,18 @@ def make_solver(model: NumericModel, options: Options) -> tuple[ExactSolver | Li
     # Where no two blocks meet, every vertex of the L1 program is a point of one disjunct, as with the DNF.
     if options.searches or (options.norm == "l1" and len(set(copied)) == len(copied)):
         limit = options.max_nodes or DEFAULT_MAX_NODES
-        solver = ExactSolver(model.table, model.everything, model.units, norm=options.norm, max_nodes=limit)
+        solver = CheckedSearch(model, model.table, model.everything, Audit(model), options.norm, limit)
         return solver, ProjectionProblem(model, options)
 
-    blocks, builder, varying = (
-        expand_blocks(model, options, blocks),
-        TableBuilder(),
-        set(model.table.varying_rows().tolist()),
-    )
+    blocks, builder = expand_blocks(model, options, blocks), TableBuilder()
+    varying = set(model.table.varying_rows().tolist())
     must_lift = options.regularises_copies or options.norm == "l1"
     direct = [None if must_lift and block.pieces else add_directly(model, block, varying, builder) for block in blocks]
     problem = ProjectionProblem(model, options, blocks, [None if rows is None else len(rows) for rows in direct])
     if lifted := [block for block, rows in zip(blocks, direct, strict=True) if rows is None]:
-        from rulebound.projection.hulls.solver import LiftedSolver
+        from rulebound.projection.hulls.checked import CheckedHull
 
-        return LiftedSolver(model, options, lifted, builder.build()), problem
+        return CheckedHull(model, options, lifted, builder.build()), problem
     rows = [copy_closed(model.table, row, builder) for row in model.always.rows]
-    return ExactSolver(builder.build(), Node([*rows, *itertools.chain(*filter(None, direct))]), model.units), problem
+    root = Node([*rows, *itertools.chain(*filter(None, direct))])
+    return CheckedSearch(model, builder.build(), root, Audit(model, is_hull=True)), problem

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from rulebound.projection.calls import project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import OPTION_NAMES, Options
-from rulebound.projection.projector import ProjectionResult, uncompiled
+from rulebound.projection.results import ProjectionResult
 
 _REPORTING = Options(on_failure="nan")
 
@@ -22,7 +23,7 @@ def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionRe
     array([0.75])
     """
     options, parameters = split_keywords(keywords) if keywords else (_REPORTING, keywords)
-    return model.projector(options).project(yhat, parameters)
+    return project_with(model.projector(options), yhat, parameters)
 
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:

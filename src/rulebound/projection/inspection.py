@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rulebound.programs.status import Status
+from rulebound.projection.calls import project_with
 from rulebound.projection.function import split_keywords
 from rulebound.projection.hulls.blocks import combined, format_count, group_rules
 from rulebound.projection.model import DisjunctiveModel
@@ -93,14 +94,14 @@ def benchmark_projection(
     Loading or compiling the kernels is left out of both times.
     """
     options, parameters = split_keywords(keywords)
-    model.projector(options).project(yhat, parameters)
+    project_with(model.projector(options), yhat, parameters)
     start = time.perf_counter()
-    projector = Projector(compile_model(model), options)
+    projector = Projector(compile_model(model.statement()), options)
     build = time.perf_counter() - start
     times: list[float] = []
     while len(times) < 2 or sum(times) < _TIMING_SECONDS:
         start = time.perf_counter()
-        result = projector.project(yhat, parameters)
+        result = project_with(projector, yhat, parameters)
         times.append(time.perf_counter() - start)
     status = Status(
         np.max(np.array(result.status.tolist() if hasattr(result.status, "tolist") else result.status), initial=0)

@@ -1,5 +1,6 @@
 """The projection as a module, alone or after a network."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,16 @@ from torch import Tensor, nn
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Condition
 from rulebound.projection import autograd
+from rulebound.projection.calls import project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import parse_options
-from rulebound.projection.projector import ProjectionResult, uncompiled
+from rulebound.projection.projector import Projector
+from rulebound.projection.results import ProjectionResult
+from rulebound.projection.statement import check_version
+
+# The true derivative is zero across an output that is switched off, on a bound or whole, so it would never learn.
+TRAINING_LEAK = 0.1
+_COMPILED = ("model", "options", "_tickets", "_numbers")
 
 
 class DisjunctiveProjectionLayer(nn.Module):
@@ -26,29 +34,45 @@ class DisjunctiveProjectionLayer(nn.Module):
     tensor([0.5000, 0.5000])
     """
 
+    __module__ = "rulebound"
+
     def __init__(self, model: DisjunctiveModel, **options: Any) -> None:
         super().__init__()
         if not isinstance(model, DisjunctiveModel):
             raise ModelError(f"a projection layer needs a DisjunctiveModel, but got {type(model).__name__}")
-        self.options = parse_options(options)
-        self.model = model.numeric()
-        self._attach(autograd.Handle.of(model.projector(self.options), warn=True))
+        self._attach(model.projector(parse_options(options)))
 
-    def _attach(self, handle: autograd.Handle) -> None:
-        self._handle, self._key = handle, str(handle)  # `torch.compile` takes only the plain string.
+    def _attach(self, projector: Projector) -> None:
+        self.model, self.options = projector.model, projector.options
+        self._tickets = autograd.Ticket.pair(projector, warn=True)
+        self._numbers = tuple(map(int, self._tickets))  # `torch.compile` takes only plain ones.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A module's usual state, and under "projection" the model and the options as versioned plain data."""
+        state = {name: value for name, value in super().__getstate__().items() if name not in _COMPILED}
+        return state | {"projection": self._tickets[0].subject.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._attach(self._handle)
+        check_version(state.get("projection", {}))
+        super().__setstate__({name: value for name, value in state.items() if name != "projection"})
+        self._attach(Projector.from_plain(state["projection"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DisjunctiveProjectionLayer":
+        """A copy shares the compiled projection."""
+        other = memo[id(self)] = object.__new__(type(self))
+        state = super().__getstate__()
+        memo.update({id(state[name]): state[name] for name in _COMPILED})
+        vars(other).update(copy.deepcopy(state, memo))
+        return other
 
     def forward(self, yhat: Tensor, /, **parameters: Any) -> Tensor:
-        key = self._key if torch.compiler.is_compiling() else self._handle
-        return autograd.run(key, self.model, yhat, parameters)[0]
+        tickets = self._numbers if torch.compiler.is_compiling() else self._tickets
+        return autograd.run(tickets, self.model, yhat, parameters)[0]
 
     @uncompiled
     def project(self, yhat: Any, /, **parameters: Any) -> ProjectionResult:
         """As calling the layer, but returns each sample's status, distance and choices too, and does not warn."""
-        return self._handle.subject.project(yhat, parameters)
+        return project_with(self._tickets[0].subject, yhat, parameters)
 
     def extra_repr(self) -> str:
         return f"outputs={self.model.num_outputs}, rules={len(self.model.rules)}, {self.options!r}"
@@ -56,6 +80,8 @@ class DisjunctiveProjectionLayer(nn.Module):
 
 class ConstrainedModel(nn.Module):
     """`layer(backbone(*inputs), **parameters)`."""
+
+    __module__ = "rulebound"
 
     def __init__(self, backbone: nn.Module, layer: DisjunctiveProjectionLayer) -> None:
         super().__init__()
@@ -73,7 +99,7 @@ def constrained_model(
     rules: Callable[[DisjunctiveModel], object] | None = None,
     **options: Any,
 ) -> ConstrainedModel:
-    """`backbone` followed by a projection layer with any `Options`.
+    """`backbone` followed by a projection layer with any `Options`. Here `leak` is 0.1 by default, so that it trains.
 
     Give either `model`, or `example_input` (a tuple if the backbone takes several) and `rules`, a function that is
     called with an empty model of the backbone's width and adds to it.
@@ -92,7 +118,7 @@ def constrained_model(
         ):
             raise ModelError("`rules` returned a constraint, which would be lost; it must call model.add(...) instead")
     assert model is not None
-    return ConstrainedModel(backbone, DisjunctiveProjectionLayer(model, **options))
+    return ConstrainedModel(backbone, DisjunctiveProjectionLayer(model, **{"leak": TRAINING_LEAK} | options))
 
 
 def _output_width(backbone: nn.Module, example: Any) -> int:

@@ -29,6 +29,7 @@ class LinearConstraint(Row):
     `a` and `b` may hold parameters. It combines with `|`, `&` and `~` as a comparison does.
     """
 
+    __module__ = "rulebound"
     __slots__ = ("width",)
 
     def __init__(self, a: Any, sense: str | None, b: Any) -> None:

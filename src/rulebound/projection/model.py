@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression, as_expression, as_numbers, declare
 from rulebound.modeling.formulas import AtLeast, Formula, Row, as_formula, conjuncts, is_collection
-from rulebound.modeling.terms import Symbol, Term, atoms_of
+from rulebound.modeling.terms import Atom, Symbol, Term, atoms_of
 from rulebound.modeling.text import shorten
+from rulebound.projection.calls import uncompiled, violation
 from rulebound.projection.linear import LinearConstraint, check_linear
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import RESERVED_NAMES, Options
-from rulebound.projection.projector import Projector, uncompiled, violation
+from rulebound.projection.projector import Projector
+from rulebound.projection.statement import ModelStatement, declare_outputs, symbols_of
 
 MAX_OUTPUTS = 1_000_000
 MAX_PARAMETERS = 1_000_000  # Numbers, over all parameters.
@@ -39,13 +42,11 @@ class DisjunctiveModel:
     >>> model.add((y[0] <= 0.25) | (y[0] >= 0.75), name="split")
     """
 
+    __module__ = "rulebound"
+
     def __init__(self, outputs: int | Sequence[str], *, scale: Any = 1.0, integer: Any = ()) -> None:
-        self._owner = uuid.uuid4().hex
-        self.names = _output_names(outputs)
-        self.num_outputs = len(self.names)
-        symbols = [Symbol(name, self._owner, index, decision=True) for index, name in enumerate(self.names)]
-        labels = () if isinstance(outputs, numbers.Integral) else self.names
-        self.outputs = Expression(np.array([Term({symbol: 1.0}) for symbol in symbols]), labels)
+        owner, names = uuid.uuid4().hex, _output_names(outputs)
+        self._set_outputs(owner, names, declare_outputs(names, owner), not isinstance(outputs, numbers.Integral))
         self.scale = self._per_output(scale, np.ones(self.num_outputs), "scale")
         if not (np.isfinite(self.scale) & (self.scale > 0)).all():
             raise ModelError(f"every scale must be positive and finite, but got {shorten(repr(scale))}")
@@ -55,9 +56,14 @@ class DisjunctiveModel:
         self.parameters: dict[str, Expression] = {}
         self.constraints: dict[str, Formula] = {}
         self.rules: dict[str, Formula] = {}
-        self._parameter_symbols: dict[Symbol, None] = {}
+        self._parameter_symbols: dict[Atom, None] = {}
         self._numeric: NumericModel | None = None
         self._projectors: dict[Options, Projector] = {}
+
+    def _set_outputs(self, owner: str, names: tuple[str, ...], symbols: Mapping[Atom, int], is_named: bool) -> None:
+        self._owner, self.names, self.num_outputs, self._is_named = owner, names, len(names), is_named
+        self._output_symbols = dict(symbols)  # It gains any others that stand for the same outputs.
+        self.outputs = Expression(np.array([Term({symbol: 1.0}) for symbol in symbols]), names if is_named else ())
 
     def set_bounds(self, lower: Any = None, upper: Any = None) -> None:
         """Replace the lower bounds, the upper bounds or both: a number, a vector or a dict by name."""
@@ -129,10 +135,26 @@ class DisjunctiveModel:
         """
         return violation(self.numeric(), y, parameters)
 
+    def statement(self) -> ModelStatement:
+        """A snapshot of the model as written."""
+        return ModelStatement(
+            owner=self._owner,
+            names=self.names,
+            is_named=self._is_named,
+            scale=self.scale,
+            integer=self.integer,
+            lower=self.lower,
+            upper=self.upper,
+            outputs=dict(self._output_symbols),
+            parameters=dict(self.parameters),
+            constraints=dict(self.constraints),
+            rules=dict(self.rules),
+        )
+
     def numeric(self) -> NumericModel:
         """A snapshot of the model as arrays."""
         if self._numeric is None:
-            self._numeric = compile_model(self)
+            self._numeric = compile_model(self.statement())
         return self._numeric
 
     def projector(self, options: Options) -> Projector:
@@ -143,6 +165,25 @@ class DisjunctiveModel:
                 del self._projectors[next(iter(self._projectors))]
             projector = self._projectors[options] = Projector(self.numeric(), options)
         return projector
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.statement().to_plain()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        written = ModelStatement.from_plain(state)
+        self._set_outputs(written.owner, written.names, written.outputs, written.is_named)
+        self.scale, self.integer, self.lower, self.upper = written.scale, written.integer, written.lower, written.upper
+        self.scale.flags.writeable = self.lower.flags.writeable = self.upper.flags.writeable = False
+        self.parameters = dict(written.parameters)
+        self.constraints, self.rules = dict(written.constraints), dict(written.rules)
+        self._parameter_symbols = dict.fromkeys(symbols_of(self.parameters))
+        self._forget()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DisjunctiveModel:
+        """Unlike a pickle, a copy shares its symbols with any expressions that are copied along with it."""
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(vars(self) | {"_numeric": None, "_projectors": {}}, memo))
+        return other
 
     def __repr__(self) -> str:
         counts = f"{self.num_outputs} outputs, {len(self.constraints)} constraints, {len(self.rules)} rules"
@@ -171,10 +212,11 @@ class DisjunctiveModel:
             raise ModelError(f"a LinearConstraint has {row.width} coefficients, for {self.num_outputs} outputs")
         is_flat = all(type(atom) is Symbol for atom in row.term.coefficients)
         for atom in row.term.coefficients if is_flat else atoms_of([row.term]):
-            if not isinstance(atom, Symbol):
+            if atom in self._output_symbols or not isinstance(atom, Symbol):
                 continue
-            is_output = atom.degree and atom.owner in (self._owner, None) and atom.index < self.num_outputs
-            if not is_output and atom not in self._parameter_symbols:
+            if atom.degree and atom.owner in (self._owner, None) and atom.index < self.num_outputs:
+                self._output_symbols[atom] = atom.index
+            elif atom not in self._parameter_symbols:
                 raise ModelError(f"{atom.name} in {shorten(repr(row))} belongs to another model")
         if not is_flat:
             check_linear(row)

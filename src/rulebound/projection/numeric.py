@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rulebound.errors import ModelError
+from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.formulas import AtLeast, Formula, Row, format_formula
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, linear_form
-from rulebound.modeling.text import format_term
+from rulebound.modeling.precision import data_rounding
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decisions, linear_form
 from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
-from rulebound.programs.tree import Node, Tree, conjunction, flatten
-from rulebound.projection.features import Features
+from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
+from rulebound.projection.parameters import Parameters
+from rulebound.projection.statement import ModelStatement
+from rulebound.projection.units import find_units
 from rulebound.solvers.search import breach
 from rulebound.solvers.search.rows import Units
 
-if TYPE_CHECKING:
-    from rulebound.projection.model import DisjunctiveModel
-
 _SENSES = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
-_LEEWAY, _WHOLE_LEEWAY = 1e-10, 1e-3  # An output is never off by more than this share of its bounds, or if whole, of 1.
-_PARTIAL = ("div", "pow", "log", "sqrt", "asin", "acos")  # Functions that have no value for some finite parameters.
 _SIGNS = {code: sign for sign, code in _SENSES.items()}
+_FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed point meets.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class NumericModel:
     """A snapshot of a `DisjunctiveModel`. Bounds, constraints and rules are all rows of `table`."""
 
+    statement: ModelStatement
     names: tuple[str, ...]
     units: Units
     lower: np.ndarray
@@ -40,8 +40,8 @@ class NumericModel:
     bounds: Node
     constraints: dict[str, Node]
     rules: dict[str, Node]
-    features: Features
-    feature_names: tuple[str, ...]
+    parameters: Parameters
+    conditions: dict[int, Row]  # What was written for each row on parameters alone, which the table has as a flag.
 
     @property
     def num_outputs(self) -> int:
@@ -58,15 +58,28 @@ class NumericModel:
         return Node(self.always.rows, len(self.rules), list(self.rules.values()))
 
     @functools.cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> RuleTree:
         return flatten([self.everything])
 
-    def measure(self, points: np.ndarray, features: np.ndarray, *, choices: bool = False) -> tuple[np.ndarray, ...]:
-        """For each sample: the worst breach of a row, that row, and, if asked for, each rule's first true child."""
-        rules = np.flatnonzero(self.tree.parent == 0)[1 : None if choices else 1]
+    def measure(
+        self, points: np.ndarray, features: np.ndarray, choices_at: np.ndarray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """For each sample: the worst breach of a row, and that row. Given the parameters' precision as `choices_at`,
+        rounding is forgiven, and the third result is each rule's first true child."""
+        rules, share = np.flatnonzero(self.tree.parent == 0)[1:], 0.0
+        if choices_at is None:
+            rules = rules[:0]
+        else:
+            share = _FORGIVEN + max(map(data_rounding, set(choices_at.tolist())))
         results = np.empty(len(points)), np.empty(len(points), np.int64), np.empty((len(points), len(rules)), np.int64)
-        breach.measure(self.table, self.tree, rules, points, features, *results)
+        breach.measure(self.table, self.tree, rules, share, points, features, *results)
         return results
+
+    def check_width(self, shape: Sequence[int]) -> None:
+        if not shape or shape[-1] != len(self.names):
+            raise ModelError(
+                f"the input has shape {tuple(shape)}, but its last axis must hold the {len(self.names)} outputs"
+            )
 
     def format(self, node: Node) -> str:
         """A node in the notation of the modelling language."""
@@ -85,8 +98,8 @@ class NumericModel:
         ):
             notes = ", integer" * bool(whole) + f", scale {scale:.10g}" * bool(scale != 1)
             yield f"  {low:.10g} <= {name} <= {high:.10g}{notes}"
-        if self.features.shapes:
-            shapes = [f"{name}{list(shape) if shape else ''}" for name, shape in self.features.shapes.items()]
+        if self.parameters.shapes:
+            shapes = [f"{name}{list(shape) if shape else ''}" for name, shape in self.parameters.shapes.items()]
             yield f"parameters: {', '.join(shapes)}"
         for title, statements in (("constraints", self.constraints), ("rules", self.rules)):
             yield f"{title} ({len(statements)}):"
@@ -99,6 +112,8 @@ class NumericModel:
         return AtLeast(len(parts), parts)
 
     def _row(self, row: int) -> Row:
+        if row in self.conditions:
+            return self.conditions[row]
         table, term = self.table, self._term(row)
         for pieces in table.maxima(row):
             term += apply("max", *map(self._term, pieces))
@@ -120,7 +135,7 @@ class NumericModel:
     @functools.cached_property
     def _symbols(self) -> tuple[list[Atom], list[Atom]]:
         outputs: list[Atom] = [Symbol(name, None, 0, decision=True) for name in self.names]
-        return outputs, [Symbol(name, None, 0, decision=False) for name in self.feature_names]
+        return outputs, [Symbol(name, None, 0, decision=False) for name in self.parameters.names]
 
 
 class _Compiler:
@@ -129,21 +144,22 @@ class _Compiler:
     def __init__(self, parameters: list[Atom]) -> None:
         self.builder = TableBuilder()
         self.features = {atom: position for position, atom in enumerate(parameters)}
-        self._guards: dict[Atom, tuple[Atom, Term] | None] = {}
-        self._needed: dict[Atom, Term] = {}  # The current row's functions that may have no value, each with a flag.
+        self.conditions: dict[int, Row] = {}
+        self._resolver = Resolver()
 
-    def node(self, formula: Formula) -> Node:
-        if isinstance(formula, Row):
-            self._needed = {}
-            rows = self._rows(formula)
-            return Node(
-                rows + [self.builder.add(({}, self._entry(-flag)), AT_MOST) for flag in list(self._needed.values())]
-            )
-        assert isinstance(formula, AtLeast)
-        children = [self.node(child) for child in formula.children]
-        return (
-            conjunction(children) if formula.count == len(children) != 1 else Node((), max(formula.count, 0), children)
-        )
+    def node(self, formula: Formula, in_rule: bool = False) -> Node:
+        if isinstance(formula, AtLeast):
+            in_rule = in_rule or formula.count != len(formula.children)
+            return _counting(formula.count, [self.node(child, in_rule) for child in formula.children])
+        assert isinstance(formula, Row)
+        resolved = self._resolver(formula, in_rule=in_rule)
+        if isinstance(resolved, AtLeast):
+            return _counting(resolved.count, [Node(self._rows(row)) for row in resolved.rows()])
+        assert isinstance(resolved, Row)
+        rows = self._rows(resolved)
+        if resolved is not formula and not has_decisions(formula.term):
+            self.conditions[rows[0]] = formula
+        return Node(rows)
 
     def _rows(self, row: Row) -> list[int]:
         sense = _SENSES[row.sense]
@@ -168,31 +184,18 @@ class _Compiler:
         return weights, self._entry(-offset)
 
     def _entry(self, term: Term) -> Entry:
-        weights = {self._feature(atom): value for atom, value in term.coefficients.items()}
+        weights = {
+            self.features.setdefault(atom, len(self.features)): value for atom, value in term.coefficients.items()
+        }
         return (term.constant, weights) if weights else term.constant
 
-    def _feature(self, atom: Atom) -> int:
-        """Where a function has no value it counts as zero, and its row gets a second one that then cannot hold."""
-        if isinstance(atom, Apply) and atom.op != "undefined":
-            if atom not in self._guards:
-                alone = Term({atom: 1.0})
-                is_partial = any(map(_is_partial, atoms_of([alone])))
-                self._guards[atom] = (Apply("or_zero", (alone,)), apply("undefined", alone)) if is_partial else None
-            if guard := self._guards[atom]:
-                atom, self._needed[guard[0]] = guard
-        return self.features.setdefault(atom, len(self.features))
+
+def _counting(count: int, children: list[Node]) -> Node:
+    return conjunction(children) if count == len(children) != 1 else Node((), max(count, 0), children)
 
 
-def _is_partial(atom: Atom) -> bool:
-    if not isinstance(atom, Apply) or atom.op not in _PARTIAL:
-        return False
-    last = atom.args[-1]
-    is_harmless = last.is_constant and (atom.op == "div" or (last.constant > 0 and last.constant.is_integer()))
-    return not is_harmless
-
-
-def compile_model(model: DisjunctiveModel) -> NumericModel:
-    symbols = [atom for value in model.parameters.values() for term in value.terms.flat for atom in term.coefficients]
+def compile_model(model: ModelStatement) -> NumericModel:
+    symbols = model.parameter_symbols
     compiler = _Compiler(symbols)
     bounds = [
         compiler.builder.add(({output: sign}, sign * bound), AT_MOST)
@@ -202,32 +205,17 @@ def compile_model(model: DisjunctiveModel) -> NumericModel:
     ]
     constraints = {name: compiler.node(formula) for name, formula in model.constraints.items()}
     rules = {name: compiler.node(formula) for name, formula in model.rules.items()}
-    table, atoms = compiler.builder.build(), list(compiler.features)
+    table, shapes = compiler.builder.build(), {name: value.shape for name, value in model.parameters.items()}
     return NumericModel(
+        statement=model,
         names=model.names,
-        units=_units(model, table),
+        units=find_units(model, table),
         lower=model.lower,
         upper=model.upper,
         table=table,
         bounds=Node(bounds),
         constraints=constraints,
         rules=rules,
-        features=Features(
-            {name: value.shape for name, value in model.parameters.items()}, symbols, atoms[len(symbols) :]
-        ),
-        feature_names=tuple(format_term(Term({atom: 1.0})) for atom in atoms),
-    )
-
-
-def _units(model: DisjunctiveModel, table: Table) -> Units:
-    """Strict margins assume that an output is as large as its scale, or less if its bounds or the model are small."""
-    weights = np.abs(table.data[: len(table.column)]) * model.scale[table.column]
-    lengths = np.bincount(np.repeat(np.arange(table.num_rows), np.diff(table.start)), weights, table.num_rows)
-    extent = np.abs(table.data[len(table.column) :][lengths > 0] / lengths[lengths > 0]).max(initial=0)
-    sizes = model.scale * min(extent or 1.0, 1.0)
-    reach = np.maximum(np.abs(model.lower), np.abs(model.upper))
-    reach[reach == 0] = np.inf
-    leeway = np.minimum(_LEEWAY * reach, np.where(model.integer, _WHOLE_LEEWAY, np.inf))
-    return Units(
-        model.scale.copy(), np.where(model.integer, 1.0, np.minimum(sizes, reach)), model.integer.copy(), leeway
+        parameters=Parameters(shapes, symbols, list(compiler.features)[len(symbols) :]),
+        conditions=compiler.conditions,
     )

@@ -1,8 +1,7 @@
 """The options that `project`, the layer and `constrained_model` share."""
 
-from __future__ import annotations
-
 import dataclasses
+import json
 import math
 import numbers
 from collections.abc import Mapping
@@ -37,6 +36,8 @@ class Options:
         gamma_regularization: this times `Σγ²` over their weights,
         anchor_regularization: and this times `Σ‖v − γ·m‖²`, where m is the middle of the box.
     """
+
+    __module__ = "rulebound"
 
     formulation: str = "exact"
     norm: str = "l2"
@@ -79,6 +80,10 @@ class Options:
     @property
     def regularises_copies(self) -> bool:
         return bool(self.ycopy_regularization or self.gamma_regularization or self.anchor_regularization)
+
+    def to_plain(self) -> dict[str, Any]:
+        """The keywords that give these options, as Python's own numbers and strings."""
+        return json.loads(json.dumps(dataclasses.asdict(self), default=lambda number: number.item()))
 
     def _refuse_what_has_no_effect(self) -> None:
         is_partial, where = self.formulation == "partial_dnf", f'formulation="{self.formulation}", norm="{self.norm}"'

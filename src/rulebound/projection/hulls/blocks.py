@@ -22,7 +22,7 @@ _ALTERNATIVES = 'Use formulation="exact", which expands nothing, "cnf", or "part
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class HullBlock:
     """The hull of `pieces`, each a tuple of rows that hold with the rows `always`. It involves only `outputs`."""
 
     rules: tuple[str, ...]
@@ -59,7 +59,7 @@ def format_count(count: float) -> str:
     return f"{count:,.0f}" if count < 10**15 else f"{'over' if count >= HUGE else 'about'} 1e{math.log10(count):.0f}"
 
 
-def outline_blocks(model: NumericModel, options: Options) -> list[Block]:
+def outline_blocks(model: NumericModel, options: Options) -> list[HullBlock]:
     """The blocks, without their pieces.
 
     The hull of a product is the product of the hulls, so a block leaves out the outputs that no row ties to its rules,
@@ -69,7 +69,7 @@ def outline_blocks(model: NumericModel, options: Options) -> list[Block]:
     supports = [table.columns_of(row) for row in always]
     if options.regularises_copies:
         rows = tuple(row for row, support in zip(always, supports, strict=True) if support)
-        return [Block(tuple(names), tuple(range(model.num_outputs)), rows) for names in groups]
+        return [HullBlock(tuple(names), tuple(range(model.num_outputs)), rows) for names in groups]
     islands = connected([*([output] for output in range(model.num_outputs)), *supports])
     island_of = {member: k for k, island in enumerate(islands) for member in island}
 
@@ -87,11 +87,11 @@ def outline_blocks(model: NumericModel, options: Options) -> list[Block]:
         ]
         for part in connected(touched):
             outputs, rows = outputs_and_rows(frozenset().union(*(touched[j] for j in part)))
-            blocks.append(Block(tuple(names[j] for j in part), outputs, rows))
+            blocks.append(HullBlock(tuple(names[j] for j in part), outputs, rows))
     return blocks
 
 
-def expand_blocks(model: NumericModel, options: Options, blocks: Sequence[Block]) -> list[Block]:
+def expand_blocks(model: NumericModel, options: Options, blocks: Sequence[HullBlock]) -> list[HullBlock]:
     """Give each block its pieces, leaving out those that are empty whatever the parameters are."""
     for names in group_rules(model, options):
         count, rows = combined(model, names).dnf_size()
@@ -110,11 +110,8 @@ def expand_blocks(model: NumericModel, options: Options, blocks: Sequence[Block]
     table, varying = model.table, set(model.table.varying_rows().tolist())
     feasibility = Feasibility(table, model.units, [row for row in model.always.rows if row not in varying])
     entries = functools.cache(lambda row: len(table.columns_of(row)) + 1)
-    origin, features, room = (
-        np.zeros((1, model.num_outputs)),
-        np.zeros((1, len(model.feature_names))),
-        MAX_LIFTED_ENTRIES,
-    )
+    origin, features = np.zeros((1, model.num_outputs)), np.zeros((1, model.parameters.width))
+    room = MAX_LIFTED_ENTRIES
 
     def survivors(pieces: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         fixed = [[row for row in piece if row not in varying] for piece in pieces] if varying else pieces

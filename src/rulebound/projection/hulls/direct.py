@@ -3,7 +3,7 @@
 import numpy as np
 
 from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Table, TableBuilder
-from rulebound.projection.hulls.blocks import Block
+from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.facets import MAX_DIMENSION, Halfspaces, hull_facets
 
@@ -15,7 +15,7 @@ def copy_closed(table: Table, row: int, builder: TableBuilder) -> int:
     return builder.add(table.linear(row), AT_MOST if is_open else table.sense[row], maxima)
 
 
-def add_directly(model: NumericModel, block: Block, varying: set[int], builder: TableBuilder) -> list[int] | None:
+def add_directly(model: NumericModel, block: HullBlock, varying: set[int], builder: TableBuilder) -> list[int] | None:
     """Add rows that describe the block, given the bounds and constraints; or return None if it must be lifted."""
     if not block.pieces:
         return [builder.add(({}, -1.0), AT_MOST)]
@@ -32,7 +32,7 @@ def add_directly(model: NumericModel, block: Block, varying: set[int], builder: 
     ]
 
 
-def _facets(model: NumericModel, block: Block, varying: set[int]) -> Halfspaces | None:
+def _facets(model: NumericModel, block: HullBlock, varying: set[int]) -> Halfspaces | None:
     table, outputs = model.table, list(block.outputs)
     rows = sorted(set(block.always).union(*block.pieces))
     if not 0 < len(outputs) <= MAX_DIMENSION or any(row in varying or table.maxima(row) for row in rows):

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from rulebound.programs.table import AT_MOST, EQUAL, Entry, Linear, Table, TableBuilder, combined, scaled
-from rulebound.projection.hulls.blocks import Block
+from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.solvers.interior.batch import Program
+from rulebound.solvers.interior.batch import LaneProgram
 
 # An interior-point method ends in the middle of a tie, which with L1 may be between two disjuncts. Costs this small
 # pick a vertex instead: the earlier disjunct, and then the same outputs each time.
@@ -53,7 +53,7 @@ class Lifter:
         for row in rows:
             self._add_copy(table, row, self._outputs, None, 0)
 
-    def add_block(self, block: Block) -> None:
+    def add_block(self, block: HullBlock) -> None:
         sums = [{self._outputs[i]: -1.0} for i in block.outputs]
         distances = [{self._distance[i]: -1.0} for i in block.outputs if self._distance]
         weights = {}
@@ -72,7 +72,7 @@ class Lifter:
         self._rows += [((total, 0.0), EQUAL) for total in sums] + [((total, 0.0), AT_MOST) for total in distances]
         self._rows.append(((weights, 1.0), EQUAL))
 
-    def build(self, covered: set[int]) -> Program:
+    def build(self, covered: set[int]) -> LaneProgram:
         """`covered` are the outputs that some block copies."""
         for i in self._distance.keys() - covered:
             self._bound_distance(i, self._outputs[i], self._distance[i], None)
@@ -81,7 +81,7 @@ class Lifter:
             builder.add(linear, sense)
         rows, columns = np.array(list(self._hessian), np.int64).reshape(-1, 2).T
         values = np.array(list(self._hessian.values()), float)
-        return Program(
+        return LaneProgram(
             builder.build(),
             np.array(self._group),
             np.array(self._cap),
@@ -99,7 +99,7 @@ class Lifter:
 
     def _prediction(self, i: int, factor: float) -> Entry:
         return -factor * float(self.origin[i]) / self._scale[i], {
-            len(self._model.feature_names) + i: factor / self._scale[i]
+            self._model.parameters.width + i: factor / self._scale[i]
         }
 
     def _add_homogeneous(self, terms: dict[int, Entry], side: Entry, sense: int, weight: int | None) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound.programs.table import EQUAL, Table, fill, pull_back
 from rulebound.solvers.interior.ldl import LANES
-from rulebound.solvers.interior.method import System, minimise, solve_adjoint
+from rulebound.solvers.interior.method import LaneSystem, minimise, solve_adjoint
 
 _MAX_SPREAD = 2e5  # Beyond it the small columns' share of the objective is lost in rounding.
 
 
-class Program(NamedTuple):
+class LaneProgram(NamedTuple):
     """A quadratic program whose data are affine in features.
 
     Row 0 of `table` is the linear cost, and the others are constraints. Each sample also gives a size to each group of
@@ -37,10 +37,10 @@ class Places(NamedTuple):
     hessian: np.ndarray  # Unused on the diagonal.
 
 
-class Workspace(NamedTuple):
-    program: Program
+class LaneWorkspace(NamedTuple):
+    program: LaneProgram
     places: Places
-    system: System
+    system: LaneSystem
     data: np.ndarray
     data_gradient: np.ndarray
     row_scale: np.ndarray  # [lane, row]
@@ -48,12 +48,12 @@ class Workspace(NamedTuple):
 
 
 @step(forceinline=True)
-def _size(space: Workspace, sizes: np.ndarray, column: int) -> float:
+def _size(space: LaneWorkspace, sizes: np.ndarray, column: int) -> float:
     return min(sizes[space.program.group[column]], space.program.cap[column])
 
 
 @step
-def _load_rows(space: Workspace, lane: int, sizes: np.ndarray) -> None:
+def _load_rows(space: LaneWorkspace, lane: int, sizes: np.ndarray) -> None:
     table, system = space.program.table, space.system
     for row in range(1, len(table.sense)):
         largest, side, place = 0.0, space.data[len(table.column) + row], LANES * space.places.row[row] + lane
@@ -68,7 +68,7 @@ def _load_rows(space: Workspace, lane: int, sizes: np.ndarray) -> None:
 
 
 @step
-def _load_objective(space: Workspace, lane: int, sizes: np.ndarray) -> None:
+def _load_objective(space: LaneWorkspace, lane: int, sizes: np.ndarray) -> None:
     program, table, system, variable = space.program, space.program.table, space.system, space.places.variable
     largest, finest, coarsest = 0.0, np.inf, 0.0
     for entry in range(table.start[1]):
@@ -95,7 +95,7 @@ def _load_objective(space: Workspace, lane: int, sizes: np.ndarray) -> None:
 
 
 @step
-def _load(space: Workspace, samples: np.ndarray, features: np.ndarray, sizes: np.ndarray) -> None:
+def _load(space: LaneWorkspace, samples: np.ndarray, features: np.ndarray, sizes: np.ndarray) -> None:
     """Fill the lanes with up to that many samples, repeating the last."""
     for lane in range(LANES):
         b = samples[min(lane, len(samples) - 1)]
@@ -106,7 +106,7 @@ def _load(space: Workspace, samples: np.ndarray, features: np.ndarray, sizes: np
 
 @kernel(_nrt=False)
 def solve_batch(
-    space: Workspace,
+    space: LaneWorkspace,
     samples: np.ndarray,
     features: np.ndarray,
     sizes: np.ndarray,
@@ -129,7 +129,7 @@ def solve_batch(
 
 
 @step
-def _pull_to_data(space: Workspace, lane: int, sizes: np.ndarray, state: np.ndarray) -> None:
+def _pull_to_data(space: LaneWorkspace, lane: int, sizes: np.ndarray, state: np.ndarray) -> None:
     table, adjoint = space.program.table, space.system.point
     for row in range(len(table.sense)):
         place, scale = space.places.row[row], space.row_scale[lane, row]
@@ -145,7 +145,7 @@ def _pull_to_data(space: Workspace, lane: int, sizes: np.ndarray, state: np.ndar
 
 @kernel(_nrt=False)
 def pull_batch(
-    space: Workspace,
+    space: LaneWorkspace,
     samples: np.ndarray,
     features: np.ndarray,
     sizes: np.ndarray,

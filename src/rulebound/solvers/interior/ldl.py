@@ -12,7 +12,7 @@ LANES = BYTES // 8
 _MAX_ENTRIES = 2**31 // BYTES  # 2 GB for one thread.
 
 
-class Pattern(NamedTuple):
+class LanePattern(NamedTuple):
     """Where the entries below the diagonal are, in the factors' order."""
 
     start: np.ndarray  # The matrix's row k has the entries start[k]:start[k + 1].
@@ -20,22 +20,22 @@ class Pattern(NamedTuple):
     lower: sparsity.Pattern
 
 
-class Factor(NamedTuple):
-    pattern: Pattern
+class LaneFactor(NamedTuple):
+    pattern: LanePattern
     entries: np.ndarray
     lower: np.ndarray
     inverse: np.ndarray  # Of D.
     work: np.ndarray
 
 
-def analyse(size: int, rows: np.ndarray, columns: np.ndarray) -> tuple[Pattern, np.ndarray, np.ndarray]:
+def analyse(size: int, rows: np.ndarray, columns: np.ndarray) -> tuple[LanePattern, np.ndarray, np.ndarray]:
     """For distinct off-diagonal pairs: the pattern, each index's new position, and each pair's entry."""
     lower = sparsity.analyse(size, rows, columns, _MAX_ENTRIES, 'use formulation="exact", or a smaller DNF')[0]
     position = np.argsort(lower.order)
     high, low = np.maximum(position[rows], position[columns]), np.minimum(position[rows], position[columns])
     by_row = np.lexsort((low, high))
     start = np.searchsorted(high[by_row], np.arange(size + 1))
-    return Pattern(start, low[by_row].astype(np.uint32), lower), position, np.argsort(by_row)
+    return LanePattern(start, low[by_row].astype(np.uint32), lower), position, np.argsort(by_row)
 
 
 def new_lanes(count: int) -> np.ndarray:
@@ -44,14 +44,14 @@ def new_lanes(count: int) -> np.ndarray:
     return lanes
 
 
-def new_factor(pattern: Pattern) -> Factor:
+def new_factor(pattern: LanePattern) -> LaneFactor:
     size = len(pattern.start) - 1
     entries, lower = new_lanes(len(pattern.column)), new_lanes(len(pattern.lower.column_rows))
-    return Factor(pattern, entries, lower, new_lanes(size), new_lanes(size))
+    return LaneFactor(pattern, entries, lower, new_lanes(size), new_lanes(size))
 
 
 @step
-def factorise(factor: Factor, diagonal: np.ndarray, sign: np.ndarray, floor: float) -> None:
+def factorise(factor: LaneFactor, diagonal: np.ndarray, sign: np.ndarray, floor: float) -> None:
     """Row by row. Pivot k has the sign `sign[k]`; where rounding takes it below `floor` in size, that is used."""
     pattern, work, lower, zero = factor.pattern, factor.work, factor.lower, splat(diagonal, 0)
     for k in range(len(factor.pattern.start) - 1):
@@ -74,7 +74,7 @@ def factorise(factor: Factor, diagonal: np.ndarray, sign: np.ndarray, floor: flo
 
 
 @step
-def solve(factor: Factor, vector: np.ndarray) -> None:
+def solve(factor: LaneFactor, vector: np.ndarray) -> None:
     """In place."""
     pattern, lower, size = factor.pattern, factor.lower, len(factor.pattern.start) - 1
     for j in range(size):
@@ -91,7 +91,7 @@ def solve(factor: Factor, vector: np.ndarray) -> None:
 
 @step
 def subtract_product(
-    factor: Factor, diagonal: np.ndarray, vector: np.ndarray, side: np.ndarray, out: np.ndarray
+    factor: LaneFactor, diagonal: np.ndarray, vector: np.ndarray, side: np.ndarray, out: np.ndarray
 ) -> None:
     """`out = side − matrix @ vector`, for the matrix of `factor.entries` and `diagonal`."""
     pattern = factor.pattern

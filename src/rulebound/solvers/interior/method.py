@@ -12,8 +12,8 @@ from rulebound._runtime.jit import step
 from rulebound._runtime.simd import load, splat, store, to_bits, where
 from rulebound.solvers.interior.ldl import (
     LANES,
-    Factor,
-    Pattern,
+    LaneFactor,
+    LanePattern,
     factorise,
     new_factor,
     new_lanes,
@@ -35,8 +35,8 @@ _TO_BOUNDARY = 0.995
 _RELEASED = 1e40  # The compliance of a row that is not active.
 
 
-class System(NamedTuple):
-    factor: Factor
+class LaneSystem(NamedTuple):
+    factor: LaneFactor
     sign: np.ndarray  # 1 for a variable and -1 for a row.
     inequalities: np.ndarray
     curvature: np.ndarray  # The diagonal of K.
@@ -52,11 +52,11 @@ class System(NamedTuple):
     error: np.ndarray  # Of that point.
 
 
-def new_system(pattern: Pattern, sign: np.ndarray, inequalities: np.ndarray) -> System:
+def new_system(pattern: LanePattern, sign: np.ndarray, inequalities: np.ndarray) -> LaneSystem:
     whole = ("curvature", "side", "point", "residual", "move", "diagonal", "best")
     lanes: dict[str, Any] = {name: new_lanes(len(sign)) for name in whole}
     lanes |= {name: new_lanes(len(inequalities)) for name in ("slack", "slack_move", "aim")}
-    return System(new_factor(pattern), sign, inequalities, error=new_lanes(1), **lanes)
+    return LaneSystem(new_factor(pattern), sign, inequalities, error=new_lanes(1), **lanes)
 
 
 @step(forceinline=True)
@@ -70,13 +70,13 @@ def _size(value: Any) -> Any:
 
 
 @step
-def _set_diagonal(system: System, proximal: float) -> None:
+def _set_diagonal(system: LaneSystem, proximal: float) -> None:
     for k in range(len(system.sign)):
         store(system.diagonal, k, load(system.curvature, k) + splat(system.side, proximal * system.sign[k]))
 
 
 @step
-def _start(system: System) -> None:
+def _start(system: LaneSystem) -> None:
     """Solve with every inequality as a spring of unit stiffness, then move slacks and multipliers off zero."""
     one = splat(system.side, 1)
     _set_diagonal(system, _PROXIMAL)
@@ -96,7 +96,7 @@ def _start(system: System) -> None:
 
 
 @step
-def _measure(system: System) -> tuple[Any, Any]:
+def _measure(system: LaneSystem) -> tuple[Any, Any]:
     """Set `residual`, and return the error and the mean product of slack and multiplier."""
     subtract_product(system.factor, system.curvature, system.point, system.side, system.residual)
     gap = worst = splat(system.side, 0)
@@ -113,7 +113,7 @@ def _measure(system: System) -> tuple[Any, Any]:
 
 
 @step
-def _newton(system: System) -> Any:
+def _newton(system: LaneSystem) -> Any:
     """Set the moves towards `aim`, and return the reciprocal of the longest step that keeps everything positive."""
     for k in range(len(system.sign)):
         store(system.move, k, load(system.residual, k))
@@ -132,7 +132,7 @@ def _newton(system: System) -> Any:
 
 
 @step
-def _iterate(system: System, gap: Any, is_moving: Any, proximal: float) -> None:
+def _iterate(system: LaneSystem, gap: Any, is_moving: Any, proximal: float) -> None:
     zero, one = splat(gap, 0), splat(gap, 1)
     _set_diagonal(system, proximal)
     for position, k in enumerate(system.inequalities):
@@ -156,7 +156,7 @@ def _iterate(system: System, gap: Any, is_moving: Any, proximal: float) -> None:
 
 
 @step
-def _keep(system: System, is_better: Any) -> None:
+def _keep(system: LaneSystem, is_better: Any) -> None:
     for k in range(len(system.sign)):
         store(system.best, k, where(is_better, load(system.point, k), load(system.best, k)))
     for position, k in enumerate(system.inequalities):
@@ -165,7 +165,7 @@ def _keep(system: System, is_better: Any) -> None:
 
 
 @step
-def _solve_on_face(system: System, steps: int) -> None:
+def _solve_on_face(system: LaneSystem, steps: int) -> None:
     """Move `point` towards the nearest solution with the active rows of `best` held as equalities, and no others."""
     zero = splat(system.side, 0)
     for k in system.inequalities:
@@ -182,7 +182,7 @@ def _solve_on_face(system: System, steps: int) -> None:
 
 
 @step
-def _polish(system: System, is_rough: Any) -> Any:
+def _polish(system: LaneSystem, is_rough: Any) -> Any:
     """Land exactly on the face, if that is feasible; else add the rows that it breaks. Returns the lanes still rough.
 
     Where a slack and its multiplier both vanish, as for an input on the boundary, the iterations reach only the square
@@ -211,7 +211,7 @@ def _polish(system: System, is_rough: Any) -> Any:
 
 
 @step
-def minimise(system: System, proximal: float) -> None:
+def minimise(system: LaneSystem, proximal: float) -> None:
     """Set `best` and `error`. A lane stops by its own progress, so its answer does not depend on the others."""
     _start(system)
     zero, least = splat(system.side, 0), splat(system.side, np.inf)
@@ -236,7 +236,7 @@ def minimise(system: System, proximal: float) -> None:
 
 
 @step
-def solve_adjoint(system: System) -> None:
+def solve_adjoint(system: LaneSystem) -> None:
     """Set `point` to the solution of `K point = side` on the face of `best`."""
     for k in range(LANES * len(system.sign)):
         system.point[k] = 0.0

@@ -11,7 +11,7 @@ from rulebound._runtime.threads import Spares, thread_count
 from rulebound.programs.program import Instance
 from rulebound.programs.status import INFEASIBLE
 from rulebound.programs.table import EQUAL
-from rulebound.solvers.interior.batch import Places, Program, Workspace, pull_batch, solve_batch
+from rulebound.solvers.interior.batch import LaneProgram, LaneWorkspace, Places, pull_batch, solve_batch
 from rulebound.solvers.interior.ldl import LANES, analyse
 from rulebound.solvers.interior.method import ACCEPTABLE, PROXIMALS, new_system
 
@@ -21,7 +21,7 @@ _WORK_A_CALL = 200_000  # Multiplications a factorisation, times groups of lanes
 class InteriorSolver:
     """Solves `program` for batches of features and group sizes, and differentiates its leading `width` variables."""
 
-    def __init__(self, program: Program, width: int) -> None:
+    def __init__(self, program: LaneProgram, width: int) -> None:
         self.program, self._width = program, width
         table, count = program.table, len(program.group)
         rows = count - 1 + np.repeat(np.arange(table.num_rows), np.diff(table.start))[table.start[1] :]
@@ -94,4 +94,4 @@ class InteriorSolver:
         sign[self._places.variable] = 1.0
         system = new_system(self._pattern, sign, np.sort(self._places.row[1:][table.sense[1:] != EQUAL]))
         scratch = table.data.copy(), np.zeros(len(table.data)), np.zeros((LANES, table.num_rows)), np.zeros(LANES)
-        return Struct(Workspace(self.program, self._places, system, *scratch))
+        return Struct(LaneWorkspace(self.program, self._places, system, *scratch))

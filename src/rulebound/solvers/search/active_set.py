@@ -1,4 +1,4 @@
-"""Solve a `Face` by the dual active-set method of Goldfarb and Idnani.
+"""Solve a `Face` by the dual active-set method of Goldfarb and Idnani (1983).
 
 Each step mends one broken row or bound, so the objective only rises, and a solve may go on from any earlier one that
 had fewer rows or a wider box.
@@ -9,18 +9,33 @@ import math
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.solvers.search import basis as qr
-from rulebound.solvers.search.basis import DEPENDENT, add_scaled, clear, copy, dot
-from rulebound.solvers.search.face import ROUNDING, Face, excess, load_normal, refine, reset, tolerance
-from rulebound.solvers.search.leap import price_below
+from rulebound.solvers.search import qr
+from rulebound.solvers.search.face import (
+    ROUNDING,
+    Face,
+    excess,
+    is_inequality,
+    load_normal,
+    range_of_force,
+    refine,
+    reset,
+    tolerance,
+)
+from rulebound.solvers.search.knapsack import multiplier_below
+from rulebound.solvers.search.proofs import proves_infeasible
+from rulebound.solvers.search.qr import DEPENDENT
 from rulebound.solvers.search.rows import Rows, activity, add_maxima
+from rulebound.solvers.vectors import add_scaled, clear, copy, dot
 
 SOLVED, PRUNED, INFEASIBLE, STALLED = range(4)
 
 # A row that the active ones determine inherits their errors. It may be off by this share of the point's length.
 _INHERITED = 3e-13
-_LEAP_SIZE = 16  # From this many variables, a search along one row's price is quicker than meeting bounds one by one.
-_LEAP_SHORT = 1e-4  # It stops this share short, so that the row enters as any other does.
+_ILL_CONDITIONED = 1e-16  # As `DEPENDENT`. A step along so short a vector has lost half of its digits.
+_KNAPSACK_SIZE = (
+    16  # From this many variables, a search along one row's multiplier is quicker than meeting bounds one by one.
+)
+_KNAPSACK_SHORT = 1e-4  # It stops this share short, so that the row enters as any other does.
 
 
 @step(forceinline=True)
@@ -31,15 +46,6 @@ def _range_of_point(face: Face, i: int) -> tuple[float, float]:
         return lower, upper
     corner = min(max(face.target[i], lower), upper)
     return lower if face.force[i] <= -face.kink else corner, upper if face.force[i] >= face.kink else corner
-
-
-@step(forceinline=True)
-def _range_of_force(face: Face, i: int) -> tuple[float, float]:
-    """The forces that hold a pinned variable where it is."""
-    point, target, kink = face.point[i], face.target[i], face.kink
-    least = -np.inf if point <= face.lower[i] else -kink if point <= target else kink
-    most = np.inf if point >= face.upper[i] else kink if point >= target else -kink
-    return least, most
 
 
 @step
@@ -73,13 +79,13 @@ def _first_to_leave(face: Face, rows: Rows, noise: float) -> tuple[float, int]:
     for j in range(basis.rank):
         if basis.rate[j]:
             add_scaled(push, -basis.rate[j], basis.normals[j], basis.size)
-        if basis.rate[j] > noise and face.price[j] < longest * basis.rate[j] and rows.low[int(face.row[j])] == -np.inf:
-            longest, leaving = max(face.price[j], 0.0) / basis.rate[j], ~j
+        if basis.rate[j] > noise and face.multiplier[j] < longest * basis.rate[j] and is_inequality(face, rows, j):
+            longest, leaving = max(face.multiplier[j], 0.0) / basis.rate[j], ~j
     for i in range(basis.size):
         if basis.free[i] or abs(push[i]) <= noise:
             push[i] = 0.0
             continue
-        least, most = _range_of_force(face, i)
+        least, most = range_of_force(face, i)
         room = face.force[i] - least if push[i] > 0 else most - face.force[i]
         if room < longest * abs(push[i]):
             longest, leaving = max(room, 0.0) / abs(push[i]), i
@@ -89,20 +95,20 @@ def _first_to_leave(face: Face, rows: Rows, noise: float) -> tuple[float, int]:
 @step
 def _leave(face: Face, leaving: int) -> None:
     if leaving >= 0:
-        face.force[leaving] = _range_of_force(face, leaving)[0 if face.push[leaving] > 0 else 1]
+        face.force[leaving] = range_of_force(face, leaving)[0 if face.push[leaving] > 0 else 1]
         qr.unpin(face.basis, leaving)
         return
     qr.remove(face.basis, ~leaving)
     for j in range(~leaving, face.basis.rank):
-        face.row[j], face.limit[j], face.price[j] = face.row[j + 1], face.limit[j + 1], face.price[j + 1]
+        face.row[j], face.limit[j], face.multiplier[j] = face.row[j + 1], face.limit[j + 1], face.multiplier[j + 1]
 
 
 @step
-def _raise_price(face: Face, rows: Rows, limit: float, price: float, cap: float) -> tuple[float, float]:
-    """Raise the multiplier of `normal·u <= limit` from `price` until it holds, letting go of what stands in the way.
+def _raise_multiplier(face: Face, rows: Rows, limit: float, multiplier: float, cap: float) -> tuple[float, float]:
+    """Raise the multiplier of `normal·u <= limit` until the row holds, letting go of what stands in the way.
 
-    Returns the multiplier and, if the constraint is now active, the result of its last `split`, else 0. The multiplier
-    is infinite if the constraint cannot hold, and `cap` if it stopped there.
+    Returns the multiplier and, if the row is now active, the result of its last `split`, else 0. The multiplier is
+    `cap` if it stopped there, infinite if the row is proved unable to hold, and NaN if that proof fails.
     """
     basis = face.basis
     squared_norm = dot(face.normal, face.normal, basis.size)
@@ -112,30 +118,32 @@ def _raise_price(face: Face, rows: Rows, limit: float, price: float, cap: float)
         spread = math.sqrt(squared_norm) + qr.solve_rates(basis)
         off = max(dot(face.normal, face.point, basis.size) - limit, 0.0)
         is_dependent = length <= max(DEPENDENT * squared_norm, (ROUNDING * spread) ** 2)
-        if is_dependent and price == 0 and off <= _INHERITED * face.length * min(spread, 100.0):
-            if off > face.slack:
-                face.slack = 2 * off
-                return 0.0, 0.0
-            face.is_doubtful = True
+        inherited = _INHERITED * face.length * min(spread, 100.0)
+        if is_dependent and multiplier == 0 and face.slack < off <= inherited:
+            face.slack = 2 * off
+            return 0.0, 0.0
         full = np.inf if is_dependent else off / length
-        partial, leaving = _first_to_leave(face, rows, spread * (_INHERITED if is_dependent else ROUNDING))
-        taken = min(full, partial, cap - price)
-        if taken == np.inf:
-            return np.inf, 0.0
+        noise = spread * (_INHERITED if is_dependent else ROUNDING)
+        partial, leaving = _first_to_leave(face, rows, noise)
+        taken = min(full, partial, cap - multiplier)
+        if not taken < np.inf:
+            return np.inf if proves_infeasible(face, rows, limit, spread, noise) else np.nan, 0.0
         if not is_dependent:
+            face.is_ill_conditioned |= length < _ILL_CONDITIONED * spread * spread
             add_scaled(face.point, -taken, basis.rest, basis.size)
-        add_scaled(face.price, -taken, basis.rate, basis.rank)
+        add_scaled(face.multiplier, -taken, basis.rate, basis.rank)
         add_scaled(face.force, -taken, face.push, basis.size)
         if taken == full:
-            return price + taken, length
+            return multiplier + taken, length
         if taken < partial:
             return cap, 0.0
-        price += taken
+        multiplier += taken
         _leave(face, leaving)
 
 
 @step
-def _enter_variable(face: Face, rows: Rows, i: int) -> bool:
+def _enter_variable(face: Face, rows: Rows, i: int) -> float:
+    """Like `_enter_row`, returns the multiplier of `_raise_multiplier`."""
     lower, upper = _range_of_point(face, i)
     sign, bound = (1.0, upper) if face.point[i] > upper else (-1.0, lower)
     if not face.basis.free[i]:
@@ -143,50 +151,50 @@ def _enter_variable(face: Face, rows: Rows, i: int) -> bool:
     clear(face.normal, face.basis.size)
     face.normal[i] = sign
     cap = face.kink - sign * face.force[i]
-    price, length = _raise_price(face, rows, sign * bound, 0.0, cap if face.kink and cap > 0 else np.inf)
-    face.force[i] = sign * face.kink if price == cap else face.force[i] + sign * price
+    multiplier, length = _raise_multiplier(face, rows, sign * bound, 0.0, cap if face.kink and cap > 0 else np.inf)
+    face.force[i] = sign * face.kink if multiplier == cap else face.force[i] + sign * multiplier
     if length:
         face.point[i] = bound
         qr.pin(face.basis, i, length)
-    return price < np.inf
+    return multiplier
 
 
 @step(forceinline=True)
-def _may_leap(face: Face) -> bool:
-    return face.basis.size >= _LEAP_SIZE and not face.kink
+def _suits_knapsack(face: Face) -> bool:
+    return face.basis.size >= _KNAPSACK_SIZE and not face.kink
 
 
 @step
-def _leap(face: Face, limit: float) -> float:
-    """Take the first row most of the way in at once, past any number of bounds. Returns the price that it reaches."""
+def _solve_knapsack(face: Face, limit: float) -> float:
+    """Take the first row most of the way in at once, past any number of bounds. Returns its multiplier."""
     size = face.basis.size
     off = dot(face.normal, face.point, size) - limit
-    if off < _LEAP_SHORT * face.length:
+    if off < _KNAPSACK_SHORT * face.length:
         return 0.0
-    price = price_below(face.target, face.normal, face.lower, face.upper, size, limit, _LEAP_SHORT * off)
+    multiplier = multiplier_below(face.target, face.normal, face.lower, face.upper, size, limit, _KNAPSACK_SHORT * off)
     for i in range(size):
-        ideal = face.target[i] - price * face.normal[i]
+        ideal = face.target[i] - multiplier * face.normal[i]
         face.point[i] = min(max(ideal, face.lower[i]), face.upper[i])
         face.force[i], face.basis.free[i] = ideal - face.point[i], ideal == face.point[i]
     face.work += 5 * size
-    return price
+    return multiplier
 
 
 @step
-def _enter_row(face: Face, rows: Rows, row: int) -> bool:
+def _enter_row(face: Face, rows: Rows, row: int) -> float:
     """A row with maxima enters as the one linear row that is worst at the point."""
     is_below = rows.low[row] > -np.inf and activity(rows, row, face.point)[0] < rows.low[row]
     load_normal(face, rows, row, -1.0 if is_below else 1.0)
     limit = -rows.low[row] if is_below else rows.high[row]
     if rows.stop[row] > row + 1:
         limit -= add_maxima(rows, row, face.point, face.normal)[0]
-    price = _leap(face, limit) if _may_leap(face) and not face.basis.rank else 0.0
-    price, length = _raise_price(face, rows, limit, price, np.inf)
+    multiplier = _solve_knapsack(face, limit) if _suits_knapsack(face) and not face.basis.rank else 0.0
+    multiplier, length = _raise_multiplier(face, rows, limit, multiplier, np.inf)
     if length:
         j = face.basis.rank
-        face.row[j], face.limit[j], face.price[j] = row, limit, price
+        face.row[j], face.limit[j], face.multiplier[j] = row, limit, multiplier
         qr.append(face.basis, face.normal, length)
-    return price < np.inf
+    return multiplier
 
 
 @step
@@ -203,7 +211,7 @@ def _settle_ties(face: Face) -> None:
 def solve(face: Face, rows: Rows, cutoff: float) -> int:
     """Mend broken bounds and rows until none is left, or the objective reaches `cutoff`."""
     patience = 50 + 10 * (face.basis.size + face.num_enforced)
-    is_settled, face.is_doubtful = not face.kink, False
+    is_settled = not face.kink
     for iteration in range(100 * patience):
         if iteration:
             refine(face, rows)
@@ -214,20 +222,20 @@ def solve(face: Face, rows: Rows, cutoff: float) -> int:
         if iteration == patience:  # Rounding at a degenerate vertex can make the method circle.
             face.slack = max(face.slack, _INHERITED * face.length)
         variable, num_out = _worst_variable(face)
-        if not iteration and face.basis.rank == 1 and num_out >= _LEAP_SIZE // 2 and _may_leap(face):
+        if not iteration and face.basis.rank == 1 and num_out >= _KNAPSACK_SIZE // 2 and _suits_knapsack(face):
             reset(face)
             continue
         if variable >= 0:
-            if not _enter_variable(face, rows, variable):
-                return STALLED if face.is_doubtful else INFEASIBLE
-            continue
-        row, off = _worst_row(face, rows)
-        if row >= 0:
-            if math.isinf(off) or not _enter_row(face, rows, row):
-                return STALLED if face.is_doubtful and not math.isinf(off) else INFEASIBLE
-        elif is_settled:
-            return SOLVED
+            multiplier = _enter_variable(face, rows, variable)
         else:
-            _settle_ties(face)
-            is_settled = True
+            row, off = _worst_row(face, rows)
+            if row < 0 and is_settled:
+                return SOLVED
+            if row < 0:
+                _settle_ties(face)
+                is_settled = True
+                continue
+            multiplier = np.inf if math.isinf(off) else _enter_row(face, rows, row)
+        if not multiplier < np.inf:
+            return STALLED if math.isnan(multiplier) else INFEASIBLE
     return STALLED

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.solvers.search.basis import add_scaled, append_if_independent, clear, copy, dot, move_rows
 from rulebound.solvers.search.domains import LOWER, NO_ROW, UPPER, locate, nearest
 from rulebound.solvers.search.face import excess, load_normal, tolerance
+from rulebound.solvers.search.qr import append_if_independent, move_rows
 from rulebound.solvers.search.rows import activity
-from rulebound.solvers.search.state import State
+from rulebound.solvers.search.state import NodeState
+from rulebound.solvers.vectors import add_scaled, clear, copy, dot
 
 # How a variable is held: by a row, by a constant (`NO_ROW`), not at all, or at its prediction by the L1 norm.
 FREE, AT_PREDICTION = -1, -3
@@ -18,7 +19,7 @@ _INSIDE = 2.0**-23  # Of a row's terms: the spacing of float32.
 _LONGEST_STEP = 2e-6  # Of the point's length. In a thin wedge the step would be much longer than that spacing.
 
 
-class Answer(NamedTuple):
+class SampleAnswer(NamedTuple):
     """One sample's input and results. The first three follow the outputs' order, and the last two the plan's."""
 
     order: np.ndarray
@@ -31,7 +32,7 @@ class Answer(NamedTuple):
 
 @step
 def _write(
-    state: State, answer: Answer, variable: int, value: float, row: int, box: tuple[float, float, float]
+    state: NodeState, answer: SampleAnswer, variable: int, value: float, row: int, box: tuple[float, float, float]
 ) -> None:
     """A value on a row is worked out from that row as written.
 
@@ -41,7 +42,7 @@ def _write(
     scale, prediction = sample.units.scale[output], answer.prediction[output]
     if sample.units.integer[output]:
         result = np.rint(value * scale) + 0.0  # Adding zero turns -0 into 0.
-    elif row >= 0:
+    elif row >= 0 and not sample.give[row]:
         result = sample.limit[row] / sample.data[sample.table.start[row]] + 0.0
     else:
         result = prediction if value == prediction / scale else value * scale
@@ -59,7 +60,7 @@ def _write(
 
 
 @step
-def record_single(state: State, answer: Answer, variable: int) -> float:
+def record_single(state: NodeState, answer: SampleAnswer, variable: int) -> float:
     """The answer for a variable that only its domain confines. Returns it in the search's units."""
     output = answer.order[variable]
     target = answer.prediction[output] / state.sample.units.scale[output]
@@ -70,7 +71,7 @@ def record_single(state: State, answer: Answer, variable: int) -> float:
 
 
 @step
-def _step_inside(state: State) -> bool:
+def _step_inside(state: NodeState) -> bool:
     """Set `face.push` to a step into the active inequalities that outweighs rounding to float32, if there is room."""
     face, basis, rows = state.face, state.face.basis, state.sample.rows
     for j in range(basis.rank):
@@ -89,7 +90,7 @@ def _step_inside(state: State) -> bool:
 
 
 @step
-def record_part(state: State, answer: Answer) -> None:
+def record_part(state: NodeState, answer: SampleAnswer) -> None:
     """The current node's point, as the answer for its part. Spoils the node's factorisation."""
     face, basis, rows = state.face, state.face.basis, state.sample.rows
     for row in face.enforced[: face.num_enforced]:  # An equality that held from the start still confines the point.
@@ -120,7 +121,7 @@ def record_part(state: State, answer: Answer) -> None:
 
 
 @step(forceinline=True)
-def _is_active(state: State, row: int) -> bool:
+def _is_active(state: NodeState, row: int) -> bool:
     for j in range(state.face.basis.rank):  # noqa: SIM110  (Numba has no generators)
         if state.face.row[j] == row:
             return True

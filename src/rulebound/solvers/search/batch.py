@@ -7,36 +7,54 @@ import numpy as np
 
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import fetch_add
+from rulebound.programs.margins import DOUBLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, INVALID_INPUT, OPTIMAL, UNKNOWN
-from rulebound.programs.table import FIRST_PIECE, fill, full_residual
+from rulebound.programs.table import BELOW, FIRST_PIECE, fill, full_residual
 from rulebound.solvers.search import domains, lagrangian
-from rulebound.solvers.search.answer import Answer, record_single
+from rulebound.solvers.search.answer import SampleAnswer, record_single
 from rulebound.solvers.search.branching import obeys_part
 from rulebound.solvers.search.domains import LOWER, UPPER
+from rulebound.solvers.search.face import RELATIVE_TOLERANCE
 from rulebound.solvers.search.nodes import Search, explore
-from rulebound.solvers.search.plan import Plan
-from rulebound.solvers.search.rows import margin_share, normalise
+from rulebound.solvers.search.plan import SearchPlan
+from rulebound.solvers.search.rows import (
+    ROW_TOLERANCE,
+    Sample,
+    bound_leeway,
+    has_whole_sum,
+    is_interval,
+    margin_for,
+    normalise,
+    weigh_data,
+)
 from rulebound.solvers.search.state import require, undo
-from rulebound.solvers.search.twins import link
+from rulebound.solvers.search.symmetry import link_orbits
 
 UNFINISHED = -1
+# Flags that are added to a status: rounding may have changed the answer; the prediction obeys a strict row, but is
+# inside its margin.
+DOUBTFUL, IN_MARGIN = 8, 16
+STATUS_BITS = DOUBTFUL - 1
 
+UNLIMITED = 2**62
 MAX_INPUT = 1e100  # Squares and products of larger numbers could overflow.
 _L1_WEIGHT = 2.0**24  # Of the L1 norm against the Euclidean term that breaks its ties, for a model of size one.
 _WIDENINGS = 8
-_ROUNDING_RISK = 0.25  # Of the margin that a row's terms call for: twice the spacing of float32.
+_ROUGHLY = 1e-6  # Of its terms: a strict row that is farther from its limit than this is outside any margin.
+_ENOUGH = 0.5  # Of the margin that a row's terms call for.
 
 
 @dataclass
 class Worker:
     """All that one thread needs."""
 
-    plan: Plan
+    plan: SearchPlan
     search: Search
     is_l1: bool
     max_nodes: int
-    plain_nodes: int  # A part that can be priced is first searched this far without.
+    plain_nodes: int  # A part that has a Lagrangian bound is first searched this far without it.
     is_loaded: bool = False
+    is_doubtful: bool = False
     smallest: float = math.inf  # Of the limits that are not zero, in the current sample,
     largest: float = 0.0
     constant_smallest: float = math.inf  # and in the constant rows.
@@ -57,7 +75,12 @@ def _load_row(worker: Worker, row: int) -> None:
 def _load(worker: Worker, features: np.ndarray) -> None:
     """Bring the rows and domains to a sample. The constant ones are loaded once, at zero features."""
     plan, state = worker.plan, worker.search.state
+    if state.sample.tolerances.forgiveness:
+        weigh_data(state.sample, features)
     if not worker.is_loaded:
+        worker.smallest, worker.largest = np.inf, 0.0
+        for slot in state.sample.table.slot:
+            state.sample.data[slot] = state.sample.table.data[slot]
         for row in range(len(state.sample.table.sense)):
             _load_row(worker, row)
         for variable in range(len(plan.order)):
@@ -73,7 +96,7 @@ def _load(worker: Worker, features: np.ndarray) -> None:
 
 
 @step
-def _enter(worker: Worker, answer: Answer, part: np.void) -> None:
+def _enter(worker: Worker, answer: SampleAnswer, part: np.void) -> None:
     """Set a part's target, box and scale."""
     state, face = worker.search.state, worker.search.state.face
     face.basis.size, largest = part["size"], 0.0
@@ -85,9 +108,7 @@ def _enter(worker: Worker, answer: Answer, part: np.void) -> None:
         face.upper[i], state.source[UPPER, i] = last["high"], last["high_row"]
         face.target[i] = answer.prediction[answer.order[variable]] / state.sample.units.scale[answer.order[variable]]
         face.origin[i] = min(max(face.target[i], face.lower[i]), face.upper[i])
-        face.leeway[i] = (
-            state.sample.units.leeway[answer.order[variable]] / state.sample.units.scale[answer.order[variable]]
-        )
+        face.leeway[i] = bound_leeway(state.sample, answer.order[variable])
         largest = max(largest, abs(face.target[i]))
     face.unit = min(largest, worker.smallest)
     if worker.is_l1:
@@ -95,7 +116,7 @@ def _enter(worker: Worker, answer: Answer, part: np.void) -> None:
 
 
 @step
-def _snaps_into_place(search: Search, answer: Answer, size: int) -> bool:
+def _snaps_into_place(search: Search, answer: SampleAnswer, size: int) -> bool:
     """Whether moving each variable to its nearest allowed value is enough, in which case that is the answer."""
     state, face = search.state, search.state.face
     for i in range(size):
@@ -105,32 +126,44 @@ def _snaps_into_place(search: Search, answer: Answer, size: int) -> bool:
 
 
 @step
-def _project_part(worker: Worker, answer: Answer, part: np.void) -> int:
-    plan, search, state = worker.plan, worker.search, worker.search.state
+def _search_part(worker: Worker, answer: SampleAnswer, part: np.void, is_dualised: bool, hard_limit: int) -> None:
+    search, state = worker.search, worker.search.state
+    search.is_dualised = state.uses_symmetry = is_dualised
+    state.face.num_enforced = 0
+    if is_dualised:
+        for i in range(part["size"]):
+            state.next_in_orbit[LOWER, i] = state.next_in_orbit[UPPER, i] = -1
+        lagrangian.begin(state, search.dual)
+        for k in range(part["family"], part["family_stop"]):
+            link_orbits(state, worker.plan.families, k)
+    if require(state, state.root):
+        explore(search, answer, worker.max_nodes, hard_limit)
+    undo(state, 0)
+
+
+@step
+def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
+    search, state = worker.search, worker.search.state
     state.offset, state.root, state.num_gapped = part["offset"], part["root"], part["num_gapped"]
     if part["may_snap"] and _snaps_into_place(search, answer, part["size"]):
         return OPTIMAL
     _enter(worker, answer, part)
-    search.num_nodes, search.cutoff, search.margin, state.is_complete = 0, np.inf, 0.0, True
-    for phase in range(1 + part["is_priced"]):
-        search.is_priced = state.has_twins = phase == 1
-        state.face.num_enforced, state.has_sharp_rules = 0, part["has_sharp_rules"] > 0
-        if search.is_priced:
-            for i in range(part["size"]):
-                state.twin[LOWER, i] = state.twin[UPPER, i] = -1
-            lagrangian.begin(state, search.dual)
-            for k in range(part["family"], part["family_stop"]):
-                link(state, plan.families, k)
-        if require(state, state.root):
-            explore(search, answer, worker.max_nodes, worker.plain_nodes if phase < part["is_priced"] else 2**62)
-        undo(state, 0)
-        if state.is_complete:
+    search.num_nodes, search.cutoff, search.margin = 0, np.inf, 0.0
+    state.is_complete, state.has_sharp_rules = True, part["has_sharp_rules"] > 0
+    search.is_doubtful = state.face.is_ill_conditioned = False
+    _search_part(worker, answer, part, False, worker.plain_nodes if part["is_dualised"] else UNLIMITED)
+    if part["is_dualised"] and not state.is_complete:
+        _search_part(worker, answer, part, True, UNLIMITED)
+    if state.is_complete:
+        # One node's proof is checked, but the bounds that pruned others are not.
+        worker.is_doubtful |= search.is_doubtful or (state.face.is_ill_conditioned and search.num_nodes > 1)
+        if not search.is_doubtful:
             return OPTIMAL if search.cutoff < np.inf else INFEASIBLE
     return FEASIBLE if search.cutoff < np.inf else UNKNOWN
 
 
 @step
-def _project_parts(worker: Worker, answer: Answer) -> int:
+def _project_parts(worker: Worker, answer: SampleAnswer) -> int:
     plan, state, status = worker.plan, worker.search.state, OPTIMAL
     for variable in range(len(plan.order)):
         if state.domains.stop[variable] == state.domains.first[variable]:
@@ -146,16 +179,35 @@ def _project_parts(worker: Worker, answer: Answer) -> int:
 
 
 @step
-def _widen_margins(worker: Worker, answer: Answer) -> bool:
-    """If rounding the answer to float32 could break a strict row, fit all margins to its size and return true."""
+def _widen_margins(worker: Worker, answer: SampleAnswer) -> bool:
+    """If rounding the answer could break a strict row, fit all margins to its size and return true."""
     sample, point, is_at_risk = worker.search.state.sample, answer.point, False
     for row in worker.plan.strict_rows:
-        value, size = full_residual(sample.table, sample.data, row, point)
-        margin = sample.data[len(sample.table.column) + row] - sample.limit[row]
-        is_at_risk = is_at_risk or max(margin, abs(value)) < _ROUNDING_RISK * margin_share(sample, row) * size
-    for row in worker.plan.strict_rows if is_at_risk else worker.plan.strict_rows[:0]:
-        normalise(sample, row, full_residual(sample.table, sample.data, row, point)[1])
+        if not is_interval(sample.rows, row):
+            value, terms = full_residual(sample.table, sample.data, row, point)
+            margin = sample.data[len(sample.table.column) + row] - sample.limit[row]
+            if abs(value) < _ROUGHLY * terms + margin:
+                is_at_risk |= max(margin, abs(value)) < _ENOUGH * margin_for(sample, row, terms)
+    if is_at_risk:
+        for row in worker.plan.strict_rows:
+            normalise(sample, row, full_residual(sample.table, sample.data, row, point)[1])
     return is_at_risk
+
+
+@step
+def _is_in_margin(worker: Worker, prediction: np.ndarray) -> bool:
+    """Whether the prediction obeys some strict row too narrowly, though none so narrowly that float32 sees a tie."""
+    sample, is_inside = worker.search.state.sample, False
+    for row in worker.plan.strict_rows:
+        value, terms = full_residual(sample.table, sample.data, row, prediction)
+        side = sample.data[len(sample.table.column) + row]
+        if not 0 < -value < _ROUGHLY * terms + 2 * (side - sample.limit[row]) or has_whole_sum(sample, row):
+            continue
+        if -value < 2 * margin_for(sample, row, terms):
+            if sample.tolerances.rounding > DOUBLE_ROUNDING and np.float32(side + value) == np.float32(side):
+                return False
+            is_inside |= value > sample.limit[row] - side or not is_interval(sample.rows, row)
+    return is_inside
 
 
 @step
@@ -167,33 +219,60 @@ def _is_valid(values: np.ndarray) -> bool:
 
 
 @step
-def _project_safely(worker: Worker, answer: Answer) -> int:
+def _project_safely(worker: Worker, answer: SampleAnswer) -> int:
     """Project, and again with wider margins for as long as rounding could break a strict row."""
     status = _project_parts(worker, answer)
-    if status > FEASIBLE or not len(worker.plan.strict_rows):
-        return status
-    for attempt in range(_WIDENINGS + 1):
-        if status > FEASIBLE or not _widen_margins(worker, answer):
-            break
-        status = _project_parts(worker, answer) if attempt < _WIDENINGS else UNKNOWN
-    for row in worker.plan.strict_rows:
-        normalise(worker.search.state.sample, row, 0.0)
+    widenings = 0
+    while status <= FEASIBLE and _widen_margins(worker, answer):
+        status = _project_parts(worker, answer) if widenings < _WIDENINGS else UNKNOWN
+        widenings += 1
+    if widenings:
+        for row in worker.plan.strict_rows:
+            normalise(worker.search.state.sample, row, 0.0)
     return status
 
 
 @step
-def _project_sample(worker: Worker, answer: Answer, features: np.ndarray) -> int:
+def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -> int:
     worker.search.state.face.work += 20 * len(answer.point)
-    status = INVALID_INPUT
+    status, flags = INVALID_INPUT, 0
     if _is_valid(answer.prediction) and _is_valid(features):
         _load(worker, features)
+        worker.is_doubtful = False
         status = _project_safely(worker, answer)
+        flags = DOUBTFUL * worker.is_doubtful + IN_MARGIN * _is_in_margin(worker, answer.prediction)
     if status > FEASIBLE:
         for output in range(len(answer.point)):
             answer.point[output] = np.nan
         for output in range(len(answer.rounded)):
             answer.rounded[output] = np.nan
-    return status
+    return status + flags
+
+
+@kernel(_nrt=False)
+def configure(
+    worker: Worker, rounding: float, margin: float, is_tight: bool, grain: float, forgiveness: float, noise: float
+) -> None:
+    """Set a worker's `Tolerances`. `noise` is the largest of any coefficient that is a feature."""
+    face, tolerances = worker.search.state.face, worker.search.state.sample.tolerances
+    tolerances.rounding = rounding
+    tolerances.margin = margin
+    tolerances.is_tight = is_tight
+    tolerances.forgiveness = forgiveness
+    face.grain = grain
+    face.share = max(RELATIVE_TOLERANCE, 0.5 * forgiveness * (ROW_TOLERANCE + noise))
+    worker.is_loaded = False
+
+
+@kernel(_nrt=False)
+def load_sample(sample: Sample, features: np.ndarray, point: np.ndarray) -> None:
+    """Bring all rows to a sample, with the margins that `point` calls for."""
+    weigh_data(sample, features)
+    fill(sample.table, features, sample.data)
+    for row in range(len(sample.table.sense)):
+        if sample.table.sense[row] < FIRST_PIECE:
+            is_strict = sample.table.sense[row] == BELOW
+            normalise(sample, row, full_residual(sample.table, sample.data, row, point)[1] if is_strict else 0.0)
 
 
 @kernel(_nrt=False)
@@ -206,23 +285,37 @@ def project_batch(
     faces: np.ndarray,
     statuses: np.ndarray,
     queue: np.ndarray,
-    grain: int,
+    chunk: int,
     patience: int,
-) -> None:
-    """Project the `UNFINISHED` samples, taking `grain` at a time from a queue that threads share, if any.
+) -> bool:
+    """Project the `UNFINISHED` samples, taking `chunk` at a time from a queue that threads share; or without one, all.
 
     Stops between samples once its work passes `patience`, and within one once it passes the worker's allowance.
+    Returns whether it came to the end.
     """
-    face, first = worker.search.state.face, fetch_add(queue, grain) if len(queue) else 0
+    face, first = worker.search.state.face, 0
     face.work = 0
+    if len(queue):
+        first = fetch_add(queue, chunk)
+    else:
+        for b in range(len(statuses)):
+            statuses[b] = UNFINISHED
     while first < len(predictions):
-        for b in range(first, min(first + grain, len(predictions))):
+        for b in range(first, min(first + chunk, len(predictions))):
             if face.work > patience:
-                return
+                return False
             if statuses[b] == UNFINISHED:
-                answer = Answer(worker.plan.order, predictions[b], points[b], rounded[b], faces[b, 0], faces[b, 1])
+                answer = SampleAnswer(
+                    order=worker.plan.order,
+                    prediction=predictions[b],
+                    point=points[b],
+                    rounded=rounded[b],
+                    pins=faces[b, 0],
+                    active=faces[b, 1],
+                )
                 status = _project_sample(worker, answer, features[b])
                 if face.work > face.allowance[0]:
-                    return
+                    return False
                 statuses[b] = status
-        first = fetch_add(queue, grain) if len(queue) else len(predictions)
+        first = fetch_add(queue, chunk) if len(queue) else len(predictions)
+    return True

@@ -13,7 +13,7 @@ from rulebound.programs.tree import kth_smallest, needed_child
 from rulebound.solvers.search.domains import LOWER, UPPER, crosses, neighbours, prefers_below
 from rulebound.solvers.search.face import excess, tolerance
 from rulebound.solvers.search.rows import is_interval
-from rulebound.solvers.search.state import BAN, NO_MOVE, OPEN, REQUIRE, REQUIRED, Move, State, require
+from rulebound.solvers.search.state import BAN, NO_MOVE, OPEN, REQUIRE, REQUIRED, Move, NodeState, require
 
 
 @dataclass
@@ -31,12 +31,19 @@ class Scan:
 
 def new_scan(support: np.ndarray, size: int) -> Scan:
     count = len(support)
-    distance, scratch, inner_scratch = np.zeros((3, count))
-    return Scan(support, distance, scratch, inner_scratch, np.zeros(count + size, np.int64), np.zeros(count + size), 0)
+    return Scan(
+        support=support,
+        distance=np.zeros(count),
+        scratch=np.zeros(count),
+        inner_scratch=np.zeros(count),
+        broken=np.zeros(count + size, np.int64),
+        broken_distance=np.zeros(count + size),
+        num_broken=0,
+    )
 
 
 @step(forceinline=True)
-def _distance_to_rows(state: State, node: int, point: np.ndarray) -> float:
+def _distance_to_rows(state: NodeState, node: int, point: np.ndarray) -> float:
     tree, rows, face, distance = state.tree, state.sample.rows, state.face, 0.0
     for k in range(tree.row_start[node], tree.row_start[node + 1]):
         row = tree.row[k]
@@ -50,7 +57,7 @@ def _distance_to_rows(state: State, node: int, point: np.ndarray) -> float:
 
 
 @step(forceinline=True)
-def _distance_to(state: State, scan: Scan, top: int, point: np.ndarray) -> float:
+def _distance_to(state: NodeState, scan: Scan, top: int, point: np.ndarray) -> float:
     tree = state.tree
     if not tree.need[top]:
         return _distance_to_rows(state, top, point)
@@ -62,7 +69,7 @@ def _distance_to(state: State, scan: Scan, top: int, point: np.ndarray) -> float
 
 
 @step
-def _examine(state: State, scan: Scan, node: int, point: np.ndarray) -> tuple[float, float, int]:
+def _examine(state: NodeState, scan: Scan, node: int, point: np.ndarray) -> tuple[float, float, int]:
     """The distance to a required node; the distance if its nearest broken child is banned; and that child."""
     missing, num_open, num_holding, nearest = state.missing[node], 0, 0, -1
     child, least, second = node + 1, np.inf, np.inf
@@ -82,7 +89,7 @@ def _examine(state: State, scan: Scan, node: int, point: np.ndarray) -> tuple[fl
 
 
 @step
-def obeys_part(state: State, scan: Scan, point: np.ndarray) -> bool:
+def obeys_part(state: NodeState, scan: Scan, point: np.ndarray) -> bool:
     """Whether a point of the domains obeys the part's rows and rules."""
     tree, rule = state.tree, state.root + 1
     if _distance_to_rows(state, state.root, point):
@@ -93,7 +100,7 @@ def obeys_part(state: State, scan: Scan, point: np.ndarray) -> bool:
 
 
 @step
-def _has_equality(state: State, node: int) -> bool:
+def _has_equality(state: NodeState, node: int) -> bool:
     tree, rows, found = state.tree, state.sample.rows, False
     for row in tree.row[tree.row_start[node] : tree.row_start[tree.end[node]]]:
         found = found or rows.low[row] == rows.high[row]
@@ -101,23 +108,31 @@ def _has_equality(state: State, node: int) -> bool:
 
 
 @step
-def commit(state: State, scan: Scan) -> None:
+def _require_holding(state: NodeState, scan: Scan, node: int, with_equality: bool) -> None:
+    child = node + 1
+    while state.missing[node] > 0 and child < state.tree.end[node]:
+        is_next = state.decision[child] == OPEN and _has_equality(state, child) == with_equality
+        if is_next and not _distance_to(state, scan, child, state.face.point):
+            require(state, child)
+        child = state.tree.end[child]
+
+
+@step
+def commit(state: NodeState, scan: Scan) -> None:
     """Require alternatives that hold at the node's point, so that the answer can be put exactly on their bounds.
 
     Those with an equality come last, since they confine the gradient.
     """
-    tree, node, has_twins = state.tree, state.root + 1, state.has_twins
-    state.has_twins = False
+    tree, node, uses_symmetry = state.tree, state.root + 1, state.uses_symmetry
+    state.uses_symmetry = False
     while node < tree.end[state.root]:
-        for with_equality in range(2 if state.decision[node] == REQUIRED else 0):
-            child = node + 1
-            while state.missing[node] > 0 and child < tree.end[node]:
-                is_next = state.decision[child] == OPEN and _has_equality(state, child) == with_equality
-                if is_next and not _distance_to(state, scan, child, state.face.point):
-                    require(state, child)
-                child = tree.end[child]
-        node = node + 1 if state.decision[node] == REQUIRED else tree.end[node]
-    state.has_twins = has_twins
+        if state.decision[node] == REQUIRED:
+            _require_holding(state, scan, node, False)
+            _require_holding(state, scan, node, True)
+            node += 1
+        else:
+            node = tree.end[node]
+    state.uses_symmetry = uses_symmetry
 
 
 @step(forceinline=True)
@@ -127,7 +142,7 @@ def _note(scan: Scan, broken: int, distance: float) -> None:
 
 
 @step
-def worst_rule(state: State, scan: Scan, point: np.ndarray, skip: np.ndarray) -> tuple[float, float, int, int]:
+def worst_rule(state: NodeState, scan: Scan, point: np.ndarray, skip: np.ndarray) -> tuple[float, float, int, int]:
     """`_examine` of the node that `point` is farthest from, and that node. `skip`, unless empty, flags some to pass."""
     worst, node = (0.0, 0.0, -1, -1), state.root + 1
     while node < state.tree.end[state.root]:
@@ -146,7 +161,7 @@ def worst_rule(state: State, scan: Scan, point: np.ndarray, skip: np.ndarray) ->
 
 
 @step
-def _worst_gap(state: State, scan: Scan) -> tuple[float, float, int, int]:
+def _worst_gap(state: NodeState, scan: Scan) -> tuple[float, float, int, int]:
     """For the variable deepest in a gap: its distances to either edge, itself, and the bound to try first."""
     face, worst = state.face, (0.0, 0.0, -1, 0)
     for i in range(state.num_gapped):
@@ -178,7 +193,7 @@ def _cost_of_others(scan: Scan, chosen: int) -> float:
 
 
 @step
-def choose(state: State, scan: Scan) -> tuple[Move, Move]:
+def choose(state: NodeState, scan: Scan) -> tuple[Move, Move]:
     """The two sides of the next branch, nearer first; their kind is `NO_MOVE` if the point obeys every rule."""
     face, scan.num_broken = state.face, 0
     gap, wider, variable, side = _worst_gap(state, scan)

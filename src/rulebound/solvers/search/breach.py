@@ -13,32 +13,32 @@ from rulebound.programs.table import (
     holds_at_zero,
     pull_back,
 )
-from rulebound.programs.tree import Tree, needed_child
+from rulebound.programs.tree import RuleTree, needed_child
 
 _LEAST_BREACH = float(np.finfo(np.float32).tiny)  # Of a strict row that holds with equality: it is broken.
-_FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed point meets.
 _SHARED_ERROR = 1e-3  # Each coordinate's error is also relative to this share of the largest one.
 
 
 @step
-def _row_breach(table: Table, data: np.ndarray, row: int, point: np.ndarray, sizes: np.ndarray) -> float:
-    """Given `sizes` of the coordinates, forgives rounding. A false condition on parameters is infinitely far off."""
+def _row_breach(table: Table, data: np.ndarray, row: int, point: np.ndarray, sizes: np.ndarray, share: float) -> float:
+    """Given the coordinates' `sizes`, forgives a `share` of the terms. A false condition is infinitely far off."""
     if table.start[row] == table.start[table.stop[row]]:
         return 0.0 if holds_at_zero(table.sense[row], data[len(table.column) + row]) else np.inf
     value = full_residual(table, data, row, point)[0]
     if table.sense[row] == BELOW:
         return max(value, _LEAST_BREACH) if value >= 0 else 0.0
     value = abs(value) if table.sense[row] == EQUAL else max(value, 0.0)
-    return 0.0 if len(sizes) and value <= _FORGIVEN * full_residual(table, data, row, sizes)[1] else value
+    return 0.0 if len(sizes) and value <= share * full_residual(table, data, row, sizes)[1] else value
 
 
 @step
 def _score(
     table: Table,
-    tree: Tree,
+    tree: RuleTree,
     data: np.ndarray,
     point: np.ndarray,
     sizes: np.ndarray,
+    share: float,
     work: np.ndarray,
     blame: np.ndarray,
 ) -> None:
@@ -51,7 +51,7 @@ def _score(
             while child < tree.end[node] and blame[node] < 0:
                 blame[node], child = blame[child] if scores[child] == scores[node] else -1, tree.end[child]
         for row in tree.row[tree.row_start[node] : tree.row_start[node + 1]]:
-            breach = _row_breach(table, data, row, point, sizes)
+            breach = _row_breach(table, data, row, point, sizes, share)
             if breach > scores[node]:
                 scores[node], blame[node] = breach, row
 
@@ -59,8 +59,9 @@ def _score(
 @kernel
 def measure(
     table: Table,
-    tree: Tree,
+    tree: RuleTree,
     rules: np.ndarray,
+    share: float,
     points: np.ndarray,
     features: np.ndarray,
     worst: np.ndarray,
@@ -68,7 +69,7 @@ def measure(
     choices: np.ndarray,
 ) -> None:
     """Fill in each sample's breach of the tree's root, the row to blame, and the first child of each of `rules` that
-    holds, or -1. Given `rules`, rounding is forgiven. A sample with NaN or infinity gets NaN."""
+    holds, or -1. Given `rules`, a `share` of each row is forgiven. A sample with NaN or infinity gets NaN."""
     data, sizes = table.data.copy(), np.empty(points.shape[1] if len(rules) else 0)
     work, blame = np.empty((2, len(tree.need))), np.empty(len(tree.need), np.int64)
     for b in range(len(points)):
@@ -82,7 +83,7 @@ def measure(
         worst[b], culprits[b] = total, -1
         if total == 0:
             fill(table, features[b], data)
-            _score(table, tree, data, points[b], sizes, work, blame)
+            _score(table, tree, data, points[b], sizes, share, work, blame)
             worst[b], culprits[b] = work[0, 0], blame[0] if work[0, 0] < np.inf else -1
         for k, rule in enumerate(rules):
             child, choice = rule + 1, 0

@@ -3,7 +3,7 @@
 It minimises `½‖u − target‖² + kink·‖u − target‖₁`. The Euclidean projection has `kink = 0`. A large `kink` gives the
 L1 projection, with ties going to the nearest point in L2. Every state keeps the optimality condition
 
-    u − target + Σ price[j]·normals[j] + force = 0,
+    u − target + Σ multiplier[j]·normals[j] + force = 0,
 
 where `force[i]` is a subgradient of the L1 term and the box.
 """
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.solvers.search.basis import Basis, clear, copy, dot, move_rows, new_basis
+from rulebound.solvers.search.qr import ActiveQR, move_rows, new_qr
 from rulebound.solvers.search.rows import Rows, activity, add_to
+from rulebound.solvers.vectors import clear, copy, dot
 
 # A row holds if it is off by less than this share of its terms, plus a few roundings of the whole point.
-RELATIVE_TOLERANCE = 1e-11
+RELATIVE_TOLERANCE = 1e-13
 ROUNDING = 2e-15
 
 
@@ -38,8 +39,8 @@ class Face:
     push: np.ndarray  # How fast the pinned forces fall as it does.
     row: np.ndarray  # For each active row: its number,
     limit: np.ndarray  # the value of normals[j]·point,
-    price: np.ndarray  # and its multiplier.
-    basis: Basis
+    multiplier: np.ndarray  # and its multiplier.
+    basis: ActiveQR
     enforced: np.ndarray  # The numbers of the rows that must hold.
     allowance: np.ndarray  # The solve stalls once `work` passes allowance[0], which another thread may lower.
     num_enforced: int = 0
@@ -48,7 +49,9 @@ class Face:
     value: float = 0.0  # A lower bound on the objective, and once solved the objective itself.
     length: float = 0.0  # Of the point, or `unit` if that is more.
     slack: float = 0.0  # Added to every tolerance, once rounding has proved to be that large.
-    is_doubtful: bool = False  # Whether rounding has passed some leeway, so that "infeasible" would prove nothing.
+    share: float = RELATIVE_TOLERANCE
+    grain: float = 0.0  # Added to every tolerance.
+    is_ill_conditioned: bool = False  # Whether a row has entered that was all but dependent.
     work: int = 0  # Roughly in nanoseconds, but the same on every run.
 
 
@@ -56,9 +59,9 @@ def new_face(size: int, rank: int, num_rows: int, allowance: np.ndarray) -> Face
     vectors: dict[str, Any] = {
         name: np.zeros(size) for name in ("target", "lower", "upper", "origin", "point", "force", "normal", "push")
     }
-    vectors |= {name: np.zeros(rank + 1) for name in ("row", "limit", "price")}
+    vectors |= {name: np.zeros(rank + 1) for name in ("row", "limit", "multiplier")}
     vectors["leeway"] = np.full(size, np.inf)
-    return Face(**vectors, basis=new_basis(size, rank), enforced=np.zeros(num_rows, np.int64), allowance=allowance)
+    return Face(**vectors, basis=new_qr(size, rank), enforced=np.zeros(num_rows, np.int64), allowance=allowance)
 
 
 @step
@@ -75,7 +78,7 @@ def reset(face: Face) -> None:
 @step(forceinline=True)
 def tolerance(face: Face, size: float, leeway: float) -> float:
     """How far a row may be off, given the sum of its terms' sizes."""
-    return min(RELATIVE_TOLERANCE * size + ROUNDING * face.length + face.slack, leeway)
+    return min(face.share * size + ROUNDING * face.length + face.slack + face.grain, leeway)
 
 
 @step(forceinline=True)
@@ -84,6 +87,21 @@ def excess(face: Face, rows: Rows, row: int, point: np.ndarray) -> float:
     value, size = activity(rows, row, point)
     off = max(value - rows.high[row], rows.low[row] - value)
     return max(off, 0.0) if off > tolerance(face, size, rows.leeway[row]) else 0.0
+
+
+@step(forceinline=True)
+def range_of_force(face: Face, i: int) -> tuple[float, float]:
+    """The forces that hold a pinned variable where it is."""
+    point, target, kink = face.point[i], face.target[i], face.kink
+    least = -np.inf if point <= face.lower[i] else -kink if point <= target else kink
+    most = np.inf if point >= face.upper[i] else kink if point >= target else -kink
+    return least, most
+
+
+@step(forceinline=True)
+def is_inequality(face: Face, rows: Rows, j: int) -> bool:
+    """Whether the active row at position `j` may leave. So may an equality that gives way."""
+    return rows.low[int(face.row[j])] < rows.high[int(face.row[j])]
 
 
 @step(forceinline=True)
@@ -107,7 +125,9 @@ def _measure(face: Face) -> None:
     """Set `value` and `length`. A free variable may be past its kink, so its L1 term is linear from there."""
     face.value, squares = _sums(face.point, face.origin, face.target, face.basis.size)
     face.length = max(face.unit, math.sqrt(squares))
-    for i in range(face.basis.size if face.kink else 0):
+    if not face.kink:
+        return
+    for i in range(face.basis.size):
         corner = min(max(face.target[i], face.lower[i]), face.upper[i]) if face.basis.free[i] else face.point[i]
         face.value += face.kink * abs(corner - face.target[i]) + face.force[i] * (face.point[i] - corner)
 
@@ -168,7 +188,7 @@ def transfer(face: Face, store: np.ndarray, at: int, saving: bool) -> int:
     for values in (face.point, face.force, basis.free):
         at = _transfer(store, at, values, size, saving)
     if basis.rank:
-        for values in (face.row, face.limit, face.price):
+        for values in (face.row, face.limit, face.multiplier):
             at = _transfer(store, at, values, basis.rank, saving)
     for j in range(basis.rank):
         at = _transfer(store, at, basis.normals[j], size, saving)

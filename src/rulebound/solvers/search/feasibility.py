@@ -12,10 +12,13 @@ from rulebound._runtime.threads import Spares
 from rulebound.programs.table import FIRST_PIECE, Table, fill
 from rulebound.programs.tree import offsets
 from rulebound.solvers.search.active_set import INFEASIBLE, SOLVED, solve
-from rulebound.solvers.search.basis import copy
 from rulebound.solvers.search.domains import crosses
 from rulebound.solvers.search.face import Face, new_face, reset, transfer
 from rulebound.solvers.search.rows import Sample, Units, is_interval, new_sample, normalise
+from rulebound.solvers.vectors import copy
+
+# A disjunct that is empty only by rounding is kept: its rows may be off by these shares of their terms and floors.
+_SHARE, _GRAIN = 1e-11, 1e-15
 
 
 class RowSets(NamedTuple):
@@ -124,8 +127,8 @@ class Feasibility:
         table, width = self._table, len(self._units.scale)
         rank = min(width, table.most_active(np.flatnonzero(table.sense < FIRST_PIECE)))
         face = new_face(width, rank, table.num_rows, np.array([2**62]))
+        face.share, face.grain = _SHARE, _GRAIN * float((self._units.floor / self._units.scale).min())
         face.leeway[:] = self._units.leeway / self._units.scale
         snapshot = np.empty(4 + 3 * width + rank * (3 + 2 * width + rank))
-        return Struct(
-            _Probe(new_sample(table, self._units, table.column), face, self._base, np.zeros((2, width)), snapshot)
-        )
+        sample = new_sample(table, self._units, table.column)
+        return Struct(_Probe(sample=sample, face=face, base=self._base, box=np.zeros((2, width)), snapshot=snapshot))

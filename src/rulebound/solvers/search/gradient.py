@@ -8,17 +8,9 @@ from rulebound._runtime.jit import kernel, step
 from rulebound.programs.status import FEASIBLE
 from rulebound.programs.table import Table, fill, full_residual, highest_piece, pull_back, residual
 from rulebound.solvers.search.answer import AT_PREDICTION, FREE
-from rulebound.solvers.search.basis import (
-    Basis,
-    add_scaled,
-    append_if_independent,
-    clear,
-    copy,
-    new_basis,
-    solve_rates,
-    split,
-)
-from rulebound.solvers.search.plan import Plan
+from rulebound.solvers.search.plan import SearchPlan
+from rulebound.solvers.search.qr import ActiveQR, append_if_independent, new_qr, solve_rates, split
+from rulebound.solvers.vectors import add_scaled, clear, copy
 
 _TIE = 1e-10  # Pieces of a maximum are equal if they differ by less than this share of their row's terms.
 
@@ -34,7 +26,7 @@ class Adjoint:
     parts: np.ndarray
     data: np.ndarray
     data_gradient: np.ndarray
-    basis: Basis
+    basis: ActiveQR
     normal: np.ndarray
     pull: np.ndarray  # In the plan's order: the incoming gradient, then what the equations leave of it.
     weight: np.ndarray  # For each equation, the gradient in its right-hand side.
@@ -44,11 +36,24 @@ class Adjoint:
     num_terms: int = 0
 
 
-def new_adjoint(table: Table, scale: np.ndarray, plan: Plan) -> Adjoint:
+def new_adjoint(table: Table, scale: np.ndarray, plan: SearchPlan) -> Adjoint:
     size, rank = (int(plan.parts[name].max(initial=0)) for name in ("size", "rank"))
-    known = table, scale, plan.order, plan.column, plan.parts, table.data.copy(), np.zeros(len(table.data))
-    terms = np.zeros(rank + 2, np.int64), np.zeros(3 * table.num_rows, np.int64), np.zeros(3 * table.num_rows)
-    return Adjoint(*known, new_basis(size, rank), np.zeros(size), np.zeros(len(scale)), np.zeros(rank + 1), *terms)
+    return Adjoint(
+        table=table,
+        scale=scale,
+        order=plan.order,
+        column=plan.column,
+        parts=plan.parts,
+        data=table.data.copy(),
+        data_gradient=np.zeros(len(table.data)),
+        basis=new_qr(size, rank),
+        normal=np.zeros(size),
+        pull=np.zeros(len(scale)),
+        weight=np.zeros(rank + 1),
+        term_start=np.zeros(rank + 2, np.int64),
+        term_row=np.zeros(3 * table.num_rows, np.int64),
+        term_sign=np.zeros(3 * table.num_rows),
+    )
 
 
 @step(forceinline=True)
@@ -103,8 +108,9 @@ def _factorise(adjoint: Adjoint, pins: np.ndarray, active: np.ndarray, point: np
         if active[j] < 0:
             break
         is_new = True
-        for earlier in range(j if adjoint.table.stop[active[j]] > active[j] + 1 else 0):
-            is_new = is_new and active[earlier] != active[j]
+        if adjoint.table.stop[active[j]] > active[j] + 1:  # A row with maxima may be active several times.
+            for earlier in range(j):
+                is_new = is_new and active[earlier] != active[j]
         if is_new:
             _add_row(adjoint, np.int64(active[j]), point)
 

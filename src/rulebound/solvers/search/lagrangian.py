@@ -1,8 +1,9 @@
-"""A node's Lagrangian bound: the most, over all prices, that the priced problem of `pricing` can cost.
+"""A node's Lagrangian bound: the most, over all multipliers, that the `subproblems` can cost.
 
-It sees the gaps and counting rules that the node's own solve relaxes. The bound is concave in the prices, with corners,
-and is maximised by a level method: move to the nearest prices at which every tangent found so far reaches a chosen
-level. That is itself a projection, so `active_set` solves it.
+It sees the gaps and counting rules that the node's own solve relaxes. The bound is concave in the multipliers, with
+corners, and is maximised by the level method (Lemaréchal, Nemirovskii and Nesterov, "New variants of bundle methods",
+1995): move to the nearest multipliers at which every tangent found so far reaches a chosen level. That is itself a
+projection, so `active_set` solves it.
 """
 
 import math
@@ -12,41 +13,48 @@ import numpy as np
 
 from rulebound._runtime.jit import step
 from rulebound.solvers.search.active_set import SOLVED, solve
-from rulebound.solvers.search.basis import add_scaled, clear, copy, dot
 from rulebound.solvers.search.face import Face, cost, new_face, reset
-from rulebound.solvers.search.priceable import ALL_CONDITIONS, CONDITIONS, MAX_PRICES, Priceable
-from rulebound.solvers.search.pricing import Market, cheapest, choose_modes, new_market, open_market, set_prices
 from rulebound.solvers.search.rows import Rows, activity
-from rulebound.solvers.search.state import State
+from rulebound.solvers.search.separable import ALL_CONDITIONS, CONDITIONS, MAX_MULTIPLIERS, Separable
+from rulebound.solvers.search.state import NodeState
+from rulebound.solvers.search.subproblems import (
+    Subproblems,
+    choose_modes,
+    load_node,
+    minimise_variable,
+    new_subproblems,
+    set_multipliers,
+)
+from rulebound.solvers.vectors import add_scaled, clear, copy, dot
 
-_TANGENTS, _TANGENTS_PER_PRICE = 16, 12
+_TANGENTS, _TANGENTS_PER_MULTIPLIER = 16, 12
 _PRECISION = 0.02  # Stop when the bound is known to within this share of its distance from the cutoff.
 _BLIND_PRECISION = 1e-4  # Or, with no cutoff yet, of its size.
-_ROUNDING = 1e-15  # Of each priced row's terms, taken off the bound so that large prices cannot make it invalid.
+_ROUNDING = 1e-15  # Of each dualised row's terms, taken off the bound so that large multipliers leave it valid.
 
 
 @dataclass
-class Dual:
-    market: Market
-    subject: np.ndarray  # What each price is on: a row, or ~node for a counter.
+class LagrangianDual:
+    subproblems: Subproblems
+    subject: np.ndarray  # What each multiplier is on: a row, or ~node for a counter.
     count: int
     count_weight: float  # A length that puts a counter's excess on the scale of a row's.
-    prices: np.ndarray  # The best so far; the next node starts from them.
+    multipliers: np.ndarray  # The best so far; the next node starts from them.
     trial: np.ndarray
-    floor: np.ndarray  # Each price is at least this, and at most `cap`.
+    floor: np.ndarray  # Each multiplier is at least this, and at most `cap`.
     cap: np.ndarray
-    point: np.ndarray  # Each variable's cheapest choice at the last prices: where,
-    cost: np.ndarray  # its priced cost,
+    point: np.ndarray  # Each variable's cheapest choice at the last multipliers: where,
+    cost: np.ndarray  # its Lagrangian cost,
     counted: np.ndarray  # and its conditions.
-    face: Face  # Its variables are changes of the prices, and its rows the tangents.
+    face: Face  # Its variables are changes of the multipliers, and its rows the tangents.
     tangents: Rows
     intercept: np.ndarray
     steepness: np.ndarray
 
 
-def new_dual(priceable: Priceable, size: int, allowance: np.ndarray, most: int = MAX_PRICES) -> Dual:
-    """`most` limits the number of prices, and with it the memory."""
-    count = _TANGENTS + _TANGENTS_PER_PRICE * most + 1
+def new_dual(separable: Separable, size: int, allowance: np.ndarray, most: int = MAX_MULTIPLIERS) -> LagrangianDual:
+    """`most` limits the number of multipliers, and with it the memory."""
+    count = _TANGENTS + _TANGENTS_PER_MULTIPLIER * most + 1
     tangents = Rows(
         start=np.zeros(count + 1, np.int64),
         column=np.zeros(count * most, np.uint32),
@@ -60,77 +68,92 @@ def new_dual(priceable: Priceable, size: int, allowance: np.ndarray, most: int =
     )
     face = new_face(most, most, count, allowance)
     face.enforced[:] = np.arange(count)
-    prices, trial, floor, cap = np.zeros((4, most))
-    choices = np.zeros(size), np.zeros(size), np.zeros(size, np.int64)
-    known = new_market(priceable, size), np.zeros(most, np.int64), 0, 0.0
-    return Dual(*known, prices, trial, floor, cap, *choices, face, tangents, np.zeros(count), np.zeros(count))
+    return LagrangianDual(
+        subproblems=new_subproblems(separable, size),
+        subject=np.zeros(most, np.int64),
+        count=0,
+        count_weight=0.0,
+        multipliers=np.zeros(most),
+        trial=np.zeros(most),
+        floor=np.zeros(most),
+        cap=np.zeros(most),
+        point=np.zeros(size),
+        cost=np.zeros(size),
+        counted=np.zeros(size, np.int64),
+        face=face,
+        tangents=tangents,
+        intercept=np.zeros(count),
+        steepness=np.zeros(count),
+    )
 
 
 @step
-def _price_of(dual: Dual, subject: int) -> int:
-    """The position of a subject's price, which is added if it is new; -1 if there is no room."""
+def _multiplier_of(dual: LagrangianDual, subject: int) -> int:
+    """The position of a subject's multiplier, which is added if it is new; -1 if there is no room."""
     for k in range(dual.count):
         if dual.subject[k] == subject:
             return k
     if dual.count == len(dual.subject):
         return -1
-    dual.subject[dual.count], dual.prices[dual.count] = subject, 0.0
+    dual.subject[dual.count], dual.multipliers[dual.count] = subject, 0.0
     dual.count += 1
     return dual.count - 1
 
 
 @step
-def begin(state: State, dual: Dual) -> None:
-    """Start a part with prices on its counters alone."""
+def begin(state: NodeState, dual: LagrangianDual) -> None:
+    """Start a part with multipliers on its counters alone."""
     dual.count, dual.count_weight = 0, 0.0
     for i in range(state.face.basis.size):
-        row = dual.market.priceable.kink[state.offset + i, 0]
+        row = dual.subproblems.separable.kink[state.offset + i, 0]
         if row >= 0:
-            dual.market.row_price[row] = 0.0
+            dual.subproblems.row_multiplier[row] = 0.0
     for node in range(state.root, state.tree.end[state.root]):
-        if dual.market.priceable.is_counter[node]:
-            _price_of(dual, ~node)
+        if dual.subproblems.separable.is_counter[node]:
+            _multiplier_of(dual, ~node)
 
 
 @step
-def adopt_rows(state: State, dual: Dual) -> None:
-    """Price the rows that are active at this node from now on. The root's multipliers are the first prices."""
+def adopt_rows(state: NodeState, dual: LagrangianDual) -> None:
+    """Dualise the rows that are active at this node from now on, starting from the root's own multipliers."""
     face, rows, is_root = state.face, state.sample.rows, dual.count_weight == 0
     for j in range(face.basis.rank):
         row = int(face.row[j])
-        k = _price_of(dual, row) if dual.market.priceable.row[row] else -1
+        k = _multiplier_of(dual, row) if dual.subproblems.separable.row[row] else -1
         if k >= 0 and is_root:
             is_reversed = rows.low[row] > -np.inf and activity(rows, row, face.basis.normals[j])[0] < 0
-            dual.prices[k] += -face.price[j] if is_reversed else face.price[j]
+            dual.multipliers[k] += -face.multiplier[j] if is_reversed else face.multiplier[j]
 
 
 @step
-def _limit_prices(state: State, dual: Dual) -> None:
-    """An inequality's price is not negative, and a row that this node does not enforce has none."""
+def _limit_multipliers(state: NodeState, dual: LagrangianDual) -> None:
+    """An inequality's multiplier is not negative, and a row that this node does not enforce has none."""
     face = state.face
     for k in range(dual.count):
         subject = dual.subject[k]
         dual.floor[k], dual.cap[k] = 0.0, np.inf if subject < 0 else 0.0
-        for row in face.enforced[: face.num_enforced if subject >= 0 else 0]:
+        for row in face.enforced[: face.num_enforced]:
             if row == subject:
                 dual.floor[k], dual.cap[k] = -np.inf if state.sample.rows.low[row] > -np.inf else 0.0, np.inf
-        dual.prices[k] = min(max(dual.prices[k], dual.floor[k]), dual.cap[k])
+        dual.multipliers[k] = min(max(dual.multipliers[k], dual.floor[k]), dual.cap[k])
 
 
 @step
-def _evaluate(state: State, dual: Dual, prices: np.ndarray) -> float:
-    """The bound at `prices`. Leaves each variable's choice in `dual`, and the tangent's slope in `dual.face.normal`."""
-    face, market, slope, value = state.face, dual.market, dual.face.normal, 0.0
-    set_prices(state, market, dual.subject[: dual.count], prices, dual.count_weight)
+def _evaluate(state: NodeState, dual: LagrangianDual, multipliers: np.ndarray) -> float:
+    """The bound at `multipliers`. Leaves each variable's choice in `dual`, and a subgradient in its face's `normal`."""
+    face, subproblems, slope, value = state.face, dual.subproblems, dual.face.normal, 0.0
+    set_multipliers(state, subproblems, dual.subject[: dual.count], multipliers, dual.count_weight)
     clear(slope, dual.count)
     face.work += 10 * face.basis.size
     for i in range(face.basis.size):
-        choice = cheapest(state, market, i, face.lower[i], face.upper[i], ALL_CONDITIONS, 0)
+        choice = minimise_variable(state, subproblems, i, face.lower[i], face.upper[i], ALL_CONDITIONS, 0)
         dual.cost[i], dual.point[i], dual.counted[i] = choice
-        for k in range(CONDITIONS if choice[2] else 0):
+        for k in range(CONDITIONS):
             if choice[2] >> k & 1:
-                slope[_price_of(dual, ~state.tree.parent[market.priceable.condition[state.offset + i, k]])] -= 1
-    if not choose_modes(state, market, dual.point):
+                slope[
+                    _multiplier_of(dual, ~state.tree.parent[subproblems.separable.condition[state.offset + i, k]])
+                ] -= 1
+    if not choose_modes(state, subproblems, dual.point):
         return np.inf
     for i in range(face.basis.size):
         value += cost(face, i, dual.point[i])
@@ -141,16 +164,16 @@ def _evaluate(state: State, dual: Dual, prices: np.ndarray) -> float:
             size = dual.count_weight * state.tree.width[~subject]
         else:
             left, size = activity(state.sample.rows, subject, dual.point)
-            slope[k] = left - state.sample.rows.high[subject]
-        value += prices[k] * slope[k] - _ROUNDING * abs(prices[k]) * size
+            slope[k] = left - (state.sample.rows.low if multipliers[k] < 0 else state.sample.rows.high)[subject]
+        value += multipliers[k] * slope[k] - _ROUNDING * abs(multipliers[k]) * size
     return value
 
 
 @step
-def _add_tangent(dual: Dual, prices: np.ndarray, value: float) -> None:
+def _add_tangent(dual: LagrangianDual, multipliers: np.ndarray, value: float) -> None:
     tangents, slope, count, j = dual.tangents, dual.face.normal, dual.count, dual.face.num_enforced
     dual.steepness[j] = math.sqrt(dot(slope, slope, count)) or 1.0
-    dual.intercept[j] = value - dot(slope, prices, count)
+    dual.intercept[j] = value - dot(slope, multipliers, count)
     tangents.start[j + 1] = (j + 1) * count
     for k in range(count):
         tangents.column[j * count + k], tangents.value[j * count + k] = k, -slope[k] / dual.steepness[j]
@@ -158,19 +181,19 @@ def _add_tangent(dual: Dual, prices: np.ndarray, value: float) -> None:
 
 
 @step
-def _find_trial(dual: Dual, level: float) -> bool:
-    """Set `trial` to the nearest prices at which every tangent reaches `level`, if there are any."""
+def _find_trial(dual: LagrangianDual, level: float) -> bool:
+    """Set `trial` to the nearest multipliers at which every tangent reaches `level`, if there are any."""
     face, tangents, count = dual.face, dual.tangents, dual.count
     for k in range(count):
-        face.lower[k], face.upper[k] = dual.floor[k] - dual.prices[k], dual.cap[k] - dual.prices[k]
+        face.lower[k], face.upper[k] = dual.floor[k] - dual.multipliers[k], dual.cap[k] - dual.multipliers[k]
     for j in range(face.num_enforced):
-        here = dot(tangents.value[j * count :], dual.prices, count)
+        here = dot(tangents.value[j * count :], dual.multipliers, count)
         tangents.high[j] = (dual.intercept[j] - level) / dual.steepness[j] - here
     face.work = 0
     reset(face)
     if solve(face, tangents, np.inf) != SOLVED:
         return False
-    copy(dual.trial, dual.prices, count)
+    copy(dual.trial, dual.multipliers, count)
     add_scaled(dual.trial, 1.0, face.point, count)
     for k in range(count):
         dual.trial[k] = min(max(dual.trial[k], dual.floor[k]), dual.cap[k])
@@ -189,22 +212,22 @@ def _dearest_point(face: Face) -> float:
 
 
 @step
-def maximise(state: State, dual: Dual, cutoff: float, margin: float, lift: float) -> float:
-    """The node's bound, or infinity once it reaches `cutoff`. Leaves `dual` at the best prices.
+def maximise(state: NodeState, dual: LagrangianDual, cutoff: float, margin: float, lift: float) -> float:
+    """The node's bound, or infinity once it reaches `cutoff`. Leaves `dual` at the best multipliers.
 
     It aims `margin` above the cutoff, since the method nears its level from below. `lift` is what the node's broken
     rules are known to cost at least, which sets the scale.
     """
     dual.count_weight = dual.count_weight or math.sqrt(2 * lift) / state.face.basis.size or 1.0
     dual.face.basis.size, dual.face.num_enforced = dual.count, 0
-    open_market(state, dual.market)
-    _limit_prices(state, dual)
-    best = value = _evaluate(state, dual, dual.prices)
-    _add_tangent(dual, dual.prices, best)
+    load_node(state, dual.subproblems)
+    _limit_multipliers(state, dual)
+    best = value = _evaluate(state, dual, dual.multipliers)
+    _add_tangent(dual, dual.multipliers, best)
     is_blind, ceiling = cutoff == np.inf, np.inf
     goal = _dearest_point(state.face) if is_blind else cutoff
     reach = lift + max(state.face.value - best, 0.0) if is_blind else goal + margin - best
-    budget = _TANGENTS + _TANGENTS_PER_PRICE * dual.count
+    budget = _TANGENTS + _TANGENTS_PER_MULTIPLIER * dual.count
     for _ in range(3 * budget):
         wanted = _BLIND_PRECISION * (abs(best) + lift) if is_blind else _PRECISION * (goal - best)
         if best >= goal or ceiling - best <= wanted or dual.face.num_enforced > budget:
@@ -216,8 +239,8 @@ def maximise(state: State, dual: Dual, cutoff: float, margin: float, lift: float
         _add_tangent(dual, dual.trial, value)
         if value > best:
             best = value
-            copy(dual.prices, dual.trial, dual.count)
+            copy(dual.multipliers, dual.trial, dual.count)
             reach = 0.5 * (ceiling - best) if ceiling < np.inf else 2 * reach if is_blind else goal + margin - best
     if best >= goal:
         return np.inf
-    return best if value == best else _evaluate(state, dual, dual.prices)
+    return best if value == best else _evaluate(state, dual, dual.multipliers)

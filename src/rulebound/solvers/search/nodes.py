@@ -7,12 +7,13 @@ import numpy as np
 
 from rulebound._runtime.jit import step
 from rulebound.solvers.search.active_set import SOLVED, STALLED, solve
-from rulebound.solvers.search.answer import Answer, record_part
+from rulebound.solvers.search.answer import SampleAnswer, record_part
 from rulebound.solvers.search.branching import Scan, choose, commit, worst_rule
 from rulebound.solvers.search.face import reset, transfer
-from rulebound.solvers.search.lagrangian import Dual, adopt_rows, maximise
-from rulebound.solvers.search.narrowing import fingerprint, guess, narrow
-from rulebound.solvers.search.state import BAN, NO_MOVE, REQUIRE, Move, State, play, undo
+from rulebound.solvers.search.fixing import fingerprint, fix_by_reduced_cost, guess
+from rulebound.solvers.search.lagrangian import LagrangianDual, adopt_rows, maximise
+from rulebound.solvers.search.proofs import proves_optimal
+from rulebound.solvers.search.state import BAN, NO_MOVE, REQUIRE, Move, NodeState, play, undo
 
 # A point counts as nearer only if it gains this share of the distance, or of its own length if that is less.
 _OPTIMALITY_GAP = 1e-10
@@ -29,9 +30,9 @@ PENDING = np.dtype(
 
 @dataclass
 class Search:
-    state: State
+    state: NodeState
     scan: Scan
-    dual: Dual
+    dual: LagrangianDual
     stack: np.ndarray
     store: np.ndarray  # Snapshots of the pending moves' parents, for as many as fit.
     depth: int = 0
@@ -39,19 +40,22 @@ class Search:
     num_nodes: int = 0
     cutoff: float = math.inf  # A node is worth searching only if its bound is below this,
     margin: float = 0.0  # which is this far below the best point so far.
-    is_priced: bool = False  # Whether nodes get a Lagrangian bound.
+    is_dualised: bool = False  # Whether nodes get a Lagrangian bound.
     is_guessing: bool = False  # A guess is followed straight down; the moves pending above it cover the rest.
     last_guess: float = math.nan
-    pause: int = 0  # Where prices bound no better than the plain way, they rest for this many nodes, doubling.
-    next_priced: int = 0
+    pause: int = 0  # Where multipliers bound no better than the plain way, they rest for this many nodes, doubling.
+    next_dualised: int = 0
+    is_doubtful: bool = False  # Whether some node was lost to rounding, or the best one failed its proof.
 
 
 @step
-def _accept(search: Search, answer: Answer) -> None:
+def _accept(search: Search, answer: SampleAnswer) -> None:
     face, squared = search.state.face, 0.0
     for i in range(face.basis.size):
         squared += (face.point[i] - face.target[i]) ** 2
     distance = math.sqrt(squared)
+    if not proves_optimal(face, search.state.sample.rows, distance):
+        search.is_doubtful = True
     search.margin = distance * (_OPTIMALITY_GAP * min(distance, face.length) + _ROUNDING * face.length)
     if face.kink:  # The Euclidean term only breaks ties within a node, and is not worth a search.
         search.margin += 0.5 * squared + _OPTIMALITY_GAP * face.value + _ROUNDING * face.kink * face.length
@@ -84,11 +88,8 @@ def _resume(search: Search) -> bool:
     search.depth -= 1
     pending = search.stack[search.depth]
     undo(state, pending["num_changes"])
-    state.face.num_enforced, search.store_used, search.is_guessing = (
-        pending["num_enforced"],
-        pending["store_used"],
-        False,
-    )
+    state.face.num_enforced, search.store_used = pending["num_enforced"], pending["store_used"]
+    search.is_guessing = False
     if pending["snapshot"] >= 0:
         transfer(state.face, search.store, pending["snapshot"], False)
     else:
@@ -97,24 +98,24 @@ def _resume(search: Search) -> bool:
 
 
 @step
-def _branch_by_prices(search: Search, first: Move, second: Move) -> bool:
-    """Bound the node by prices, and go on to a guess or a child. `first` and `second` are the plain choice."""
+def _branch_by_multipliers(search: Search, first: Move, second: Move) -> bool:
+    """Bound the node by multipliers, and go on to a guess or a child. `first` and `second` are the plain choice."""
     state, dual, num_changes = search.state, search.dual, search.state.num_changes
     bound = maximise(state, dual, search.cutoff, 0.5 * search.margin, first.bound - state.face.value)
     if bound >= search.cutoff:
         return False
     if bound < first.bound - search.margin:
         search.pause = 2 * search.pause + 1
-        search.next_priced = search.num_nodes + search.pause
+        search.next_dualised = search.num_nodes + search.pause
         _postpone(search, second)
         return play(state, first)
     search.pause //= 2
-    is_alive, keep, change = narrow(state, dual, bound, search.cutoff)
+    is_alive, keep, change = fix_by_reduced_cost(state, dual, bound, search.cutoff)
     if not is_alive:
         return False
     search.scan.num_broken = 0
-    child = worst_rule(state, search.scan, dual.point, dual.market.priceable.is_counter)[2]
-    if child >= 0:  # The prices know nothing of this rule, so no other branch would lift the bound for it.
+    child = worst_rule(state, search.scan, dual.point, dual.subproblems.separable.is_counter)[2]
+    if child >= 0:  # The multipliers know nothing of this rule, so no other branch would lift the bound for it.
         first, second = Move(REQUIRE, child, 0.0, bound), Move(BAN, child, 0.0, bound)
     elif keep.kind != NO_MOVE:
         first, second = keep, change
@@ -130,30 +131,30 @@ def _branch_by_prices(search: Search, first: Move, second: Move) -> bool:
 
 
 @step
-def _visit(search: Search, answer: Answer) -> bool:
+def _visit(search: Search, answer: SampleAnswer) -> bool:
     """Solve the current node, and move to a child if it has one worth searching."""
     state = search.state
     search.num_nodes += 1
     state.face.work += 50 + 10 * (state.face.basis.size + state.tree.end[state.root] - state.root)
     outcome = solve(state.face, state.sample.rows, search.cutoff)
     if outcome != SOLVED:
-        state.is_complete = state.is_complete and outcome != STALLED
+        search.is_doubtful |= outcome == STALLED
         return False
-    if search.is_priced:
+    if search.is_dualised:
         adopt_rows(state, search.dual)
     first, second = choose(state, search.scan)
     if first.kind == NO_MOVE:
         _accept(search, answer)
     if first.bound >= search.cutoff or first.kind == NO_MOVE:
         return False
-    if search.is_priced and not search.is_guessing and search.num_nodes >= search.next_priced:
-        return _branch_by_prices(search, first, second)
+    if search.is_dualised and not search.is_guessing and search.num_nodes >= search.next_dualised:
+        return _branch_by_multipliers(search, first, second)
     _postpone(search, second)
     return play(state, first)
 
 
 @step
-def explore(search: Search, answer: Answer, soft_limit: int, hard_limit: int) -> None:
+def explore(search: Search, answer: SampleAnswer, soft_limit: int, hard_limit: int) -> None:
     """Search from the current node, keeping any earlier answer that is as good. Sets `state.is_complete`.
 
     A dive may run past `soft_limit` nodes, so that a small limit still tends to end with a point.
@@ -161,7 +162,7 @@ def explore(search: Search, answer: Answer, soft_limit: int, hard_limit: int) ->
     state, face = search.state, search.state.face
     search.depth, search.store_used, search.is_guessing, search.last_guess = 0, 0, False, math.nan
     state.is_complete = is_alive = True
-    search.pause = search.next_priced = 0
+    search.pause = search.next_dualised = 0
     reset(face)
     while True:
         while not is_alive and search.depth and search.stack[search.depth - 1]["bound"] >= search.cutoff:

@@ -8,39 +8,39 @@ import numpy as np
 
 from rulebound.programs.components import connected
 from rulebound.programs.table import BELOW, EQUAL, Table
-from rulebound.programs.tree import Node, Tree, conjunction, flatten, offsets
+from rulebound.programs.tree import Node, RuleTree, conjunction, flatten, offsets
 from rulebound.solvers.search.domains import Clauses
-from rulebound.solvers.search.priceable import Priceable, find_priceable
 from rulebound.solvers.search.rows import Units
-from rulebound.solvers.search.twins import Families, FamilyFinder
+from rulebound.solvers.search.separable import Separable, find_separable
+from rulebound.solvers.search.symmetry import Families, FamilyFinder
 
 _MAX_DOMAIN_GROWTH = 1000  # A one-variable rule stays a tree if its normal form has this many more disjuncts than rows.
-_MIN_PRICED = 4  # With fewer choices than this, plain branching is always quick.
+_MIN_CHOICES = 4  # With fewer choices than this, plain branching is always quick.
 
-# A part's variables are offset:offset + size in the plan's order, and its families of twins are family:family_stop.
+# A part's variables are offset:offset + size in the plan's order, and its `Families` are family:family_stop.
 _PART_FIELDS = ("offset", "size", "num_gapped", "rank", "root", "family", "family_stop")
-_PART_FLAGS = ("may_snap", "is_priced", "has_sharp_rules")
+_PART_FLAGS = ("may_snap", "is_dualised", "has_sharp_rules")
 PART = np.dtype([(name, "i8") for name in _PART_FIELDS + _PART_FLAGS])
 
 Clause = Sequence[Sequence[int]]
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     order: np.ndarray  # The outputs: first the `num_single` that share no row with another, then part by part.
     num_single: int
     parts: np.ndarray
     column: np.ndarray  # The table's columns, counted within each part.
-    tree: Tree
+    tree: RuleTree
     support: np.ndarray
     clauses: Clauses
-    priceable: Priceable
+    separable: Separable
     families: Families
     varying_rows: np.ndarray
     varying_domains: np.ndarray
-    strict_rows: np.ndarray  # Those with several variables, whose margins depend on the answer.
+    strict_rows: np.ndarray
 
 
-def make_plan(table: Table, rules: Node, units: Units) -> Plan:
+def make_plan(table: Table, rules: Node, units: Units) -> SearchPlan:
     clauses, coupling = _separate(table, conjunction([rules]), len(units.scale))
     groups = [
         (set().union(*(coupling[k][0] for k in group)), conjunction(coupling[k][1] for k in group))
@@ -54,31 +54,31 @@ def make_plan(table: Table, rules: Node, units: Units) -> Plan:
     tree = flatten(root for _, root in groups)
     roots = np.flatnonzero(tree.parent == np.arange(len(tree.parent))).tolist()
     flat_clauses = _flatten_clauses([clauses[output] for output in order])
-    priceable = find_priceable(table, tree, roots, position)
-    finder = FamilyFinder(table, tree, flat_clauses, priceable, units)
+    separable = find_separable(table, tree, roots, position)
+    finder = FamilyFinder(table, tree, flat_clauses, separable, units)
 
     parts, offset = np.zeros(len(groups), PART), len(singles)
     for k, (outputs, root) in enumerate(zip(members, roots, strict=True)):
         size, rules = len(outputs), groups[k][1]
         local[outputs] = np.arange(size)
         num_gapped = sum(is_gapped[output] for output in outputs)
-        num_modes = priceable.is_mode_rule[root : tree.end[root]].sum()
-        num_choices = num_gapped + num_modes + (priceable.condition[offset : offset + size] >= 0).sum()
-        num_unpriced = len(rules.children) - num_modes - priceable.is_counter[root : tree.end[root]].sum()
-        is_priced = num_choices >= max(_MIN_PRICED, num_unpriced)
+        num_modes = separable.is_mode_rule[root : tree.end[root]].sum()
+        num_choices = num_gapped + num_modes + (separable.condition[offset : offset + size] >= 0).sum()
+        num_inseparable = len(rules.children) - num_modes - separable.is_counter[root : tree.end[root]].sum()
+        is_dualised = num_choices >= max(_MIN_CHOICES, num_inseparable)
         family = len(finder.found)
-        if is_priced:
+        if is_dualised:
             finder.add_part(root, outputs, offset)
         rank = min(size, table.most_active(np.fromiter(rules.all_rows(), np.int64)))
         may_snap = num_gapped > 0 and EQUAL not in table.sense[list(rules.rows)]
         in_rules = tree.row[tree.row_start[root + 1] : tree.row_start[tree.end[root]]]
         is_sharp = ((table.start[in_rules + 1] - table.start[in_rules] == 1) | (table.sense[in_rules] == EQUAL)).any()
-        parts[k] = (offset, size, num_gapped, rank, root, family, len(finder.found), may_snap, is_priced, is_sharp)
+        parts[k] = (offset, size, num_gapped, rank, root, family, len(finder.found), may_snap, is_dualised, is_sharp)
         offset += size
 
     varying = table.varying_rows()
     row_owner = np.repeat(np.arange(len(order)), np.diff(_offsets_of_rows(flat_clauses)))
-    return Plan(
+    return SearchPlan(
         order=order,
         num_single=len(singles),
         parts=parts,
@@ -86,11 +86,11 @@ def make_plan(table: Table, rules: Node, units: Units) -> Plan:
         tree=tree,
         support=_supports(table, tree, local),
         clauses=flat_clauses,
-        priceable=priceable,
+        separable=separable,
         families=finder.families(),
         varying_rows=varying,
         varying_domains=np.unique(row_owner[np.isin(flat_clauses.row, varying)]),
-        strict_rows=np.flatnonzero((table.sense == BELOW) & (table.start[table.stop] - table.start[:-1] > 1)),
+        strict_rows=np.flatnonzero(table.sense == BELOW),
     )
 
 
@@ -123,7 +123,7 @@ def _offsets_of_rows(clauses: Clauses) -> np.ndarray:
     return clauses.row_start[clauses.disjunct_start[clauses.clause_start]]
 
 
-def _supports(table: Table, tree: Tree, local: np.ndarray) -> np.ndarray:
+def _supports(table: Table, tree: RuleTree, local: np.ndarray) -> np.ndarray:
     bits = np.int64(1) << (local[table.column] & 63).astype(np.int64)
     owner = np.repeat(table.owners(), np.diff(table.start))
     of_row, support = np.zeros(table.num_rows, np.int64), np.zeros(len(tree.need), np.int64)

@@ -1,17 +1,19 @@
 """One sample's rows in the search's coordinates: variables divided by their scale, and rows of length one."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING, compiled_strict_margin
 from rulebound.programs.table import BELOW, EQUAL, NEXT_PIECE, Table, holds_at_zero
 
-# A strict row is tightened by this share of its terms' sizes: eight times the spacing of float32.
-STRICT_MARGIN = 1e-6
-# Whole numbers do not round, so a row of them need only clear the search's own tolerance.
-_INTEGER_MARGIN = 2e-10
+ROW_TOLERANCE = 1e-10  # An answer's rows must hold within this share of their terms.
+_VANISHED = 1e-15  # A row whose coefficients are all zero holds within this.
+_TIGHT = 0.1  # Of `ROW_TOLERANCE`, for a solve that is told to hold each row at its own size.
+_WHOLE_ROUNDING = 4e-12  # A strict row must clear the tolerance within which the search takes a number for whole.
 _LONG_ROW = 8
 
 
@@ -33,13 +35,26 @@ class Rows(NamedTuple):
 
 
 class Units(NamedTuple):
-    """For each output: its scale, the least size that strict margins assume, whether it is a whole number, and
-    the most that it may be off: a small share of its bounds, or of one if it is whole."""
+    """What the search knows of each output."""
 
     scale: np.ndarray
-    size: np.ndarray
+    size: np.ndarray  # Strict margins take it to be this large,
+    floor: np.ndarray  # and tolerances at least this large.
     integer: np.ndarray
-    leeway: np.ndarray
+    leeway: np.ndarray  # The most that it may be off: a small share of its bounds, or of one if it is whole.
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+@dataclass
+class Tolerances:
+    """How closely one solve holds the rows. The defaults are for a first attempt."""
+
+    rounding: float = DOUBLE_ROUNDING  # As for `strict_margin`.
+    margin: float = 1.0  # Strict rows get this share of their margins.
+    is_tight: bool = False  # Whether each row must hold at its own size, however large the rest of the point is.
+    grain: float = 0.0  # Any row may be off by this share of the outputs' floors.
+    forgiveness: float = 0.0  # Rows give way by this share of `ROW_TOLERANCE` and of their data's rounding.
 
 
 class Sample(NamedTuple):
@@ -47,8 +62,12 @@ class Sample(NamedTuple):
 
     table: Table
     units: Units
+    tolerances: Tolerances
+    noise: np.ndarray  # For each feature, the share of itself by which it may be off.
     data: np.ndarray
     limit: np.ndarray  # Each right-hand side, less its margin if the row is strict.
+    give: np.ndarray  # How far each row gives way,
+    doubt: np.ndarray  # and how far its right-hand side may be off.
     rows: Rows
     scratch: np.ndarray  # Zero between uses.
 
@@ -59,26 +78,93 @@ def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
     run, is_long = np.full(count, -1), np.diff(table.start) >= _LONG_ROW
     first, last = table.start[:-1][is_long], table.start[1:][is_long] - 1
     run[is_long] = np.where(breaks[first] == breaks[last], column[first].astype(np.int64), -1)
-    low, high, leeway = np.zeros((3, count))
-    rows = Rows(table.start, column, table.sense, table.stop, np.zeros(len(column)), low, high, leeway, run)
-    return Sample(table, units, table.data.copy(), np.zeros(count), rows, np.zeros(len(units.scale)))
+    rows = Rows(
+        start=table.start,
+        column=column,
+        sense=table.sense,
+        stop=table.stop,
+        value=np.zeros(len(column)),
+        low=np.zeros(count),
+        high=np.zeros(count),
+        leeway=np.zeros(count),
+        run=run,
+    )
+    return Sample(
+        table=table,
+        units=units,
+        tolerances=Tolerances(),
+        noise=np.zeros(table.feature.max(initial=-1) + 1),
+        data=table.data.copy(),
+        limit=np.zeros(count),
+        give=np.zeros(count),
+        doubt=np.zeros(count),
+        rows=rows,
+        scratch=np.zeros(len(units.scale)),
+    )
 
 
 @step
-def margin_share(sample: Sample, row: int) -> float:
-    """The margin that a strict row needs, as a share of its terms' sizes."""
-    table, share = sample.table, _INTEGER_MARGIN
+def _reach(sample: Sample, row: int, sizes: np.ndarray) -> float:
+    """`Σ |a| · size` over a row and its pieces."""
+    table, total = sample.table, 0.0
     for entry in range(table.start[row], table.start[table.stop[row]]):
-        share = share if sample.units.integer[table.column[entry]] else STRICT_MARGIN
-    return share
+        total += abs(sample.data[entry]) * sizes[table.column[entry]]
+    return total
 
 
 @step
-def _margin(sample: Sample, row: int, size: float) -> float:
-    table, least = sample.table, 0.0
+def has_whole_sum(sample: Sample, row: int) -> bool:
+    """Whether a row's left side is always a whole number."""
+    table = sample.table
+    for entry in range(table.start[row], table.start[row + 1]):
+        if not sample.units.integer[table.column[entry]] or sample.data[entry] != np.rint(sample.data[entry]):
+            return False
+    return table.stop[row] == row + 1
+
+
+@step
+def margin_for(sample: Sample, row: int, terms: float) -> float:
+    """The margin of a strict row whose terms, at the answer, are at least that large in all."""
+    table, side = sample.table, sample.data[len(sample.table.column) + row]
+    if has_whole_sum(sample, row):
+        return side - (np.ceil(side) - 1)
+    some_whole, all_whole = False, True
     for entry in range(table.start[row], table.start[table.stop[row]]):
-        least += abs(sample.data[entry]) * sample.units.size[table.column[entry]]
-    return STRICT_MARGIN * least + margin_share(sample, row) * max(size, abs(sample.data[len(table.column) + row]))
+        some_whole |= sample.units.integer[table.column[entry]]
+        all_whole &= sample.units.integer[table.column[entry]]
+    rounding = 0.0 if all_whole else sample.tolerances.rounding
+    rounding = max(rounding, _WHOLE_ROUNDING) if some_whole else rounding
+    reach = _reach(sample, row, sample.units.size)
+    terms = max(terms, 2 * abs(side), 0.0 if is_interval(sample.rows, row) else reach)
+    return sample.tolerances.margin * compiled_strict_margin(reach, terms, rounding, ACCURACY)
+
+
+@step
+def weigh_data(sample: Sample, features: np.ndarray) -> None:
+    """Set `doubt` for one sample."""
+    table, first_side = sample.table, len(sample.table.column)
+    for row in range(len(table.sense)):
+        sample.doubt[row] = ROW_TOLERANCE * abs(table.data[first_side + row])
+    for k in range(len(table.slot)):
+        if table.slot[k] >= first_side:
+            share = ROW_TOLERANCE + sample.noise[table.feature[k]]
+            sample.doubt[table.slot[k] - first_side] += share * abs(table.weight[k] * features[table.feature[k]])
+
+
+@step
+def _give(sample: Sample, row: int) -> float:
+    """How far a row may give way. Bounds never do, nor does a row like `y >= 0`. The search's tolerance adds the half
+    of `ROW_TOLERANCE` that goes with the answer's size."""
+    table, units, first = sample.table, sample.units, sample.table.start[row]
+    if is_interval(sample.rows, row) and sample.doubt[row] <= ROW_TOLERANCE * abs(table.data[len(table.column) + row]):
+        bound, output = sample.data[len(table.column) + row] / sample.data[first], table.column[first]
+        if bound == 0 or bound == (units.upper if sample.data[first] > 0 else units.lower)[output]:
+            return 0.0
+    give, reach = sample.doubt[row], _reach(sample, row, units.floor)
+    for piece in range(row + 1, table.stop[row]):
+        give += 0.5 * sample.doubt[piece]  # Only one of a maximum's pieces counts, and `abs` has two.
+    share = 0.5 if table.stop[row] == row + 1 else 0.25
+    return sample.tolerances.forgiveness * (give + share * ROW_TOLERANCE * reach)
 
 
 @step(fastmath={"reassoc"})
@@ -111,32 +197,49 @@ def _leeway(sample: Sample, row: int) -> float:
 
 
 @step
-def normalise(sample: Sample, row: int, size: float) -> None:
-    """Update one row from `sample.data`. `size` is that of its terms at the answer, where known, and else 0."""
-    table, rows, data = sample.table, sample.rows, sample.data
+def normalise(sample: Sample, row: int, terms: float) -> None:
+    """Update one row from `sample.data`. `terms` is the size of its terms at the answer, where known, and else 0."""
+    table, rows, data, tolerances = sample.table, sample.rows, sample.data, sample.tolerances
     sides = data[len(table.column) :]
     length, limit, sense = _length(sample, row), sides[row], table.sense[row]
-    is_plain = table.stop[row] == row + 1
-    if length == 0 and is_plain:
-        rows.low[row], rows.high[row] = -np.inf, np.inf if holds_at_zero(sense, limit) else -np.inf
+    leeway, give = _leeway(sample, row), 0.0
+    if length == 0 and table.stop[row] == row + 1:
+        holds = holds_at_zero(sense, limit) or (sense != BELOW and abs(limit) <= _VANISHED)
+        rows.low[row], rows.high[row] = -np.inf, np.inf if holds else -np.inf
         length = 1.0
     else:
-        if sense == BELOW and math.isfinite(limit):
-            limit -= _margin(sample, row, size)
+        if tolerances.is_tight:
+            leeway = min(leeway, _TIGHT * ROW_TOLERANCE * (abs(limit) + _reach(sample, row, sample.units.floor)))
+        if sense == BELOW:
+            margin = margin_for(sample, row, terms)
+            limit -= margin
+            if margin and (terms or tolerances.is_tight):
+                leeway = min(leeway, 0.5 * margin)
+        elif tolerances.forgiveness:
+            give = _give(sample, row)
         length = length or 1.0
-        rows.high[row] = limit / length
-        rows.low[row] = rows.high[row] if sense == EQUAL else -np.inf
+        rows.high[row] = (limit + give) / length
+        rows.low[row] = (limit - give) / length if sense == EQUAL else -np.inf
         if is_interval(rows, row) and data[table.start[row]] < 0:
             rows.low[row], rows.high[row], length = -rows.high[row], -rows.low[row], -length
-    sample.limit[row] = limit
+    sample.limit[row], sample.give[row] = limit, give
     factor = 1 / length
-    rows.leeway[row] = _leeway(sample, row) * abs(factor)
+    rows.leeway[row] = leeway * abs(factor)
     for entry in range(table.start[row], table.start[table.stop[row]]):
         rows.value[entry] = data[entry] * sample.units.scale[table.column[entry]] * factor
     if is_interval(rows, row):
         rows.value[table.start[row]] = np.sign(rows.value[table.start[row]])
     for piece in range(row + 1, table.stop[row]):
         rows.high[piece] = sides[piece] / length
+
+
+@step(forceinline=True)
+def bound_leeway(sample: Sample, output: int) -> float:
+    """The most that an output may be past a bound before it is put back on it, in the search's units."""
+    leeway = sample.units.leeway[output]
+    if sample.tolerances.is_tight:
+        leeway = min(leeway, _TIGHT * ROW_TOLERANCE * sample.units.size[output])
+    return leeway / sample.units.scale[output]
 
 
 @step(forceinline=True)

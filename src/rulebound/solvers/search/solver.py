@@ -1,15 +1,19 @@
 """The search's Python driver: workspaces, threads and Ctrl-C."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
 from rulebound.errors import ModelError
+from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.programs.table import Table
 from rulebound.programs.tree import Node
-from rulebound.solvers.search.batch import UNFINISHED, Worker, project_batch
+from rulebound.solvers.search.batch import UNLIMITED, Worker, configure, load_sample, project_batch
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains
 from rulebound.solvers.search.face import new_face
@@ -17,9 +21,10 @@ from rulebound.solvers.search.gradient import new_adjoint, pull_batch
 from rulebound.solvers.search.lagrangian import new_dual
 from rulebound.solvers.search.nodes import PENDING, Search
 from rulebound.solvers.search.plan import make_plan
-from rulebound.solvers.search.priceable import MAX_PRICES
-from rulebound.solvers.search.rows import Units, new_sample
-from rulebound.solvers.search.state import CHANGE, State
+from rulebound.solvers.search.precise import PreciseAnswer, PreciseSearch
+from rulebound.solvers.search.rows import Tolerances, Units, new_sample
+from rulebound.solvers.search.separable import MAX_MULTIPLIERS
+from rulebound.solvers.search.state import CHANGE, NodeState
 
 MAX_FACTOR_BYTES = 2**31  # For one thread's dense factorisation.
 PLAIN_NODES = 40  # They cost about as much as one Lagrangian bound.
@@ -30,24 +35,39 @@ _SPLITS_PER_INTEGER = 64  # Room on one path; a search that needs more reports t
 # cannot see Ctrl-C inside a kernel, so it hands anything long to the pool, and waits.
 _WORK_WORTH_THREADS = 200_000
 _WORK_ON_CALLER = 30_000_000
-_UNLIMITED = 2**62
 _NO_QUEUE = np.zeros(0, np.int64)
-_NUMBERS_WORTH_THREADS = 30_000  # For the backward pass, in outputs × samples.
+_PULL_SECONDS = 7e-9  # The backward pass, for each output of each sample.
+_FITS = 4  # Solves in which the precise search may fit its strict margins to its answer.
 
 
-class Solution(NamedTuple):
+class Projections(NamedTuple):
     points: np.ndarray  # [B, n], NaN where there is none.
     rounded: np.ndarray  # [B, n] in float32, or [B, 0].
     faces: np.ndarray  # [B, 2, n]
-    statuses: np.ndarray  # [B]
+    statuses: np.ndarray  # [B]. The search adds the flags of `batch`.
+
+
+class Attempt(NamedTuple):
+    """The tolerances of one solve, and for each feature the share of itself by which it may be off, if any."""
+
+    tolerances: Tolerances
+    noise: np.ndarray = np.zeros(0)
+
+
+class _Thread:
+    """A worker, and the attempt that it is set up for."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.allowance = Struct(worker), worker.search.state.face.allowance
+        self.attempt: Attempt | None = None
 
 
 class ExactSolver:
     """Projects batches onto the points that obey `rules`, and differentiates. Threads may share one."""
 
-    def __init__(self, table: Table, rules: Node, units: Units, *, norm: str = "l2", max_nodes: int = _UNLIMITED):
-        self._table, self._units, self._is_l1, self._max_nodes = table, units, norm == "l1", min(max_nodes, _UNLIMITED)
-        self._plan = make_plan(table, rules, units)
+    def __init__(self, table: Table, rules: Node, units: Units, *, norm: str = "l2", max_nodes: int = UNLIMITED):
+        self._table, self._units, self._is_l1, self._max_nodes = table, units, norm == "l1", min(max_nodes, UNLIMITED)
+        self._rules, self._plan = rules, make_plan(table, rules, units)
         self._size, self._rank = (int(self._plan.parts[name].max(initial=0)) for name in ("size", "rank"))
         if (needed := 8 * self._rank * (2 * self._size + self._rank)) > MAX_FACTOR_BYTES:
             raise ModelError(
@@ -55,44 +75,89 @@ class ExactSolver:
                 f"{needed / 2**30:.1f} GB a thread; the limit is {MAX_FACTOR_BYTES / 2**30:.0f} GB. Split the model."
             )
         self.face_shape, self.face_dtype = (2, len(units.scale)), np.int32
-        self._workers: Spares[Struct] = Spares()
+        self._threads: Spares[_Thread] = Spares()
         self._adjoints: Spares[Struct] = Spares()
 
-    def solve(self, predictions: np.ndarray, features: np.ndarray, *, round_too: bool = False) -> Solution:
+    def solve(self, predictions: np.ndarray, features: np.ndarray, attempt: Attempt, round_too: bool) -> Projections:
         """Project `predictions[B, n]`, given `features[B, F]`; both are C-ordered float64."""
         count, size = predictions.shape
-        solution = Solution(
-            np.empty((count, size)),
-            np.empty((count, size if round_too else 0), np.float32),
-            np.empty((count, *self.face_shape), self.face_dtype),
-            np.full(count, UNFINISHED, np.int8),
+        points, rounded = np.empty((count, size)), np.empty((count, size if round_too else 0), np.float32)
+        faces, statuses = np.empty((count, 2, size), np.int32), np.empty(count, np.int8)
+        first = self._take_thread(attempt)
+        patience = _WORK_WORTH_THREADS if count > 1 and thread_count() > 1 else UNLIMITED
+        found = Projections(points, rounded, faces, statuses)
+        if not project_batch(first.worker, predictions, features, *found, _NO_QUEUE, count, patience):
+            self._finish_on_pool(first, predictions, features, found, attempt)
+        self._threads.give_back(first)
+        return found
+
+    def _finish_on_pool(
+        self, first: _Thread, predictions: np.ndarray, features: np.ndarray, found: Projections, attempt: Attempt
+    ) -> None:
+        """Samples take from nanoseconds to minutes, so the threads share a queue inside the kernel."""
+        count = min(thread_count(), len(predictions))
+        threads = [first, *(self._take_thread(attempt) for _ in range(count - 1))]
+        queue, chunk = np.zeros(1, np.int64), 1 + len(predictions) // (64 * count)
+
+        def allow(work: int) -> None:
+            for thread in threads:
+                thread.allowance[0] = work
+
+        def work(k: int) -> None:
+            project_batch(threads[k].worker, predictions, features, *found, queue, chunk, UNLIMITED)
+
+        allow(UNLIMITED)
+        run_threads(work, count, cancel=lambda: allow(-1))
+        allow(_WORK_ON_CALLER)
+        self._threads.give_back(*threads[1:])
+
+    def solve_precisely(self, predictions: np.ndarray, features: np.ndarray, attempt: Attempt) -> Projections:
+        """As `solve`, by the `PreciseSearch`, and with nothing rounded. What is out of its reach is `UNKNOWN`."""
+        count = len(predictions)
+        found = Projections(
+            points=np.full(predictions.shape, np.nan),
+            rounded=np.empty((count, 0), np.float32),
+            faces=np.full((count, *self.face_shape), -1, self.face_dtype),
+            statuses=np.full(count, UNKNOWN, np.int8),
         )
-        threads = min(thread_count(), count) if count > 1 else 1
-        workers = [self._take_worker(_WORK_ON_CALLER)]
-        patience = _WORK_WORTH_THREADS if threads > 1 else _UNLIMITED
-        project_batch(workers[0], predictions, features, *solution, _NO_QUEUE, count, patience)
-        if count and solution.statuses[-1] == UNFINISHED:
-            workers += [self._take_worker(_UNLIMITED) for _ in range(threads - 1)]
-            queue, grain = np.zeros(1, np.int64), 1 + count // (64 * threads)
+        if not self._precise.is_in_reach:
+            return found
+        sample = new_sample(self._table, self._units, self._table.column)._replace(tolerances=attempt.tolerances)
+        sample.noise[: len(attempt.noise)] = attempt.noise[: len(sample.noise)]
+        struct = Struct(sample)
+        for b in range(count):
+            load_sample(struct, features[b], np.zeros(predictions.shape[1]))
+            for _ in range(_FITS):
+                answer, limits = self._precise.solve(sample, predictions[b]), sample.limit.copy()
+                load_sample(struct, features[b], answer.point)
+                sides = sample.data[len(self._table.column) :]
+                if answer.status != OPTIMAL or (sides - sample.limit <= 2 * (sides - limits)).all():
+                    break
+            found.statuses[b] = answer.status
+            if answer.status == OPTIMAL:
+                found.points[b] = answer.point
+                self._write_face(answer, found.faces[b])
+        return found
 
-            def allow(work: int) -> None:
-                for worker in workers:
-                    worker.record.search.state.face.allowance[0] = work
+    @functools.cached_property
+    def _precise(self) -> PreciseSearch:
+        return PreciseSearch(self._table, self._rules, self._units, self._is_l1)
 
-            allow(_UNLIMITED)
-            run_threads(
-                lambda k: project_batch(workers[k], predictions, features, *solution, queue, grain, _UNLIMITED),
-                threads,
-                cancel=lambda: allow(-1),
-            )
-        self._workers.give_back(*workers)
-        return solution
+    def _write_face(self, answer: PreciseAnswer, face: np.ndarray) -> None:
+        parts, position = self._plan.parts, np.argsort(self._plan.order)
+        face[0], used = answer.pins[self._plan.order], np.zeros(len(parts), int)
+        for row in answer.active:
+            place = position[self._table.columns_of(row)[0]]
+            k = np.flatnonzero((parts["offset"] <= place) & (place < parts["offset"] + parts["size"]))[0]
+            if used[k] < parts["size"][k]:
+                face[1, parts["offset"][k] + used[k]] = row
+                used[k] += 1
 
     def pull_back(
         self,
         predictions: np.ndarray,
         features: np.ndarray,
-        solution: Solution,
+        solution: Projections,
         gradients: np.ndarray,
         *,
         to_features: bool,
@@ -101,29 +166,43 @@ class ExactSolver:
         count = len(predictions)
         results = np.zeros(predictions.shape), np.zeros((count, features.shape[1] if to_features else 0))
         inputs = predictions, features, solution.points, solution.faces, solution.statuses, gradients
-        threads = min(thread_count(), 1 + predictions.size // _NUMBERS_WORTH_THREADS)
 
-        def pull_share(k: int) -> None:
-            share = slice(count * k // threads, count * (k + 1) // threads)
-            adjoint = self._adjoints.take(lambda: Struct(new_adjoint(self._table, self._units.scale, self._plan)))
-            pull_batch(adjoint, *[part[share] for part in inputs], results[0][share], results[1][share])
+        def pull(adjoint: Struct, some: slice) -> None:
+            pull_batch(adjoint, *[array[some] for array in (*inputs, *results)])
+
+        seconds = _PULL_SECONDS * predictions.shape[1]
+        if count * seconds < 1e-4:  # Too short to share out.
+            adjoint = self._adjoints.take(self._new_adjoint)
+            pull_batch(adjoint, *inputs, *results)
             self._adjoints.give_back(adjoint)
-
-        run_threads(pull_share, threads)
+        else:
+            run_batch(pull, count, self._adjoints, self._new_adjoint, seconds=seconds)
         return results
 
-    def _take_worker(self, allowance: int) -> Struct:
-        worker = self._workers.take(self._new_worker)
-        worker.record.search.state.face.allowance[0] = allowance
-        return worker
+    def _new_adjoint(self) -> Struct:
+        return Struct(new_adjoint(self._table, self._units.scale, self._plan))
 
-    def _new_worker(self) -> Struct:
+    def _take_thread(self, attempt: Attempt) -> _Thread:
+        thread = self._threads.take(self._new_thread)
+        if thread.attempt is not attempt:
+            table, units, noise = self._table, self._units, thread.worker.record.search.state.sample.noise
+            noise[:] = attempt.noise[: len(noise)] if len(attempt.noise) else 0.0
+            rounding, margin, is_tight, grain, forgiveness = dataclasses.astuple(attempt.tolerances)
+            in_coefficients = (
+                noise[table.feature[table.slot < len(table.column)]].max(initial=0) if forgiveness else 0.0
+            )
+            grain *= (units.floor / units.scale).min() if grain else 1.0
+            configure(thread.worker, rounding, margin, is_tight, grain, forgiveness, in_coefficients)
+            thread.attempt = attempt
+        return thread
+
+    def _new_thread(self) -> _Thread:
         plan, table, units, size = self._plan, self._table, self._units, self._size
         domains = new_domains(plan.clauses, (units.scale * units.integer)[plan.order])
-        num_nodes, allowance = len(plan.tree.need), np.zeros(1, np.int64)
+        num_nodes, allowance = len(plan.tree.need), np.full(1, _WORK_ON_CALLER)
         longest_path = num_nodes + 2 * (table.num_rows + len(domains.intervals)) + 1
         longest_path += _SPLITS_PER_INTEGER * (16 + int(units.integer.sum())) * bool(units.integer.any())
-        state = State(
+        state = NodeState(
             sample=new_sample(table, units, plan.column),
             tree=plan.tree,
             domains=domains,
@@ -132,7 +211,7 @@ class ExactSolver:
             root=0,
             num_gapped=0,
             source=np.zeros((2, size), np.int64),
-            twin=np.zeros((2, size), np.int64),
+            next_in_orbit=np.zeros((2, size), np.int64),
             decision=np.zeros(num_nodes, np.int8),
             missing=plan.tree.need.copy(),
             trail=np.empty(longest_path, CHANGE),
@@ -142,11 +221,16 @@ class ExactSolver:
         search = Search(
             state=state,
             scan=new_scan(plan.support, size),
-            dual=new_dual(plan.priceable, size, allowance, MAX_PRICES * bool(plan.parts["is_priced"].any())),
+            dual=new_dual(plan.separable, size, allowance, MAX_MULTIPLIERS * bool(plan.parts["is_dualised"].any())),
             stack=np.empty(longest_path, PENDING),
             store=np.empty(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank))),
         )
-        own_plan = plan._replace(
-            families=plan.families._replace(member=plan.families.member.copy())
-        )  # Sorted in place for each sample.
-        return Struct(Worker(own_plan, search, self._is_l1, int(self._max_nodes), PLAIN_NODES))
+        families = plan.families._replace(member=plan.families.member.copy())  # Sorted in place for each sample.
+        worker = Worker(
+            plan=plan._replace(families=families),
+            search=search,
+            is_l1=self._is_l1,
+            max_nodes=int(self._max_nodes),
+            plain_nodes=PLAIN_NODES,
+        )
+        return _Thread(worker)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.programs.tree import Tree
+from rulebound.programs.tree import RuleTree
 from rulebound.solvers.search.domains import LOWER, NO_ROW, UPPER, Domains, crosses, snap
 from rulebound.solvers.search.face import Face
 from rulebound.solvers.search.rows import Sample, is_interval
@@ -32,29 +32,29 @@ class Move(NamedTuple):
 
 
 @dataclass
-class State:
+class NodeState:
     """One part of one sample. Its variables count from 0 here, and from `offset` in `domains`."""
 
     sample: Sample
-    tree: Tree
+    tree: RuleTree
     domains: Domains
     face: Face
     offset: int
     root: int
     num_gapped: int  # The first variables are those whose domains may have gaps.
     source: np.ndarray  # [side, variable]: the row that sets each bound.
-    twin: np.ndarray  # [side, variable]: the next variable that shares a new bound by symmetry, or -1.
+    next_in_orbit: np.ndarray  # [side, variable]: the next variable that shares a new bound by symmetry, or -1.
     decision: np.ndarray
     missing: np.ndarray  # How many more children each node needs.
     trail: np.ndarray
     num_changes: int
     is_complete: bool  # Whether all that was left out so far was proved to be no better.
-    has_twins: bool = False  # Whether `twin` is in use.
+    uses_symmetry: bool = False  # Whether `next_in_orbit` is in use.
     has_sharp_rules: bool = False  # Whether some rule has a bound or an equality.
 
 
 @step
-def _remember(state: State, side: int, index: int, value: float, row: int) -> bool:
+def _remember(state: NodeState, side: int, index: int, value: float, row: int) -> bool:
     if state.num_changes == len(state.trail):
         state.is_complete = False
         return False
@@ -65,7 +65,7 @@ def _remember(state: State, side: int, index: int, value: float, row: int) -> bo
 
 
 @step
-def undo(state: State, num_changes: int) -> None:
+def undo(state: NodeState, num_changes: int) -> None:
     while state.num_changes > num_changes:
         state.num_changes -= 1
         change = state.trail[state.num_changes]
@@ -79,8 +79,8 @@ def undo(state: State, num_changes: int) -> None:
 
 
 @step
-def tighten(state: State, variable: int, side: int, value: float, row: int) -> bool:
-    """Bound a variable, and its twins on that side. This and the other moves return whether a point may be left."""
+def tighten(state: NodeState, variable: int, side: int, value: float, row: int) -> bool:
+    """Bound a variable, and its orbit on that side. This and the other moves return whether a point may be left."""
     face = state.face
     bounds, opposite, sign = (face.upper, face.lower, 1) if side == UPPER else (face.lower, face.upper, -1)
     while variable >= 0 and sign * value < sign * bounds[variable]:
@@ -92,12 +92,12 @@ def tighten(state: State, variable: int, side: int, value: float, row: int) -> b
         if not _remember(state, side, variable, bounds[variable], state.source[side, variable]):
             return False
         bounds[variable], state.source[side, variable] = sign * max(sign * value, sign * opposite[variable]), row
-        variable = state.twin[side, variable] if state.has_twins else -1
+        variable = state.next_in_orbit[side, variable] if state.uses_symmetry else -1
     return True
 
 
 @step
-def _enforce(state: State, row: int) -> bool:
+def _enforce(state: NodeState, row: int) -> bool:
     rows, face = state.sample.rows, state.face
     if is_interval(rows, row):
         variable = np.int64(rows.column[rows.start[row]])
@@ -111,7 +111,7 @@ def _enforce(state: State, row: int) -> bool:
 
 
 @step
-def require(state: State, top: int) -> bool:
+def require(state: NodeState, top: int) -> bool:
     """Enforce a node's rows, and likewise its children if it needs them all."""
     tree, node = state.tree, top
     while node < tree.end[top]:
@@ -127,7 +127,7 @@ def require(state: State, top: int) -> bool:
 
 
 @step
-def _require_if_forced(state: State, parent: int) -> bool:
+def _require_if_forced(state: NodeState, parent: int) -> bool:
     """Require a node's open children if it needs them all."""
     tree, spare, child = state.tree, -state.missing[parent], parent + 1
     while child < tree.end[parent] and spare <= 0:
@@ -141,7 +141,7 @@ def _require_if_forced(state: State, parent: int) -> bool:
 
 
 @step
-def ban(state: State, node: int) -> bool:
+def ban(state: NodeState, node: int) -> bool:
     """Leave the points where `node` holds to another branch. If it is one bound, the opposite bound says so."""
     tree, rows = state.tree, state.sample.rows
     if not _remember(state, REQUIRE, node, 0.0, 0):
@@ -159,8 +159,8 @@ def ban(state: State, node: int) -> bool:
 
 
 @step
-def play(state: State, move: Move) -> bool:
-    """Make a move. Narrowing may have decided its node since the move was chosen."""
+def play(state: NodeState, move: Move) -> bool:
+    """Make a move. Reduced-cost fixing may have decided its node since the move was chosen."""
     if move.kind <= UPPER:
         return tighten(state, move.subject, move.kind, move.value, NO_ROW)
     if state.decision[move.subject] != OPEN:

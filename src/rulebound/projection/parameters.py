@@ -8,32 +8,26 @@ from typing import Any
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.features import Features
+from rulebound.modeling.precision import DOUBLE, EXACT, UNIFORM, precision_of
 from rulebound.modeling.terms import Atom, Term
+from rulebound.modeling.text import format_term
 
 Shape = tuple[int, ...]
 
 
-class Features:
+class Parameters:
     """`shapes` are the parameters' by name; `symbols` are their entries in order, and `functions` atoms over those."""
 
     def __init__(self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom]) -> None:
-        self.shapes, self.num_given = dict(shapes), len(symbols)
-        self._function = self._reverse = None
-        if functions:
-            import casadi
+        self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
+        self._atoms, self._sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
+        self._features = Features(symbols, self._atoms) if functions else None
 
-            from rulebound.modeling.lowering import to_casadi
-
-            given, seed = casadi.SX.sym("given", len(symbols)), casadi.SX.sym("seed", len(symbols) + len(functions))
-            values = dict(zip(symbols, casadi.vertsplit(given), strict=True))
-            extended = casadi.vertcat(given, to_casadi([Term({atom: 1.0}) for atom in functions], values))
-            # A function with no seed adds nothing, even where its slope is infinite, as that of sqrt is at zero.
-            slopes = casadi.jacobian(extended, given)
-            seeds = seed[slopes.sparsity().row()]
-            shares = casadi.SX(slopes.sparsity(), casadi.if_else(seeds != 0, seeds * casadi.vec(slopes.nz[:]), 0))
-            pulled = casadi.densify(casadi.sum1(shares).T)
-            self._function = casadi.Function("features", [given], [casadi.densify(extended)], {"cse": True})
-            self._reverse = casadi.Function("reverse", [given, seed], [pulled], {"cse": True})
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Of each feature."""
+        return [format_term(Term({atom: 1.0})) for atom in self._atoms]
 
     def check_names(self, values: Mapping[str, Any]) -> None:
         if values.keys() != self.shapes.keys():
@@ -66,37 +60,28 @@ class Features:
             aligned.append(value.reshape(math.prod(batch), math.prod(shape)))
         return aligned
 
-    def evaluate(self, values: Sequence[np.ndarray], count: int) -> np.ndarray:
+    def precision(self, values: Sequence[Any], is_plain: Sequence[bool]) -> np.ndarray:
+        """The dtypes of aligned values, as `Features` takes them. Those that came as Python's own numbers are plain."""
+        pairs = zip(map(precision_of, values), is_plain, strict=True)
+        codes = [EXACT if plain and code == DOUBLE else code for code, plain in pairs]
+        if len(set(codes)) <= 1 or set(codes) == {EXACT, DOUBLE}:
+            return UNIFORM[max(codes, default=DOUBLE)]
+        return np.array(codes, np.int8).repeat(self._sizes)
+
+    def evaluate(self, values: Sequence[np.ndarray], count: int, precision: np.ndarray) -> np.ndarray:
         """The features `[count, F]` of aligned values."""
         given = np.empty((count, self.num_given))
         if values:
             np.concatenate(values, axis=1, out=given)
-        return given if self._function is None else _call(self._function, given)
+        return given if self._features is None else self._features.evaluate(given, precision)
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
         """The gradient in each aligned value, given that in the features."""
-        if self._reverse is not None:
-            gradient = _call(self._reverse, np.ascontiguousarray(features[:, : self.num_given]), gradient)
-        return np.split(gradient, np.cumsum([math.prod(shape) for shape in self.shapes.values()][:-1], dtype=int), 1)
+        if self._features is not None:
+            gradient = self._features.pull_back(features[:, : self.num_given], gradient)
+        return np.split(gradient, np.cumsum(self._sizes[:-1], dtype=int), 1)
 
     def describe(self, features: np.ndarray) -> dict[str, Any]:
         """One sample's parameters by name."""
-        parts = np.split(features, np.cumsum([math.prod(shape) for shape in self.shapes.values()], dtype=int))
+        parts = np.split(features, np.cumsum(self._sizes, dtype=int))
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
-
-
-@functools.lru_cache(maxsize=32)
-def _mapped(function: Any, count: int) -> Any:
-    return function.map(count)
-
-
-def _call(function: Any, *inputs: np.ndarray) -> np.ndarray:
-    """A CasADi function of each row of `inputs`, with no copying."""
-    result = np.empty((len(inputs[0]), function.nnz_out(0)))
-    if len(result):
-        buffer, run = _mapped(function, len(result)).buffer()
-        for position, values in enumerate(inputs):
-            buffer.set_arg(position, memoryview(values))  # type: ignore[arg-type]
-        buffer.set_res(0, memoryview(result))  # type: ignore[arg-type]
-        run()
-    return result

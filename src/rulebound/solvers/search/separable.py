@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound.programs.table import Table
-from rulebound.programs.tree import Tree
+from rulebound.programs.tree import RuleTree
 
-MAX_PRICES = 32  # The bound's cost grows steeply with their number. Further rows are left out, which weakens it.
+MAX_MULTIPLIERS = 32  # The bound's cost grows steeply with their number. Further rows are left out, which weakens it.
 MAX_COUNTERS = 16
 CONDITIONS = 2  # On one variable; `exactly` needs two.
 ALL_CONDITIONS = 2**CONDITIONS - 1
 _MIN_COUNTED = 5  # A rule with fewer children is quicker to branch on.
 
 
-class Priceable(NamedTuple):
-    """What can be priced. Variables are in the plan's order."""
+class Separable(NamedTuple):
+    """The structure that separates once its rows are dualised. Variables are in the plan's order."""
 
     row: np.ndarray  # Flags.
     is_counter: np.ndarray  # Flags for nodes.
@@ -32,9 +32,9 @@ class Priceable(NamedTuple):
     member: np.ndarray
 
 
-def find_priceable(table: Table, tree: Tree, roots: list[int], position: np.ndarray) -> Priceable:
+def find_separable(table: Table, tree: RuleTree, roots: list[int], position: np.ndarray) -> Separable:
     """`position` maps outputs to the plan's order."""
-    found = Priceable(
+    found = Separable(
         row=table.stop == np.arange(table.num_rows) + 1,
         is_counter=np.zeros(len(tree.need), np.int8),
         condition=np.full((len(position), CONDITIONS), -1),
@@ -62,7 +62,7 @@ def find_priceable(table: Table, tree: Tree, roots: list[int], position: np.ndar
     )
 
 
-def _claim_modes(table: Table, tree: Tree, rule: int, position: np.ndarray, found: Priceable) -> None:
+def _claim_modes(table: Table, tree: RuleTree, rule: int, position: np.ndarray, found: Separable) -> None:
     rows = tree.row[tree.row_start[rule] : tree.row_start[tree.end[rule]]]
     if any(table.start[row + 1] > table.start[row] + 1 or table.stop[row] > row + 1 for row in rows):
         return
@@ -73,7 +73,7 @@ def _claim_modes(table: Table, tree: Tree, rule: int, position: np.ndarray, foun
         found.mode_rule[variables], found.is_mode_rule[rule] = rule, True
 
 
-def _claim_kinks(table: Table, row: int, position: np.ndarray, found: Priceable) -> None:
+def _claim_kinks(table: Table, row: int, position: np.ndarray, found: Separable) -> None:
     firsts = [pieces[0] for pieces in table.maxima(row) if len(pieces) == 2]
     if row + 1 + 2 * len(firsts) != table.stop[row]:
         return
@@ -84,7 +84,7 @@ def _claim_kinks(table: Table, row: int, position: np.ndarray, found: Priceable)
             found.kink[variables, 0], found.kink[variables, 1], found.row[row] = row, firsts, True
 
 
-def _claim_conditions(table: Table, tree: Tree, rule: int, position: np.ndarray, found: Priceable) -> bool:
+def _claim_conditions(table: Table, tree: RuleTree, rule: int, position: np.ndarray, found: Separable) -> bool:
     condition = found.condition.copy()
     for child in range(rule + 1, tree.end[rule]):
         rows = tree.row[tree.row_start[child] : tree.row_start[child + 1]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
 # A vector is in the span of the active rows if less than this share of its squared length is left over.
 DEPENDENT = 1e-24
@@ -16,7 +17,7 @@ _SPARSE = 16  # Skipping zeros pays from this many rows, for a vector with at mo
 
 
 @dataclass
-class Basis:
+class ActiveQR:
     """`normals[j] * free = Σ r[l, j] * q[l]` for the first `rank` rows, over the first `size` variables."""
 
     size: int
@@ -31,53 +32,20 @@ class Basis:
     nonzero: np.ndarray  # Scratch.
 
 
-def new_basis(size: int, rank: int) -> Basis:
+def new_qr(size: int, rank: int) -> ActiveQR:
     """Room for `rank` rows, and one more that updates use as scratch."""
-    rows = (rank + 1, size)
-    return Basis(
-        size,
-        0,
-        np.ones(size),
-        np.zeros(rows),
-        np.zeros(rows),
-        np.zeros((rank + 1, rank + 1)),
-        np.zeros(size),
-        np.zeros(rank + 1),
-        np.zeros(rank + 1),
-        np.zeros(max(size, rank) + 1, np.int64),
+    return ActiveQR(
+        size=size,
+        rank=0,
+        free=np.ones(size),
+        normals=np.zeros((rank + 1, size)),
+        q=np.zeros((rank + 1, size)),
+        r=np.zeros((rank + 1, rank + 1)),
+        rest=np.zeros(size),
+        along=np.zeros(rank + 1),
+        rate=np.zeros(rank + 1),
+        nonzero=np.zeros(max(size, rank) + 1, np.int64),
     )
-
-
-@step(fastmath={"reassoc", "contract"})
-def dot(left: np.ndarray, right: np.ndarray, size: int) -> float:
-    total = 0.0
-    for i in range(size):
-        total += left[i] * right[i]
-    return total
-
-
-@step(fastmath={"contract"})
-def add_scaled(target: np.ndarray, factor: float, source: np.ndarray, size: int) -> None:
-    for i in range(size):
-        target[i] += factor * source[i]
-
-
-@step
-def copy(target: np.ndarray, source: np.ndarray, size: int) -> None:
-    for i in range(size):
-        target[i] = source[i]
-
-
-@step
-def scale_into(target: np.ndarray, factor: float, source: np.ndarray, size: int) -> None:
-    for i in range(size):
-        target[i] = factor * source[i]
-
-
-@step
-def clear(target: np.ndarray, size: int) -> None:
-    for i in range(size):
-        target[i] = -0.0  # Plain zero would become a call to memset, which is slow for a few numbers.
 
 
 @step(fastmath={"contract"})
@@ -94,7 +62,7 @@ def _rotation(keep: float, zero: float) -> tuple[float, float]:
 
 
 @step
-def _project_sparse(basis: Basis) -> float:
+def _project_sparse(basis: ActiveQR) -> float:
     """One pass of `split` for a vector with few entries, which in a sparse model meets few rows. Else returns -1."""
     rest, count = basis.rest, 0
     for i in range(basis.size):
@@ -112,33 +80,42 @@ def _project_sparse(basis: Basis) -> float:
     return dot(rest, rest, basis.size)
 
 
+@step(forceinline=True)
+def _take_out(basis: ActiveQR, j: int) -> float:
+    """Remove from `rest` its share of `q[j]`, and return that share."""
+    share = dot(basis.q[j], basis.rest, basis.size)
+    if share:
+        add_scaled(basis.rest, -share, basis.q[j], basis.size)
+    return share
+
+
 @step
-def split(basis: Basis, vector: np.ndarray) -> float:
-    """Set `along` and `rest` for the free part of `vector`, and return the squared length of `rest`."""
+def split(basis: ActiveQR, vector: np.ndarray) -> float:
+    """Set `along` and `rest` for the free part of `vector`, and return the squared length of `rest`.
+
+    Gram-Schmidt with reorthogonalisation (Daniel, Gragg, Kaufman and Stewart, 1976).
+    """
     size, rest, free = basis.size, basis.rest, basis.free
     for i in range(size):
         rest[i] = vector[i] * free[i]
-    length = whole = dot(rest, rest, size)
-    is_started = False
-    if basis.rank >= _SPARSE:
-        length = _project_sparse(basis)
-        is_started, length = length >= 0, length if length >= 0 else whole
-    for is_again in range(is_started, 2 if basis.rank else 0):
-        if is_again and length > 0.1 * whole:  # Only after heavy cancellation is a second pass needed,
-            break
+    whole = dot(rest, rest, size)
+    if not basis.rank:
+        return whole
+    length = _project_sparse(basis) if basis.rank >= _SPARSE else -1.0
+    if length < 0:
         for j in range(basis.rank):
-            if is_again and not basis.along[j] and length > 1e-6 * whole:  # and over every row only after extreme.
-                continue
-            share = dot(basis.q[j], rest, size)
-            basis.along[j] = basis.along[j] + share if is_again else share
-            if share:
-                add_scaled(rest, -share, basis.q[j], size)
+            basis.along[j] = _take_out(basis, j)
         length = dot(rest, rest, size)
-    return length
+    if length > 0.1 * whole:  # Only after heavy cancellation is a second pass needed,
+        return length
+    for j in range(basis.rank):
+        if basis.along[j] or length <= 1e-6 * whole:  # and over every row only after extreme.
+            basis.along[j] += _take_out(basis, j)
+    return dot(rest, rest, size)
 
 
 @step
-def solve_rates(basis: Basis) -> float:
+def solve_rates(basis: ActiveQR) -> float:
     """Set `rate` from `along`, and return the sum of the rates' sizes."""
     total, rate, count = 0.0, basis.rate, 0
     for j in range(basis.rank - 1, -1, -1):
@@ -151,7 +128,7 @@ def solve_rates(basis: Basis) -> float:
 
 
 @step
-def move_rows(basis: Basis, point: np.ndarray) -> None:
+def move_rows(basis: ActiveQR, point: np.ndarray) -> None:
     """Add to `point` the shortest step of the free variables that raises each row by `along`, which is spoiled."""
     for j in range(basis.rank):
         move = basis.along[j] / basis.r[j, j]
@@ -160,7 +137,7 @@ def move_rows(basis: Basis, point: np.ndarray) -> None:
 
 
 @step
-def append(basis: Basis, normal: np.ndarray, length: float) -> None:
+def append(basis: ActiveQR, normal: np.ndarray, length: float) -> None:
     """Add `normal`, which was just `split` with the result `length`."""
     j, norm = basis.rank, math.sqrt(length)
     copy(basis.normals[j], normal, basis.size)
@@ -172,7 +149,7 @@ def append(basis: Basis, normal: np.ndarray, length: float) -> None:
 
 
 @step
-def append_if_independent(basis: Basis, normal: np.ndarray) -> bool:
+def append_if_independent(basis: ActiveQR, normal: np.ndarray) -> bool:
     length = split(basis, normal)
     if length <= DEPENDENT * dot(normal, normal, basis.size) or basis.rank == len(basis.q) - 1:
         return False
@@ -181,7 +158,7 @@ def append_if_independent(basis: Basis, normal: np.ndarray) -> bool:
 
 
 @step
-def remove(basis: Basis, position: int) -> None:
+def remove(basis: ActiveQR, position: int) -> None:
     """Drop one row; the later ones move up."""
     basis.rank -= 1
     r = basis.r
@@ -197,7 +174,7 @@ def remove(basis: Basis, position: int) -> None:
 
 
 @step
-def pin(basis: Basis, variable: int, length: float) -> None:
+def pin(basis: ActiveQR, variable: int, length: float) -> None:
     """Take out `variable`, whose unit vector, or its negative, was just `split` with the result `length`."""
     basis.free[variable] = 0.0
     if not basis.rank:
@@ -214,7 +191,7 @@ def pin(basis: Basis, variable: int, length: float) -> None:
 
 
 @step
-def unpin(basis: Basis, variable: int) -> None:
+def unpin(basis: ActiveQR, variable: int) -> None:
     basis.free[variable] = 1.0
     if not basis.rank:
         return

@@ -1,7 +1,7 @@
-"""Twins are variables that a sample's rules cannot tell apart, such as identical generators or assets not yet held.
+"""Symmetry. An orbit is a set of variables that a sample's rules cannot tell apart, such as identical generators.
 
-Swapping two twins' values keeps a point feasible, so some nearest point ranks them as the prediction does. A search may
-then pass an upper bound on to the twins predicted lower, and a lower bound to those predicted higher.
+Swapping two of an orbit's values keeps a point feasible, so some nearest point ranks them as the prediction does. A
+search may then pass an upper bound on to those predicted lower, and a lower bound to those predicted higher.
 """
 
 from collections import defaultdict
@@ -12,15 +12,15 @@ import numpy as np
 
 from rulebound._runtime.jit import step
 from rulebound.programs.table import Table
-from rulebound.programs.tree import Tree, offsets
+from rulebound.programs.tree import RuleTree, offsets
 from rulebound.solvers.search.domains import LOWER, UPPER, Clauses
-from rulebound.solvers.search.priceable import Priceable
 from rulebound.solvers.search.rows import Units
-from rulebound.solvers.search.state import State
+from rulebound.solvers.search.separable import Separable
+from rulebound.solvers.search.state import NodeState
 
 
 class Families(NamedTuple):
-    """Variables that differ only in numbers that come with each sample. Those whose numbers agree are twins."""
+    """Variables that differ only in numbers that come with each sample. Those whose numbers agree are an orbit."""
 
     start: np.ndarray
     member: np.ndarray  # Counted within its part.
@@ -31,8 +31,8 @@ class Families(NamedTuple):
 class FamilyFinder:
     """Groups variables by a description of everything that the model says about them."""
 
-    def __init__(self, table: Table, tree: Tree, clauses: Clauses, priceable: Priceable, units: Units) -> None:
-        self._table, self._tree, self._clauses, self._priceable, self._units = table, tree, clauses, priceable, units
+    def __init__(self, table: Table, tree: RuleTree, clauses: Clauses, separable: Separable, units: Units) -> None:
+        self._table, self._tree, self._clauses, self._separable, self._units = table, tree, clauses, separable, units
         self._numbers: list[Hashable] = table.data.tolist()
         for slot, feature, weight in zip(table.slot.tolist(), table.feature, table.weight, strict=True):
             self._numbers[slot] = (self._numbers[slot], feature, weight)
@@ -46,8 +46,8 @@ class FamilyFinder:
         traits: dict[int, list[Hashable]] = {output: [] for output in outputs}
         for node in range(root, tree.end[root]):
             rows = tree.row[tree.row_start[node] : tree.row_start[node + 1]].tolist()
-            if self._priceable.is_counter[tree.parent[node]]:
-                # A twin's condition may come to hold a variable in place, so it must have the same parameters too.
+            if self._separable.is_counter[tree.parent[node]]:
+                # A condition may come to hold its variable in place, so an orbit's have the same parameters too.
                 output = next(filter(None, map(table.columns_of, rows)))[0]
                 traits[output].append((tree.parent[node], self._describe(rows, None)))
                 continue
@@ -57,7 +57,7 @@ class FamilyFinder:
                     traits[output].append((row, self._number(entry, variable[output])))
                 for pieces in table.maxima(row):
                     for output in {output for piece in pieces for output in table.columns_of(piece)}:
-                        is_own = self._priceable.row[row]
+                        is_own = self._separable.row[row]
                         traits[output].append((row, self._describe(pieces, variable[output]) if is_own else output))
         groups = defaultdict(list)
         for local, output in enumerate(outputs):
@@ -93,8 +93,8 @@ class FamilyFinder:
 
 
 @step
-def _difference(state: State, families: Families, left: int, right: int) -> float:
-    """Between the first of two relatives' numbers that differ; zero for twins."""
+def _difference(state: NodeState, families: Families, left: int, right: int) -> float:
+    """Between the first of two relatives' numbers that differ; zero within an orbit."""
     data, first, other = state.sample.data, state.offset + left, families.slot_start[state.offset + right]
     for k in range(families.slot_start[first], families.slot_start[first + 1]):
         if data[families.slot[k]] != data[families.slot[other]]:
@@ -104,8 +104,8 @@ def _difference(state: State, families: Families, left: int, right: int) -> floa
 
 
 @step
-def link(state: State, families: Families, family: int) -> None:
-    """Sort a family into twins by falling prediction (Shell's method), and chain them in `state.twin`."""
+def link_orbits(state: NodeState, families: Families, family: int) -> None:
+    """Sort a family into orbits by falling prediction (Shell's method), and chain them in `state.next_in_orbit`."""
     members = families.member[families.start[family] : families.start[family + 1]]
     target, stride = state.face.target, len(members)
     while stride > 1:
@@ -114,12 +114,14 @@ def link(state: State, families: Families, family: int) -> None:
             member, at = members[k], k
             while at >= stride:
                 other = members[at - stride]
-                if (
-                    _difference(state, families, other, member) or target[other] - target[member] or member - other
-                ) > 0:
+                order = _difference(state, families, other, member) or target[other] - target[member] or member - other
+                if order > 0:
                     break
                 members[at], at = other, at - stride
             members[at] = member
     for k in range(1, len(members)):
         if not _difference(state, families, members[k - 1], members[k]):
-            state.twin[UPPER, members[k - 1]], state.twin[LOWER, members[k]] = members[k], members[k - 1]
+            state.next_in_orbit[UPPER, members[k - 1]], state.next_in_orbit[LOWER, members[k]] = (
+                members[k],
+                members[k - 1],
+            )

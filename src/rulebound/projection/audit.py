@@ -1,0 +1,68 @@
+"""The check of a batch of projections against the model as written."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel
+from rulebound.modeling.check import TOLERANCE, Check, Checklist, check_batch
+from rulebound.modeling.formulas import Formula, Row, conjuncts
+from rulebound.modeling.terms import has_decisions
+from rulebound.programs.status import FEASIBLE, UNKNOWN
+from rulebound.projection.numeric import NumericModel
+from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS
+from rulebound.solvers.search.solver import Projections
+
+# A float32 output is rounded to the allowed side of its bounds, and steps inside its rows: a spacing for each.
+_OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+_LAST_DIGITS = 1e-15
+
+
+class Audit:
+    """Checks points against the whole model; or with `is_hull`, against its bounds and its closed constraints."""
+
+    def __init__(self, model: NumericModel, *, is_hull: bool = False) -> None:
+        written = model.statement
+        formulas = list(written.constraints.values())
+        formulas = _closed(formulas) if is_hull else formulas + list(written.rules.values())
+        domain = written.lower, written.upper, written.integer
+        self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
+        self._sizes, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)
+
+    def mark(self, found: Projections, features: np.ndarray, precision: np.ndarray) -> int:
+        """Make each point that fails, as it would be returned, `UNKNOWN` and `DOUBTFUL`.
+
+        Returns how many samples are not plainly `OPTIMAL`.
+        """
+        points, rounding = (found.rounded, _OUTPUT_ROUNDING) if found.rounded.shape[1] else (found.points, 0.0)
+        return _mark(self._check.struct, points, features, self._sizes, precision, rounding, found.statuses)
+
+    def obeys(self, points: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
+        """Whether given points obey the model as they are, to the last digits of float64."""
+        return self._check.passes(points, features, self._no_sizes, precision, _LAST_DIGITS, 0.0)
+
+
+def _closed(formulas: Iterable[Formula]) -> list[Formula]:
+    rows = [part for formula in formulas for part in conjuncts(formula) if isinstance(part, Row)]
+    return [Row(row.term, "<=") if row.sense == "<" and has_decisions(row.term) else row for row in rows]
+
+
+@kernel
+def _mark(
+    checklist: Checklist,
+    points: np.ndarray,
+    features: np.ndarray,
+    sizes: np.ndarray,
+    precision: np.ndarray,
+    rounding: float,
+    statuses: np.ndarray,
+) -> int:
+    passes, count = np.empty(len(points), np.bool_), 0
+    check_batch(
+        checklist, points, features, sizes, precision, rounding, TOLERANCE, TOLERANCE, passes, np.empty(0, np.int64)
+    )
+    for b in range(len(points)):
+        if statuses[b] & STATUS_BITS <= FEASIBLE and not passes[b]:
+            statuses[b] = UNKNOWN | DOUBTFUL | statuses[b] & IN_MARGIN
+        count += statuses[b] != 0
+    return count

@@ -1,0 +1,61 @@
+"""What a node's solve claims, checked against its rows and its box, without the factorisation that led to it."""
+
+import math
+
+import numpy as np
+
+from rulebound._runtime.jit import step
+from rulebound.solvers.search.face import Face, is_inequality, range_of_force
+from rulebound.solvers.search.rows import Rows
+from rulebound.solvers.vectors import add_scaled, copy
+
+# An entry of a combination of rows has cancelled if it is this small beside its own terms, and beside all the weights.
+# The first tells rounding from a coefficient that is merely small, as for an output whose scale is far below another's.
+_CANCELLED, _NEGLIGIBLE = 1e-6, 1e-11
+_LEAST_GAP = 1e-15  # Of a contradiction's terms: less could be rounding.
+# The optimality conditions hold within this share of the distance. The duality gap goes with its square.
+_STATIONARY = 1e-6
+_POINT_ROUNDING = 1e-13
+
+
+@step
+def proves_infeasible(face: Face, rows: Rows, limit: float, spread: float, noise: float) -> bool:
+    """Farkas' lemma: whether `normal·u <= limit`, less the active rows at their rates, fails all over the box.
+
+    `spread` is the sum of the weights, and rates within `noise` count as zero. Spoils `face.push` and `basis.rest`.
+    """
+    basis, combination, terms = face.basis, face.push, face.basis.rest
+    for i in range(basis.size):
+        combination[i], terms[i] = face.normal[i], abs(face.normal[i])
+    gap, size = -limit, abs(limit)
+    for j in range(basis.rank):
+        rate = basis.rate[j]
+        if rate < -noise or (rate > noise and not is_inequality(face, rows, j)):
+            gap += rate * face.limit[j]
+            size += abs(rate * face.limit[j])
+            for i in range(basis.size):
+                combination[i] -= rate * basis.normals[j, i]
+                terms[i] += abs(rate * basis.normals[j, i])
+    for i in range(basis.size):
+        if abs(combination[i]) <= min(_CANCELLED * terms[i], _NEGLIGIBLE * spread):
+            gap += combination[i] * face.point[i]
+        else:
+            bound = face.lower[i] if combination[i] > 0 else face.upper[i]
+            gap += combination[i] * bound
+            size += terms[i] * abs(bound)
+    return gap > _LEAST_GAP * size
+
+
+@step
+def proves_optimal(face: Face, rows: Rows, distance: float) -> bool:
+    """Whether the multipliers meet the Karush-Kuhn-Tucker conditions at the point. Spoils `face.push`."""
+    basis, pull, squares = face.basis, face.push, 0.0
+    copy(pull, face.target, basis.size)
+    add_scaled(pull, -1.0, face.point, basis.size)
+    for j in range(basis.rank):
+        if face.multiplier[j] > 0 or not is_inequality(face, rows, j):
+            add_scaled(pull, -face.multiplier[j], basis.normals[j], basis.size)
+    for i in range(basis.size):
+        least, most = (face.force[i], face.force[i]) if basis.free[i] else range_of_force(face, i)
+        squares += max(pull[i] - most, least - pull[i], 0.0) ** 2
+    return math.sqrt(squares) <= _STATIONARY * (distance + face.kink) + _POINT_ROUNDING * face.length < np.inf
