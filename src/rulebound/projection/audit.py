@@ -11,6 +11,7 @@ from rulebound.modeling.terms import has_decisions
 from rulebound.programs.status import FEASIBLE, UNKNOWN
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS
+from rulebound.solvers.search.rows import FIRST_TOLERANCE
 from rulebound.solvers.search.solver import Projections
 
 # A float32 output is rounded to the allowed side of its bounds, and steps inside its rows: a spacing for each.
@@ -27,15 +28,18 @@ class Audit:
         formulas = _closed(formulas) if is_hull else formulas + list(written.rules.values())
         domain = written.lower, written.upper, written.integer
         self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
-        self._sizes, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)
+        floor, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)
+        self._standards = (floor, TOLERANCE), (floor * (TOLERANCE / FIRST_TOLERANCE), FIRST_TOLERANCE)
 
-    def mark(self, found: Projections, features: np.ndarray, precision: np.ndarray) -> int:
+    def mark(self, found: Projections, features: np.ndarray, precision: np.ndarray, is_close: bool = False) -> int:
         """Make each point that fails, as it would be returned, `UNKNOWN` and `DOUBTFUL`.
 
+        With `is_close`, rows far from zero are held to `FIRST_TOLERANCE`, since 1e-10 of a time stamp is a lot.
         Returns how many samples are not plainly `OPTIMAL`.
         """
         points, rounding = (found.rounded, _OUTPUT_ROUNDING) if found.rounded.shape[1] else (found.points, 0.0)
-        return _mark(self._check.struct, points, features, self._sizes, precision, rounding, found.statuses)
+        sizes, tolerance = self._standards[is_close]
+        return _mark(self._check.struct, points, features, sizes, precision, rounding, tolerance, found.statuses)
 
     def obeys(self, points: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """Whether given points obey the model as they are, to the last digits of float64."""
@@ -55,11 +59,12 @@ def _mark(
     sizes: np.ndarray,
     precision: np.ndarray,
     rounding: float,
+    tolerance: float,
     statuses: np.ndarray,
 ) -> int:
     passes, count = np.empty(len(points), np.bool_), 0
     check_batch(
-        checklist, points, features, sizes, precision, rounding, TOLERANCE, TOLERANCE, passes, np.empty(0, np.int64)
+        checklist, points, features, sizes, precision, rounding, tolerance, tolerance, passes, np.empty(0, np.int64)
     )
     for b in range(len(points)):
         if statuses[b] & STATUS_BITS <= FEASIBLE and not passes[b]:

@@ -81,7 +81,7 @@ class CheckedSearch:
     ) -> tuple[Projections, bool]:
         """The answers to a `Batch`, and whether all are `OPTIMAL`."""
         found = self._solver.solve(predictions, features, FIRST_ATTEMPTS[is_single], is_single)
-        if not self._audit.mark(found, features, precision):
+        if not self._audit.mark(found, features, precision, True):
             return found, True
         batch = Batch(predictions, features, precision, is_single)
         self._keep_obedient(batch, found)
@@ -102,7 +102,7 @@ class CheckedSearch:
 
     def _search(self, batch: Batch, attempt: Attempt) -> Projections:
         found = self._solver.solve(batch.predictions, batch.features, attempt, batch.is_single)
-        self._audit.mark(found, batch.features, batch.precision)
+        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.forgiveness)
         found.statuses[:] &= ~IN_MARGIN
         return found
 
@@ -114,7 +114,7 @@ class CheckedSearch:
         found.statuses[found.statuses == UNKNOWN] |= DOUBTFUL
         if batch.is_single:
             found = found._replace(rounded=round_inside(found.points, self._model))
-        self._audit.mark(found, batch.features, batch.precision)
+        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.forgiveness)
         return found
 
     def _resolve_doubts(self, batch: Batch, found: Projections, attempt: Attempt) -> None:

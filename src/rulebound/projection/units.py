@@ -15,13 +15,14 @@ def find_units(model: ModelStatement, table: Table) -> Units:
     """An output is as large as its scale, or less if its range, its limits or its share in a row are small."""
     width = np.where(model.upper > model.lower, model.upper - model.lower, np.inf)
     most = _balanced(table, np.minimum(model.scale, width))
-    size = np.where(model.integer, 1.0, np.minimum(most, _extents(table, model.scale)))
+    own, shared = _extents(table, model.scale)
+    typical = np.minimum(most, shared)
     reach = np.maximum(np.abs(model.lower), np.abs(model.upper))
     reach[reach == 0] = np.inf
     return Units(
         scale=model.scale.copy(),
-        size=size,
-        floor=np.maximum(size, _LEAST_FLOOR * most),
+        size=np.where(model.integer, 1.0, np.minimum(typical, own)),
+        floor=np.where(model.integer, np.minimum(most, 1.0), np.maximum(typical, _LEAST_FLOOR * most)),
         integer=model.integer.copy(),
         leeway=np.minimum(_LEEWAY * reach, np.where(model.integer, _WHOLE_LEEWAY, np.inf)),
         lower=model.lower.copy(),
@@ -47,8 +48,8 @@ def _balanced(table: Table, sizes: np.ndarray) -> np.ndarray:
     return result
 
 
-def _extents(table: Table, scale: np.ndarray) -> np.ndarray:
-    """For each output, the largest value that a limit of its rows speaks of; or if none does, that of the model."""
+def _extents(table: Table, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each output, the largest value that a limit speaks of: in its own rows, if they tell, and in the model."""
     rows, columns, weights = _entries(table)
     sides, own = np.abs(table.data[len(table.column) :]), np.zeros(len(scale))
     lengths = np.bincount(rows, weights * scale[columns], table.num_rows)
@@ -56,4 +57,4 @@ def _extents(table: Table, scale: np.ndarray) -> np.ndarray:
     np.maximum.at(own, columns, sides[rows] / weights)
     is_varying = np.isin(np.repeat(table.owners(), np.diff(table.start)), table.varying_rows())
     own[table.column[is_varying]] = 0.0
-    return np.minimum(np.where(own > 0, own, np.inf), shared * scale)
+    return np.where(own > 0, own, np.inf), shared * scale

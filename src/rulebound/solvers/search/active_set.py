@@ -212,7 +212,7 @@ def solve(face: Face, rows: Rows, cutoff: float) -> int:
     """Mend broken bounds and rows until none is left, or the objective reaches `cutoff`."""
     patience = 50 + 10 * (face.basis.size + face.num_enforced)
     is_settled = not face.kink
-    for iteration in range(100 * patience):
+    for iteration in range(face.rounds * patience):
         if iteration:
             refine(face, rows)
         if face.value >= cutoff:

@@ -260,6 +260,7 @@ def configure(
     tolerances.is_tight = is_tight
     tolerances.forgiveness = forgiveness
     face.grain = grain
+    face.rounds = 2 if is_tight else 20
     face.share = max(RELATIVE_TOLERANCE, 0.5 * forgiveness * (ROW_TOLERANCE + noise))
     worker.is_loaded = False
 

@@ -49,6 +49,7 @@ class Face:
     value: float = 0.0  # A lower bound on the objective, and once solved the objective itself.
     length: float = 0.0  # Of the point, or `unit` if that is more.
     slack: float = 0.0  # Added to every tolerance, once rounding has proved to be that large.
+    rounds: int = 20  # How many times its patience a solve may take.
     share: float = RELATIVE_TOLERANCE
     grain: float = 0.0  # Added to every tolerance.
     is_ill_conditioned: bool = False  # Whether a row has entered that was all but dependent.

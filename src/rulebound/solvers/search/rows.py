@@ -12,8 +12,11 @@ from rulebound.programs.table import BELOW, EQUAL, NEXT_PIECE, Table, holds_at_z
 
 ROW_TOLERANCE = 1e-10  # An answer's rows must hold within this share of their terms.
 _VANISHED = 1e-15  # A row whose coefficients are all zero holds within this.
-_TIGHT = 0.1  # Of `ROW_TOLERANCE`, for a solve that is told to hold each row at its own size.
-_WHOLE_ROUNDING = 4e-12  # A strict row must clear the tolerance within which the search takes a number for whole.
+FIRST_TOLERANCE = 1e-12  # Unless nothing else can be had, the part of that which grows with the answer is this.
+_TIGHT = 0.1  # Of those, for a solve that is told to hold each row at its own size.
+# Of `ROW_TOLERANCE`: the most that a row on several outputs gives way in float64. Over hundreds of rows, more would add
+# up to a real change in the model. Beyond this the search's tolerance grows, which lets off only the rows in the way.
+_SHARED_GIVE = 0.01
 _LONG_ROW = 8
 
 
@@ -53,7 +56,7 @@ class Tolerances:
     rounding: float = DOUBLE_ROUNDING  # As for `strict_margin`.
     margin: float = 1.0  # Strict rows get this share of their margins.
     is_tight: bool = False  # Whether each row must hold at its own size, however large the rest of the point is.
-    grain: float = 0.0  # Any row may be off by this share of the outputs' floors.
+    grain: float = 0.0  # Any row may be off by this share of the least of the outputs' floors.
     forgiveness: float = 0.0  # Rows give way by this share of `ROW_TOLERANCE` and of their data's rounding.
 
 
@@ -67,7 +70,8 @@ class Sample(NamedTuple):
     data: np.ndarray
     limit: np.ndarray  # Each right-hand side, less its margin if the row is strict.
     give: np.ndarray  # How far each row gives way,
-    doubt: np.ndarray  # and how far its right-hand side may be off.
+    side_terms: np.ndarray  # how large the terms of its right-hand side are,
+    side_noise: np.ndarray  # and how far their rounding may have moved it.
     rows: Rows
     scratch: np.ndarray  # Zero between uses.
 
@@ -97,7 +101,8 @@ def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
         data=table.data.copy(),
         limit=np.zeros(count),
         give=np.zeros(count),
-        doubt=np.zeros(count),
+        side_terms=np.zeros(count),
+        side_noise=np.zeros(count),
         rows=rows,
         scratch=np.zeros(len(units.scale)),
     )
@@ -128,12 +133,9 @@ def margin_for(sample: Sample, row: int, terms: float) -> float:
     table, side = sample.table, sample.data[len(sample.table.column) + row]
     if has_whole_sum(sample, row):
         return side - (np.ceil(side) - 1)
-    some_whole, all_whole = False, True
+    rounding = DOUBLE_ROUNDING  # Whole numbers are the same in float32.
     for entry in range(table.start[row], table.start[table.stop[row]]):
-        some_whole |= sample.units.integer[table.column[entry]]
-        all_whole &= sample.units.integer[table.column[entry]]
-    rounding = 0.0 if all_whole else sample.tolerances.rounding
-    rounding = max(rounding, _WHOLE_ROUNDING) if some_whole else rounding
+        rounding = rounding if sample.units.integer[table.column[entry]] else sample.tolerances.rounding
     reach = _reach(sample, row, sample.units.size)
     terms = max(terms, 2 * abs(side), 0.0 if is_interval(sample.rows, row) else reach)
     return sample.tolerances.margin * compiled_strict_margin(reach, terms, rounding, ACCURACY)
@@ -141,30 +143,31 @@ def margin_for(sample: Sample, row: int, terms: float) -> float:
 
 @step
 def weigh_data(sample: Sample, features: np.ndarray) -> None:
-    """Set `doubt` for one sample."""
+    """Set `side_terms` and `side_noise` for one sample."""
     table, first_side = sample.table, len(sample.table.column)
     for row in range(len(table.sense)):
-        sample.doubt[row] = ROW_TOLERANCE * abs(table.data[first_side + row])
+        sample.side_terms[row], sample.side_noise[row] = abs(table.data[first_side + row]), 0.0
     for k in range(len(table.slot)):
         if table.slot[k] >= first_side:
-            share = ROW_TOLERANCE + sample.noise[table.feature[k]]
-            sample.doubt[table.slot[k] - first_side] += share * abs(table.weight[k] * features[table.feature[k]])
+            term = abs(table.weight[k] * features[table.feature[k]])
+            sample.side_terms[table.slot[k] - first_side] += term
+            sample.side_noise[table.slot[k] - first_side] += term * sample.noise[table.feature[k]]
 
 
 @step
 def _give(sample: Sample, row: int) -> float:
-    """How far a row may give way. Bounds never do, nor does a row like `y >= 0`. The search's tolerance adds the half
-    of `ROW_TOLERANCE` that goes with the answer's size."""
-    table, units, first = sample.table, sample.units, sample.table.start[row]
-    if is_interval(sample.rows, row) and sample.doubt[row] <= ROW_TOLERANCE * abs(table.data[len(table.column) + row]):
-        bound, output = sample.data[len(table.column) + row] / sample.data[first], table.column[first]
-        if bound == 0 or bound == (units.upper if sample.data[first] > 0 else units.lower)[output]:
-            return 0.0
-    give, reach = sample.doubt[row], _reach(sample, row, units.floor)
-    for piece in range(row + 1, table.stop[row]):
-        give += 0.5 * sample.doubt[piece]  # Only one of a maximum's pieces counts, and `abs` has two.
-    share = 0.5 if table.stop[row] == row + 1 else 0.25
-    return sample.tolerances.forgiveness * (give + share * ROW_TOLERANCE * reach)
+    """How far a row gives way. Bounds never do, nor does a row like `y >= 0`."""
+    table, units, forgiveness = sample.table, sample.units, sample.tolerances.forgiveness
+    terms, noise = sample.side_terms[row] + 0.5 * _reach(sample, row, units.floor), sample.side_noise[row]
+    if not is_interval(sample.rows, row):
+        for piece in range(row + 1, table.stop[row]):
+            noise += 0.5 * sample.side_noise[piece]  # Only one of a maximum's pieces counts, and `abs` has two.
+        return forgiveness * noise + min(forgiveness, _SHARED_GIVE) * ROW_TOLERANCE * terms
+    weight, side = sample.data[table.start[row]], table.data[len(table.column) + row]
+    bound = (units.upper if weight > 0 else units.lower)[table.column[table.start[row]]]
+    if sample.side_terms[row] == abs(side) and (side == 0 or side / weight == bound):
+        return 0.0
+    return forgiveness * (noise + ROW_TOLERANCE * terms)
 
 
 @step(fastmath={"reassoc"})
@@ -209,7 +212,8 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
         length = 1.0
     else:
         if tolerances.is_tight:
-            leeway = min(leeway, _TIGHT * ROW_TOLERANCE * (abs(limit) + _reach(sample, row, sample.units.floor)))
+            allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.floor)
+            leeway = min(leeway, _TIGHT * allowed)
         if sense == BELOW:
             margin = margin_for(sample, row, terms)
             limit -= margin

@@ -22,7 +22,7 @@ from rulebound.solvers.search.lagrangian import new_dual
 from rulebound.solvers.search.nodes import PENDING, Search
 from rulebound.solvers.search.plan import make_plan
 from rulebound.solvers.search.precise import PreciseAnswer, PreciseSearch
-from rulebound.solvers.search.rows import Tolerances, Units, new_sample
+from rulebound.solvers.search.rows import ROW_TOLERANCE, Tolerances, Units, new_sample
 from rulebound.solvers.search.separable import MAX_MULTIPLIERS
 from rulebound.solvers.search.state import CHANGE, NodeState
 
@@ -191,7 +191,8 @@ class ExactSolver:
             in_coefficients = (
                 noise[table.feature[table.slot < len(table.column)]].max(initial=0) if forgiveness else 0.0
             )
-            grain *= (units.floor / units.scale).min() if grain else 1.0
+            if grain or forgiveness:
+                grain = (grain + 0.5 * forgiveness * ROW_TOLERANCE) * (units.floor / units.scale).min()
             configure(thread.worker, rounding, margin, is_tight, grain, forgiveness, in_coefficients)
             thread.attempt = attempt
         return thread
