@@ -86,9 +86,9 @@ def verdicts(seed, norm="l2"):
     model, points = case.model(), oracle.random_points(rng, problem.n)
     parameters = {f"p{k}": side for k, side in enumerate(case.sides)}
     result = rb.project(model, points * case.unit + case.offset, norm=norm, **parameters)
-    blur = 1e-8 + 1e-13 * np.abs(case.offset / case.unit).max() + 1e-5 * ("float32" in case.kinds)
-    if "strict" in case.kinds:  # With no `scale`, a margin cannot tell an offset from a size.
-        blur += 1e-9 * np.minimum(case.scale / case.unit, np.abs(case.offset / case.unit).max()).max()
+    blur = 1e-8 + 3e-12 * np.abs(case.offset / case.unit).max() + 1e-5 * ("float32" in case.kinds)
+    if "strict" in case.kinds and case.kinds & {"offset", "loose"}:  # Then only a `scale` would tell an output's size.
+        blur += 1e-9 * np.minimum(case.scale / case.unit, np.abs(case.offset / case.unit).max() + 1e4).max()
     found = []
     for y, status, distance, truth in zip(
         result.y, result.status, result.distance, problem.distances(points, norm), strict=True

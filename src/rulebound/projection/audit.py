@@ -29,12 +29,13 @@ class Audit:
         domain = written.lower, written.upper, written.integer
         self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
         floor, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)
-        self._standards = (floor, TOLERANCE), (floor * (TOLERANCE / FIRST_TOLERANCE), FIRST_TOLERANCE)
+        close = model.units.close_floor * (TOLERANCE / FIRST_TOLERANCE)
+        self._standards = (floor, TOLERANCE), (close, FIRST_TOLERANCE)
 
     def mark(self, found: Projections, features: np.ndarray, precision: np.ndarray, is_close: bool = False) -> int:
         """Make each point that fails, as it would be returned, `UNKNOWN` and `DOUBTFUL`.
 
-        With `is_close`, rows far from zero are held to `FIRST_TOLERANCE`, since 1e-10 of a time stamp is a lot.
+        With `is_close`, rows are held closer, since 1e-10 of a time stamp or of a default scale may be a lot.
         Returns how many samples are not plainly `OPTIMAL`.
         """
         points, rounding = (found.rounded, _OUTPUT_ROUNDING) if found.rounded.shape[1] else (found.points, 0.0)

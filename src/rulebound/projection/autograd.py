@@ -160,7 +160,10 @@ def _flatten(model: NumericModel, y: Tensor, parameters: Mapping[str, Any]) -> l
 def _choose_ticket(tickets: Sequence[int], parameters: Mapping[str, Any]) -> int:
     """Python's numbers take the precision of what they meet, unless some parameter really is in float64."""
     for value in parameters.values():
-        if value.dtype == torch.float64 if isinstance(value, Tensor) else type(value) not in _PLAIN_TYPES:
+        if isinstance(value, Tensor):
+            if value.dtype == torch.float64:
+                return tickets[0]
+        elif not isinstance(value, _PLAIN_TYPES) and np.asarray(value).dtype == np.float64:
             return tickets[0]
     return tickets[1]
 

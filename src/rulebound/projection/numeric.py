@@ -12,7 +12,7 @@ from rulebound.errors import ModelError
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.formulas import AtLeast, Formula, Row, format_formula
 from rulebound.modeling.precision import data_rounding
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decisions, linear_form
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decisions, linear_form, weighted_sum
 from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
 from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
@@ -112,30 +112,32 @@ class NumericModel:
         return AtLeast(len(parts), parts)
 
     def _row(self, row: int) -> Row:
-        if row in self.conditions:
-            return self.conditions[row]
-        table, term = self.table, self._term(row)
-        for pieces in table.maxima(row):
-            term += apply("max", *map(self._term, pieces))
-        leading = [value for atom, value in term.coefficients.items() if atom.degree or not term.degree]
-        return Row(
-            term, _SIGNS[table.sense[row]], flipped=table.sense[row] != EQUAL and bool(leading) and leading[0] < 0
-        )
-
-    def _term(self, row: int) -> Term:
-        outputs, features = self._symbols
-        weights, side = self.table.linear(row)
-
-        def number(entry: Entry) -> Term:
-            constant, slopes = entry if isinstance(entry, tuple) else (entry, {})
-            return Term({features[feature]: slope for feature, slope in slopes.items()}, constant)
-
-        return sum((number(weight) * Term({outputs[i]: 1.0}) for i, weight in weights.items()), -number(side))
+        return self.conditions[row] if row in self.conditions else row_of(self.table, row, *self._symbols)
 
     @functools.cached_property
-    def _symbols(self) -> tuple[list[Atom], list[Atom]]:
+    def _symbols(self) -> tuple[list[Atom], list[Term]]:
         outputs: list[Atom] = [Symbol(name, None, 0, decision=True) for name in self.names]
-        return outputs, [Symbol(name, None, 0, decision=False) for name in self.parameters.names]
+        return outputs, [Term({Symbol(name, None, 0, decision=False): 1.0}) for name in self.parameters.names]
+
+
+def row_of(table: Table, row: int, outputs: Sequence[Atom], features: Sequence[Term]) -> Row:
+    """A row of a table, back in the modelling language."""
+
+    def number(entry: Entry) -> Term:
+        constant, slopes = entry if isinstance(entry, tuple) else (entry, {})
+        return weighted_sum(slopes.values(), (features[feature] for feature in slopes)) + constant
+
+    def linear(part: int) -> Term:
+        weights, side = table.linear(part)
+        terms = [number(weight) * Term({outputs[i]: 1.0}) for i, weight in weights.items()]
+        return weighted_sum([-1.0, *[1.0] * len(terms)], [number(side), *terms])
+
+    term = linear(row)
+    for pieces in table.maxima(row):
+        term += apply("max", *map(linear, pieces))
+    has_outputs = has_decisions(term)
+    leading = next((value for atom, value in term.coefficients.items() if atom.degree or not has_outputs), 0.0)
+    return Row(term, _SIGNS[table.sense[row]], flipped=bool(table.sense[row] != EQUAL and leading < 0))
 
 
 class _Compiler:

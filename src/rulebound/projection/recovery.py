@@ -22,7 +22,7 @@ FIRST_ATTEMPTS = [Attempt(Tolerances(rounding=rounding)) for rounding in (DOUBLE
 # A model with no point is tried with its rows giving way by this share of what the check allows. If that leaves a
 # point, smaller shares are tried in turn, so that the answer is off by little more than it must be.
 _MOST_FORGIVENESS = 0.9
-_FOR_FLOAT64 = [{"grain": 1e-15}, {"forgiveness": 1e-5}, {"forgiveness": 1e-3}, {"forgiveness": 0.05}]
+_FOR_FLOAT64 = [{"grain": 1e-11}, {"forgiveness": 1e-5}, {"forgiveness": 1e-3}, {"forgiveness": 0.05}]
 _FOR_ROUNDED_DATA = [{"forgiveness": 0.1}, {"forgiveness": 0.3}]
 _THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict margins.
 
@@ -102,7 +102,7 @@ class CheckedSearch:
 
     def _search(self, batch: Batch, attempt: Attempt) -> Projections:
         found = self._solver.solve(batch.predictions, batch.features, attempt, batch.is_single)
-        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.forgiveness)
+        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         found.statuses[:] &= ~IN_MARGIN
         return found
 
@@ -114,7 +114,7 @@ class CheckedSearch:
         found.statuses[found.statuses == UNKNOWN] |= DOUBTFUL
         if batch.is_single:
             found = found._replace(rounded=round_inside(found.points, self._model))
-        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.forgiveness)
+        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         return found
 
     def _resolve_doubts(self, batch: Batch, found: Projections, attempt: Attempt) -> None:

@@ -17,12 +17,15 @@ def find_units(model: ModelStatement, table: Table) -> Units:
     most = _balanced(table, np.minimum(model.scale, width))
     own, shared = _extents(table, model.scale)
     typical = np.minimum(most, shared)
+    size = np.where(model.integer, 1.0, np.minimum(typical, own))
+    floor = np.where(model.integer, np.minimum(most, 1.0), np.maximum(typical, _LEAST_FLOOR * most))
     reach = np.maximum(np.abs(model.lower), np.abs(model.upper))
     reach[reach == 0] = np.inf
     return Units(
         scale=model.scale.copy(),
-        size=np.where(model.integer, 1.0, np.minimum(typical, own)),
-        floor=np.where(model.integer, np.minimum(most, 1.0), np.maximum(typical, _LEAST_FLOOR * most)),
+        size=size,
+        floor=floor,
+        close_floor=np.minimum(floor, _IMBALANCE * size),
         integer=model.integer.copy(),
         leeway=np.minimum(_LEEWAY * reach, np.where(model.integer, _WHOLE_LEEWAY, np.inf)),
         lower=model.lower.copy(),

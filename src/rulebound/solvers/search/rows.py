@@ -42,7 +42,8 @@ class Units(NamedTuple):
 
     scale: np.ndarray
     size: np.ndarray  # Strict margins take it to be this large,
-    floor: np.ndarray  # and tolerances at least this large.
+    floor: np.ndarray  # tolerances at least this large,
+    close_floor: np.ndarray  # and those of a first answer at least this.
     integer: np.ndarray
     leeway: np.ndarray  # The most that it may be off: a small share of its bounds, or of one if it is whole.
     lower: np.ndarray
@@ -58,6 +59,10 @@ class Tolerances:
     is_tight: bool = False  # Whether each row must hold at its own size, however large the rest of the point is.
     grain: float = 0.0  # Any row may be off by this share of the least of the outputs' floors.
     forgiveness: float = 0.0  # Rows give way by this share of `ROW_TOLERANCE` and of their data's rounding.
+
+    @property
+    def is_lenient(self) -> bool:
+        return bool(self.grain or self.forgiveness)
 
 
 class Sample(NamedTuple):
@@ -212,7 +217,7 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
         length = 1.0
     else:
         if tolerances.is_tight:
-            allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.floor)
+            allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.close_floor)
             leeway = min(leeway, _TIGHT * allowed)
         if sense == BELOW:
             margin = margin_for(sample, row, terms)

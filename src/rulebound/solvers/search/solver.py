@@ -191,7 +191,7 @@ class ExactSolver:
             in_coefficients = (
                 noise[table.feature[table.slot < len(table.column)]].max(initial=0) if forgiveness else 0.0
             )
-            if grain or forgiveness:
+            if attempt.tolerances.is_lenient:
                 grain = (grain + 0.5 * forgiveness * ROW_TOLERANCE) * (units.floor / units.scale).min()
             configure(thread.worker, rounding, margin, is_tight, grain, forgiveness, in_coefficients)
             thread.attempt = attempt
