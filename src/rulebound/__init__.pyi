@@ -1,4 +1,4 @@
-from . import logic, multistage, plots, problems
+from . import logic, migrate, multistage, plots, problems
 from .errors import InfeasibleError, ModelError, SolverError
 from .modeling.connectives import all_of, any_of, at_least, at_most, exactly, iff, implies
 from .modeling.expressions import Expression
@@ -42,6 +42,7 @@ __all__ = [
     "log",
     "logic",
     "maximum",
+    "migrate",
     "minimum",
     "multistage",
     "norm",

@@ -213,6 +213,18 @@ def _magnitude(vector: Any) -> Any:
 
 
 @step
+def _load(batch: np.ndarray, first: int, used: int, width: int, values: np.ndarray, register: int) -> None:
+    """Put `batch[first : first + used, :width]` into the lanes of the registers from `register` on."""
+    whole, stride = width - width % _LANES if used == _LANES else 0, batch.shape[1]
+    for j in range(0, whole, _LANES):
+        simd.transpose(batch, first * stride + j, stride, values, (register + j) * _LANES, _LANES)
+    for lane in range(used):
+        sample = batch[first + lane]
+        for j in range(np.uint64(whole), np.uint64(width)):
+            values[np.uint64(register) + j, np.uint64(lane)] = sample[j]
+
+
+@step
 def _allow(
     checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, rounding: float, tolerance: float, allowed: np.ndarray
 ) -> None:
@@ -376,11 +388,8 @@ def check_batch(
     load_precisions(recipe, precision, width, lanes.precisions)
     for first in range(0, len(points), _LANES):
         used = min(_LANES, len(points) - first)
-        for lane in range(used):
-            for j in range(width):
-                lanes.values[j, lane] = points[first + lane, j]
-            for k in range(recipe.num_given - width):
-                lanes.values[width + k, lane] = parameters[first + lane, k]
+        _load(points, first, used, width, lanes.values, 0)
+        _load(parameters, first, used, recipe.num_given - width, lanes.values, width)
         in_domain, passing = _judge(checklist, lanes, sizes, shares, used)
         for lane in range(used):
             results[first + lane] = passing >> lane & 1

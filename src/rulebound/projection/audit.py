@@ -38,7 +38,9 @@ class Audit:
         With `is_close`, rows are held closer, since 1e-10 of a time stamp or of a default scale may be a lot.
         Returns how many samples are not plainly `OPTIMAL`.
         """
-        points, rounding = (found.rounded, _OUTPUT_ROUNDING) if found.rounded.shape[1] else (found.points, 0.0)
+        points, rounding = found.points, 0.0
+        if found.rounded.shape[1]:
+            points, rounding = found.rounded.astype(np.float64), _OUTPUT_ROUNDING
         sizes, tolerance = self._standards[is_close]
         return _mark(self._check.struct, points, features, sizes, precision, rounding, tolerance, found.statuses)
 

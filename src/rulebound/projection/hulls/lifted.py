@@ -82,13 +82,13 @@ class Lifter:
         rows, columns = np.array(list(self._hessian), np.int64).reshape(-1, 2).T
         values = np.array(list(self._hessian.values()), float)
         return LaneProgram(
-            builder.build(),
-            np.array(self._group),
-            np.array(self._cap),
-            rows.copy(),
-            columns.copy(),
-            values,
-            np.array(self._nudge),
+            table=builder.build(),
+            group=np.array(self._group),
+            cap=np.array(self._cap),
+            hessian_row=rows.copy(),
+            hessian_column=columns.copy(),
+            hessian_value=values,
+            nudge=np.array(self._nudge),
         )
 
     def _column(self, group: int, cap: float, nudge: float = 0.0) -> int:

@@ -114,12 +114,13 @@ def solve_batch(
     states: np.ndarray,
     errors: np.ndarray,
     proximal: float,
+    to_boundary: float,
 ) -> None:
     """For the listed samples, fill in the leading variables, what `pull_batch` needs, and the scaled error."""
     for first in range(0, len(samples), LANES):
         group = samples[first : first + LANES]
         _load(space, group, features, sizes)
-        minimise(space.system, proximal)
+        minimise(space.system, proximal, to_boundary)
         for lane, b in enumerate(group):
             errors[b] = space.system.error[lane] if space.spread[lane] <= _MAX_SPREAD else np.inf
             for k in range(states.shape[1]):

@@ -2,6 +2,7 @@
 
 The unknowns are one vector `w = (x, z)`, with z the rows' multipliers, and the data one system `K w + s = (−q, b)`.
 A small proximal term in each Newton step keeps it solvable where neither x nor z is unique, and biases nothing.
+The steps are Mehrotra's ("On the implementation of a primal-dual interior point method", 1992).
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +24,9 @@ from rulebound.solvers.interior.ldl import (
 
 # All of these assume data scaled to size one.
 _PROXIMAL = 1e-8  # The factorisation loses as many digits as this has, which later steps win back.
-PROXIMALS = (_PROXIMAL, 1e-11, 1e-14)  # Nearly parallel rows have huge multipliers, which a larger term holds back.
+# A proximal term, and how far towards the boundary a step goes, for each attempt. Long steps can circle far from
+# the central path; and nearly parallel rows have huge multipliers, which a larger term holds back.
+ATTEMPTS = ((_PROXIMAL, 0.995), (_PROXIMAL, 0.8), (1e-11, 0.995), (1e-14, 0.995))
 _POLISH_STEPS, _ADJOINT_STEPS = 2, 4  # Each gains about six digits.
 _POLISHES = 4
 _POLISHED = 1e-11  # The residual at which a polished point is taken.
@@ -31,7 +34,6 @@ _TOLERANCE = 1e-12  # On the residuals.
 _GAP_WEIGHT = 1e3  # The mean product of slack and multiplier must be this much smaller, to tell which of them is zero.
 ACCEPTABLE = 1e-7  # Where rounding stops progress sooner.
 _MAX_ITERATIONS, _PATIENCE = 150, 5
-_TO_BOUNDARY = 0.995
 _RELEASED = 1e40  # The compliance of a row that is not active.
 
 
@@ -132,7 +134,7 @@ def _newton(system: LaneSystem) -> Any:
 
 
 @step
-def _iterate(system: LaneSystem, gap: Any, is_moving: Any, proximal: float) -> None:
+def _iterate(system: LaneSystem, gap: Any, is_moving: Any, proximal: float, to_boundary: float) -> None:
     zero, one = splat(gap, 0), splat(gap, 1)
     _set_diagonal(system, proximal)
     for position, k in enumerate(system.inequalities):
@@ -147,7 +149,7 @@ def _iterate(system: LaneSystem, gap: Any, is_moving: Any, proximal: float) -> N
     for position, k in enumerate(system.inequalities):
         second_order = length * load(system.slack_move, position) * load(system.move, k)
         store(system.aim, position, share * share * share * gap - second_order)
-    length = one / _larger(one, _newton(system) / splat(gap, _TO_BOUNDARY))
+    length = one / _larger(one, _newton(system) / splat(gap, to_boundary))
     for k in range(len(system.sign)):
         store(system.point, k, load(system.point, k) + where(is_moving, length * load(system.move, k), zero))
     for position in range(len(system.inequalities)):
@@ -211,7 +213,7 @@ def _polish(system: LaneSystem, is_rough: Any) -> Any:
 
 
 @step
-def minimise(system: LaneSystem, proximal: float) -> None:
+def minimise(system: LaneSystem, proximal: float, to_boundary: float) -> None:
     """Set `best` and `error`. A lane stops by its own progress, so its answer does not depend on the others."""
     _start(system)
     zero, least = splat(system.side, 0), splat(system.side, np.inf)
@@ -227,7 +229,7 @@ def minimise(system: LaneSystem, proximal: float) -> None:
         is_moving = is_moving & (least > splat(zero, _TOLERANCE)) & (patience > idle)
         if not to_bits(is_moving):
             break
-        _iterate(system, gap, is_moving, proximal)
+        _iterate(system, gap, is_moving, proximal, to_boundary)
     store(system.error, 0, least)
     is_rough = splat(zero, ACCEPTABLE) > least
     for _ in range(_POLISHES):

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
-from rulebound._runtime.tasks import share_out
-from rulebound._runtime.threads import Spares, thread_count
+from rulebound._runtime.threads import Spares
 from rulebound.programs.program import Instance
 from rulebound.programs.status import INFEASIBLE
 from rulebound.programs.table import EQUAL
 from rulebound.solvers.interior.batch import LaneProgram, LaneWorkspace, Places, pull_batch, solve_batch
 from rulebound.solvers.interior.ldl import LANES, analyse
-from rulebound.solvers.interior.method import ACCEPTABLE, PROXIMALS, new_system
+from rulebound.solvers.interior.method import ACCEPTABLE, ATTEMPTS, new_system
 
-_WORK_A_CALL = 200_000  # Multiplications a factorisation, times groups of lanes: a few milliseconds, so Ctrl-C is seen.
+_SECONDS_A_PRODUCT = 2e-8  # One sample's solve, for each multiplication of one factorisation.
 
 
 class InteriorSolver:
@@ -35,9 +35,9 @@ class InteriorSolver:
         hessian = np.zeros(len(is_off), np.int64)
         hessian[is_off] = entry[len(rows) :]
         entries = np.r_[np.zeros(table.start[1], np.int64), entry[: len(rows)]]
-        self._places = Places(position[:count], position[count - 1 :], entries, hessian)
+        self._places = Places(variable=position[:count], row=position[count - 1 :], entry=entries, hessian=hessian)
         work = self.size + int(np.square(np.diff(self._pattern.lower.column_starts), dtype=float).sum())
-        self._samples_a_call = LANES * max(_WORK_A_CALL // work, 1)
+        self.seconds = _SECONDS_A_PRODUCT * work
         self._spaces: Spares[Struct] = Spares()
 
     def solve(
@@ -45,10 +45,10 @@ class InteriorSolver:
     ) -> tuple[Any, ...]:
         """The points `[B, width]` of the listed samples, and which of all samples converged. Fills in `states`."""
         points, errors = np.zeros((len(features), self._width)), np.full(len(features), np.inf)
-        for proximal in PROXIMALS:
+        for attempt in ATTEMPTS:
 
-            def call(space: Struct, some: np.ndarray, proximal: float = proximal) -> None:
-                solve_batch(space, some, features, sizes, points, states, errors, proximal)
+            def call(space: Struct, some: np.ndarray, attempt: tuple[float, float] = attempt) -> None:
+                solve_batch(space, some, features, sizes, points, states, errors, *attempt)
 
             self._spread(samples, call)
             samples = samples[~(errors[samples] < ACCEPTABLE)]
@@ -79,19 +79,22 @@ class InteriorSolver:
         return Highs().solve(problem).status == INFEASIBLE
 
     def _spread(self, samples: np.ndarray, call: Callable[[Struct, np.ndarray], None]) -> None:
-        threads = thread_count()
-        grain = min(self._samples_a_call, max(-(-len(samples) // threads), self._samples_a_call // 8, LANES))
+        def work(space: Struct, some: slice) -> None:
+            call(space, samples[some])
 
-        def work(_: int, index: int) -> None:
-            space = self._spaces.take(self._new_space)
-            call(space, samples[index * grain : (index + 1) * grain])
-            self._spaces.give_back(space)
-
-        share_out(work, -(-len(samples) // grain), threads)
+        run_batch(work, len(samples), self._spaces, self._new_space, seconds=self.seconds, lanes=LANES)
 
     def _new_space(self) -> Struct:
         table, sign = self.program.table, np.full(self.size, -1.0)
         sign[self._places.variable] = 1.0
         system = new_system(self._pattern, sign, np.sort(self._places.row[1:][table.sense[1:] != EQUAL]))
-        scratch = table.data.copy(), np.zeros(len(table.data)), np.zeros((LANES, table.num_rows)), np.zeros(LANES)
-        return Struct(LaneWorkspace(self.program, self._places, system, *scratch))
+        space = LaneWorkspace(
+            program=self.program,
+            places=self._places,
+            system=system,
+            data=table.data.copy(),
+            data_gradient=np.zeros(len(table.data)),
+            row_scale=np.zeros((LANES, table.num_rows)),
+            spread=np.zeros(LANES),
+        )
+        return Struct(space)

@@ -46,16 +46,35 @@ def proves_infeasible(face: Face, rows: Rows, limit: float, spread: float, noise
     return gap > _LEAST_GAP * size
 
 
+@step(fastmath={"reassoc", "contract"})
+def _imbalance(pull: np.ndarray, point: np.ndarray, lower: np.ndarray, upper: np.ndarray, size: int) -> float:
+    """The squared length of the part of `pull` that no bound holds."""
+    squares = 0.0
+    for i in range(size):
+        is_held = ((pull[i] > 0) & (point[i] >= upper[i])) | ((pull[i] < 0) & (point[i] <= lower[i]))
+        squares += 0.0 if is_held else pull[i] * pull[i]
+    return squares
+
+
+@step
+def _imbalance_with_kink(face: Face) -> float:
+    squares = 0.0
+    for i in range(face.basis.size):
+        least, most = (face.force[i], face.force[i]) if face.basis.free[i] else range_of_force(face, i)
+        squares += max(face.push[i] - most, least - face.push[i], 0.0) ** 2
+    return squares
+
+
 @step
 def proves_optimal(face: Face, rows: Rows, distance: float) -> bool:
     """Whether the multipliers meet the Karush-Kuhn-Tucker conditions at the point. Spoils `face.push`."""
-    basis, pull, squares = face.basis, face.push, 0.0
+    basis, pull = face.basis, face.push
     copy(pull, face.target, basis.size)
     add_scaled(pull, -1.0, face.point, basis.size)
     for j in range(basis.rank):
         if face.multiplier[j] > 0 or not is_inequality(face, rows, j):
             add_scaled(pull, -face.multiplier[j], basis.normals[j], basis.size)
-    for i in range(basis.size):
-        least, most = (face.force[i], face.force[i]) if basis.free[i] else range_of_force(face, i)
-        squares += max(pull[i] - most, least - pull[i], 0.0) ** 2
+    squares = (
+        _imbalance_with_kink(face) if face.kink else _imbalance(pull, face.point, face.lower, face.upper, basis.size)
+    )
     return math.sqrt(squares) <= _STATIONARY * (distance + face.kink) + _POINT_ROUNDING * face.length < np.inf
