@@ -77,7 +77,7 @@ def test_both_solvers_agree_and_off_is_exactly_zero(window):
     np.testing.assert_allclose(own.objective, library.objective, atol=1e-7)
     for path in (own, library):
         thermal = path.value("thermal")
-        assert (thermal == 0).any() and ((thermal == 0) | (thermal >= torch.tensor([2, 4]) - 1e-12)).all()
+        assert (thermal == 0).any() and ((thermal == 0) | (thermal >= torch.tensor([2, 4]).double() - 1e-12)).all()
     np.testing.assert_allclose(own.dual("demand"), library.dual("demand"), atol=1e-7)
 
 
@@ -130,7 +130,7 @@ def test_counting_rules_maxima_uncertain_coefficients_and_soft_constraints(solve
     stage.add(x.sum() >= 30, name="quota", soft=1)
     stage.maximize(x @ [0, 1, 2, 3])
     path = ms.rollout(ms.Problem([stage], solver=solver), np.zeros((2, 1, 0)), [[[0.1, 9]], [[2.0, 9]]])
-    below = 1 - 1e-5  # "Not at least 1" is strict.
+    below = 1 - 1e-7  # "Not at least 1" is strict.
     np.testing.assert_allclose(path.value("x")[:, 0], [[below, below, 5, 5], [below, 5, 0.5, 5]], atol=1e-9)
     np.testing.assert_allclose(path.breach("quota")[:, 0], 30 - path.value("x").sum((1, 2)))
 

@@ -122,7 +122,7 @@ def test_gradient_of_a_recurrent_risk_averse_policy_matches_finite_differences()
 
 def test_highs_rescues_a_solve_that_the_simplex_gives_up(monkeypatch):
     problem, targets = wiggly_problem(), (4 * torch.rand(3, 6, 2, dtype=torch.float64)).requires_grad_()
-    scenarios, solve = problem.sample(3, seed=0), simplex_batch.BatchSimplex.solve
+    scenarios, solve = problem.sample(3, seed=0), simplex_batch.SimplexSolver.solve
 
     def outcome():
         path = ms.rollout(problem, targets, scenarios)
@@ -130,13 +130,13 @@ def test_highs_rescues_a_solve_that_the_simplex_gives_up(monkeypatch):
 
     def giving_up(*args):
         results = solve(*args)
-        for field in results:
+        for field in results[:6]:
             field[1] = 0
         results.status[1] = 3
         return results
 
     expected = outcome()
-    monkeypatch.setattr(simplex_batch.BatchSimplex, "solve", giving_up)
+    monkeypatch.setattr(simplex_batch.SimplexSolver, "solve", giving_up)
     torch.testing.assert_close(outcome(), expected)
 
 
@@ -145,7 +145,7 @@ def test_a_sample_does_not_depend_on_its_batch_or_the_threads(solver, monkeypatc
     problem = CASES["cascade"].problem(solver=solver, penalty=100)  # Equal penalties leave ties to break.
     scenarios, targets = problem.sample(12, seed=0), 40 * torch.rand(12, 4, 2, dtype=torch.float64)
     monkeypatch.setattr(simplex_batch, "_ENTRIES_PER_THREAD", 1)
-    monkeypatch.setattr("rulebound.multistage.backends.linear._THREADED_ENTRIES", 1)
+    monkeypatch.setattr("rulebound.solvers.libraries.highs_solver._THREADED_ENTRIES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     whole = ms.rollout(problem, targets, scenarios).value("spill")
     for b in (11, 4, 0):
@@ -271,7 +271,8 @@ def test_a_window_too_large_for_the_simplex_starts_from_its_stages(options, monk
         return path.objective, path.dual("demand"), torch.autograd.grad(path.objective.sum(), targets)
 
     expected = outcome()
-    monkeypatch.setattr("rulebound.multistage.backends.choice.MAX_ROWS", 8)
+    monkeypatch.setattr("rulebound.multistage.backends.linear.MAX_ROWS", 8)
+    monkeypatch.setattr(simplex_batch, "MAX_ROWS", 8)
     torch.testing.assert_close(outcome(), expected)
 
 

@@ -239,7 +239,9 @@ def test_workers_give_the_same_answers(name, solver, monkeypatch):
     at_home = ms.rollout(problem, targets, scenarios)
     monkeypatch.setattr(workers, "thread_count", lambda: 2)
     monkeypatch.setattr(workers, "WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(f"rulebound.solvers.{solver}.{solver.title()}.solve", lambda *_: pytest.fail("solved at home"))
+    monkeypatch.setattr(
+        f"rulebound.solvers.libraries.{solver}.{solver.title()}.solve", lambda *_: pytest.fail("solved at home")
+    )
     assert torch.equal(ms.rollout(problem, targets, scenarios).states, at_home.states)
 
 

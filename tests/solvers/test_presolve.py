@@ -24,12 +24,12 @@ def test_presolve_keeps_every_member_s_solution_and_duals():
         answer, (status, optimum) = highs.solve(reduction.family.at(theta)), verdict(whole)
         assert answer.status == status
         if status == OPTIMAL:
-            x = reduction.primal.apply(answer.x[None], np.arange(n))[0]
+            x = reduction.primal.apply(answer.x[None], np.arange(len(answer.x)))[0]
             activity = np.concatenate([x, dense(whole) @ x])
             assert np.all(activity >= whole.lower - 1e-6) and np.all(activity <= whole.upper + 1e-6)
             assert reduction.family.at(theta).cost @ answer.x + reduction.constant == pytest.approx(optimum, abs=1e-6)
             assert whole.cost @ x == pytest.approx(optimum, abs=1e-6)
-            duals = reduction.dual.apply(answer.duals[None], np.arange(m))[0]
+            duals = reduction.dual.apply(answer.duals[None], np.arange(len(answer.duals)))[0]
             assert dual_bound(whole, duals) == pytest.approx(optimum, abs=1e-5)
     assert removed.min() > 50
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from rulebound._runtime.arguments import check_choice, check_count, check_positive
 from rulebound.errors import ModelError
+from rulebound.modeling.precision import HALF, SINGLE, precision_of
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
 from rulebound.multistage.io.stochoptformat import read_problem
 from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
-from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.form import StageForm, compile_stage, shapes_of
 from rulebound.multistage.model.graph import Graph
 from rulebound.multistage.model.samplers import Sampler, graph_of, unrolled
 from rulebound.multistage.model.stage import Stage
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 MAX_STAGES = 100_000
 MAX_NUMBERS = 2**28  # In one batch's scenarios and states: 2 GB of them.
 _CYCLE_TAIL, _CYCLE_STAGES = 1e-6, 10_000  # A cycle's scenarios end at this discount, or after so many stages.
+_COARSE_DTYPES = {HALF: np.float16, SINGLE: np.float32}  # A stage allows for their rounding.
+_TYPICAL_DRAWS = 16  # Stages that are sampled, at least, to see how large the uncertainties are.
 
 
 class Problem:
@@ -45,6 +48,8 @@ class Problem:
         integer_gradients: a rollout's gradients hold integers and rules "fixed", or come from the "relaxed" stage.
     """
 
+    __module__ = "rulebound.multistage"
+
     def __init__(
         self,
         stages: Sequence[Stage],
@@ -59,23 +64,24 @@ class Problem:
         solver_options: Mapping[str, Any] | None = None,
         integer_gradients: str = "fixed",
     ) -> None:
-        self._listed = _compile(stages)
-        first = self._listed[0]
-        self.period, self.state_size, self.uncertainty_size = len(stages), first.state_size, len(first.parameters)
-        self.state_shapes, self.uncertainty_shapes = first.state_shapes, first.uncertainty_shapes
-        self.state_names = [symbol.name for symbol in first.columns[self.state_size : 2 * self.state_size]]
+        _check_stages(stages)
+        self.period, self.state_shapes, self.uncertainty_shapes = len(stages), *shapes_of(stages[0])
+        self.state_size, self.uncertainty_size = (sum(map(math.prod, own.values())) for own in shapes_of(stages[0]))
         self.discount = check_positive(discount, "discount")
         if self.discount > 1:
             raise ModelError(f"discount is a factor such as 0.95, so at most 1, but is {discount}")
         if sampler is not None and not callable(sampler):
             raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
-        self._sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
+        self.sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
+        self._one_round = None if cycle is None else sampler  # On a cycle, `sampler` becomes that of all the rounds.
         if self.cycle is None:
-            self._unroll(self.period)
+            self._set_horizon(self.period)
         elif self.discount == 1:
             raise ModelError("a cycle never ends, so its total cost needs a discount below 1, such as discount=0.95")
         else:
-            self._unroll(self.period + min(math.ceil(math.log(_CYCLE_TAIL) / math.log(self.discount)), _CYCLE_STAGES))
+            self._set_horizon(
+                self.period + min(math.ceil(math.log(_CYCLE_TAIL) / math.log(self.discount)), _CYCLE_STAGES)
+            )
         self.initial_state = initial_state
         if not callable(initial_state):
             self.initial_state = as_vector(initial_state, self.state_shapes, "initial_state")
@@ -85,12 +91,23 @@ class Problem:
         check_choice(integer_gradients, "integer_gradients", ("fixed", "relaxed"))
         self.integer_gradients = integer_gradients
         self._shared: dict[str, Calibration] = {}  # Also seen by the copies that `with_penalty` makes.
-        self._set_penalty(penalty, penalty_l2)
 
         generator = np.random.default_rng(0)
-        typical = self.sample(1, generator)[0] if sampler else np.zeros((self.horizon, self.uncertainty_size))
-        self._typical = dict(zip(reversed(self.forms), typical[::-1], strict=True))
+        drawn = np.zeros((1, self.horizon, self.uncertainty_size))
+        if sampler is not None:
+            drawn = np.vstack(
+                [self.sample(1, generator) for _ in range(1 + _TYPICAL_DRAWS // self.horizon)], dtype=float
+            )
         self._typical_state = self.sample_initial_states(1, generator)
+        outcomes = drawn.reshape(len(drawn) * self.horizon, self.uncertainty_size)
+        largest = np.take_along_axis(outcomes, np.abs(outcomes).argmax(0)[None], 0)[0]
+        forms = {stage: compile_stage(stage, self._typical_state[0], largest) for stage in dict.fromkeys(stages)}
+        self._listed = tuple(forms[stage] for stage in stages)
+        self._unroll(self.horizon)
+        n = self.state_size
+        self.state_names = [symbol.name for symbol in self.forms[0].columns[n : 2 * n]]
+        self._typical = dict(zip(reversed(self.forms), drawn[0, ::-1], strict=True))
+        self._set_penalty(penalty, penalty_l2)
 
     @classmethod
     def from_stochoptformat(cls, path: str | os.PathLike, **options: Any) -> "Problem":
@@ -153,7 +170,7 @@ class Problem:
 
     def graph(self) -> Graph:
         """Every outcome of every listed stage, with its chance. Only built-in samplers show theirs."""
-        return graph_of(self._sampler, self.period, self.uncertainty_size, self.cycle)
+        return graph_of(self._one_round or self.sampler, self.period, self.uncertainty_size, self.cycle)
 
     def sample(self, count: int, seed: Any = None, *, stratified: bool = False) -> np.ndarray:
         """Scenarios `[count, T, W]`. `seed` is a number or a NumPy generator.
@@ -198,7 +215,7 @@ class Problem:
         return np.tile(as_vector(given, self.state_shapes, "initial_state"), (count, 1))
 
     def check_scenarios(self, scenarios: Any, what: str = "scenarios", count: int | None = None) -> np.ndarray:
-        """`scenarios` as a float64 array `[B, T, W]`."""
+        """`scenarios` as an array `[B, T, W]`: in float64, or in the coarser dtype that they came in."""
         if getattr(scenarios, "requires_grad", False):
             raise ModelError("a rollout has no gradient in its scenarios; detach them")
         if hasattr(scenarios, "shape") and len(scenarios.shape) == 3:
@@ -209,7 +226,7 @@ class Problem:
                 f"{what} must have shape [{'B' if count is None else count}, {self.horizon}, {self.uncertainty_size}] "
                 f"(scenarios, stages, uncertainties: {describe(self.uncertainty_shapes)}), not {list(numbers.shape)}"
             )
-        return numbers
+        return numbers.astype(_COARSE_DTYPES.get(precision_of(scenarios), float), copy=False)
 
     def check_size(self, count: int) -> None:
         if count * self.horizon * (self.uncertainty_size + self.state_size + 1) > MAX_NUMBERS:
@@ -235,11 +252,14 @@ class Problem:
             self._backends[forms] = choose_backend(forms, self.solver, l2=any(self.penalty_l2))(window)
         return self._backends[forms]
 
+    def _set_horizon(self, horizon: int) -> None:
+        self.horizon = horizon
+        if self._one_round is not None and self.cycle is not None:
+            self.sampler = unrolled(self._one_round, self.period, self.cycle, horizon)
+
     def _unroll(self, horizon: int) -> None:
-        self.horizon, self.forms = horizon, tuple(self._listed[self.position(t)] for t in range(horizon))
-        self.sampler = self._sampler
-        if self._sampler is not None and self.cycle is not None:
-            self.sampler = unrolled(self._sampler, self.period, self.cycle, horizon)
+        self._set_horizon(horizon)
+        self.forms = tuple(self._listed[self.position(t)] for t in range(horizon))
         self.steered = np.array([form.steered for form in self.forms])
         outgoing = slice(self.state_size, 2 * self.state_size)
         bounds = np.array([(form.lower[outgoing], form.upper[outgoing]) for form in self.forms])
@@ -268,20 +288,17 @@ class Problem:
         return f"Problem({self.period} stages{again}; states: {states}; uncertainties: {uncertainties})"
 
 
-def _compile(stages: Sequence[Stage]) -> tuple[StageForm, ...]:
+def _check_stages(stages: Sequence[Stage]) -> None:
     if not isinstance(stages, Sequence) or not 0 < len(stages) <= MAX_STAGES:
         raise ModelError(f"stages must be a list of 1 to {MAX_STAGES:,} stages, such as [stage] * 12")
-    forms: dict[int, StageForm] = {}
     for t, stage in enumerate(stages):
         if not isinstance(stage, Stage):
             raise ModelError(f"stage {t} must be an ms.Stage, but is {type(stage).__name__}")
-        if id(stage) not in forms:
-            forms[id(stage)] = StageForm(stage)
-            for kind, field in (("states", "state_shapes"), ("uncertainties", "uncertainty_shapes")):
-                own, first = (getattr(forms[id(other)], field) for other in (stage, stages[0]))
-                if list(own.items()) != list(first.items()):
-                    raise ModelError(
-                        f"stage {t} has the {kind} ({describe(own)}), but stage 0 has ({describe(first)}). Every stage "
-                        f"must declare the same {kind}, in the same order and shapes, even those it does not use."
-                    )
-    return tuple(forms[id(stage)] for stage in stages)
+        if t == 0 or stage is stages[t - 1]:
+            continue
+        for kind, own, first in zip(("states", "uncertainties"), shapes_of(stage), shapes_of(stages[0]), strict=True):
+            if list(own.items()) != list(first.items()):
+                raise ModelError(
+                    f"stage {t} has the {kind} ({describe(own)}), but stage 0 has ({describe(first)}). Every stage "
+                    f"must declare the same {kind}, in the same order and shapes, even those it does not use."
+                )

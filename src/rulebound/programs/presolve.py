@@ -7,27 +7,13 @@ and a variable left in no row is set to its cheaper bound. Only data that no par
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from rulebound.programs.program import Affine, Program
+from rulebound.programs.recovery import Recovery
 
 _MAX_FILL = 200  # New entries that one elimination may create.
 _MIN_PIVOT = 1e-3  # Relative to its row; a smaller one would amplify round-off.
-_SMALL_BATCH = 30_000  # Up to so many numbers, recovering them all is quicker than picking rows of a sparse matrix.
 _CANCELLED = 1e-13  # A difference this small, relative to its terms, is an exact zero.
-
-
-class Recovery(NamedTuple):
-    """`full = matrix @ reduced + offset`."""
-
-    matrix: sparse.csr_array
-    offset: np.ndarray
-
-    def apply(self, reduced: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """The elements `wanted` of the full vectors, from a batch `[B, size]` of reduced ones."""
-        if reduced.size < _SMALL_BATCH:
-            return (self.matrix @ reduced.T)[wanted].T + self.offset[wanted]
-        return (self.matrix[wanted] @ reduced.T).T + self.offset[wanted]
 
 
 class Reduction(NamedTuple):
@@ -48,6 +34,7 @@ class _Presolver:
         m, n = family.shape
         self.family, self.n = family, n
         self.lower, self.upper, self.cost = family.lower.copy(), family.upper.copy(), family.cost.base.copy()
+        self.sizes: list[float] = [1.0] * n if family.sizes is None else family.sizes.tolist()
         self.constant, self.has_integers = 0.0, bool(family.integer.any())
         self.rows: dict[int, dict[int, float]] = {i: {} for i in range(m)}
         self.columns: dict[int, set[int]] = {j: set() for j in range(n)}
@@ -72,10 +59,13 @@ class _Presolver:
             and (len(self.rows[i]) - 1) * (len(self.columns[j]) - 1) <= _MAX_FILL
             and len(self.rows[i]) <= _MAX_FILL
             and self.rows[i][j] != 0
-            and abs(self.rows[i][j]) >= _MIN_PIVOT * max(map(abs, self.rows[i].values()))
+            and abs(self.rows[i][j]) * self.sizes[j] >= _MIN_PIVOT * self.largest_term(i)
             and self.is_free(i, j)
         ]
         return min(usable)[1] if usable else None
+
+    def largest_term(self, i: int) -> float:
+        return max([abs(value) * self.sizes[j] for j, value in self.rows[i].items()])
 
     def is_free(self, i: int, j: int) -> bool:
         """Whether the equality `i`, with the other variables' bounds, keeps variable `j` within its own."""
@@ -143,14 +133,15 @@ class _Presolver:
         moved = [entry[cell] for cell in zip(family.rows[varying], family.columns[varying], strict=True)]
         cell_rows, cell_columns = np.array(list(cells), int).reshape(-1, 2).T
         reduced = Program(
-            places[n + cell_rows] - len(columns),
-            places[cell_columns],
-            Affine(np.array(list(cells.values()), float), np.array(moved, np.int64), *family.entries[2:]),
-            self.lower[kept],
-            self.upper[kept],
-            family.shift.scatter(places, len(kept)),
-            family.cost._replace(base=self.cost).scatter(places[:n], len(columns)),
-            family.integer[columns],
+            rows=places[n + cell_rows] - len(columns),
+            columns=places[cell_columns],
+            entries=Affine(np.array(list(cells.values()), float), np.array(moved, np.int64), *family.entries[2:]),
+            lower=self.lower[kept],
+            upper=self.upper[kept],
+            shift=family.shift.scatter(places, len(kept)),
+            cost=family.cost._replace(base=self.cost).scatter(places[:n], len(columns)),
+            integer=family.integer[columns],
+            sizes=None if family.sizes is None else family.sizes[kept],
         )
         return Reduction(reduced, self.constant, _recovery(self.primal, columns, n), _recovery(self.dual, rows, m))
 
@@ -172,9 +163,7 @@ def _recovery(equations: list[_Equation], kept: np.ndarray, size: int) -> Recove
             for place, weight in known.get(other, {}).items():
                 weights[place] = weights.get(place, 0.0) - factor * weight
         known[unknown] = weights
-    triples = [(index, place, weight) for index, weights in known.items() for place, weight in weights.items()]
-    rows, places, values = np.array(triples).reshape(-1, 3).T
-    return Recovery(sparse.csr_array((values, (rows.astype(int), places.astype(int))), (size, len(kept))), offset)
+    return Recovery([known.get(index, {}) for index in range(size)], offset, len(kept))
 
 
 def presolve(family: Program, protected: int, *, reduce: bool = True) -> Reduction:

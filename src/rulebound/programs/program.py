@@ -1,16 +1,20 @@
-"""Linear and quadratic programs as arrays, and families of them whose data are affine in a parameter vector."""
+"""`Program`, which is all that a solver sees of a model, and `Instance`, its numbers for one sample."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from rulebound.programs.smooth import Smooth
+    from rulebound.programs.table import Table
+    from rulebound.programs.tree import Node
 
 # Where a variable or row rests in a basis. At a bound, the value is also the direction in which it may move.
 BASIC, AT_LOWER, AT_UPPER, FREE, FIXED = 0, 1, -1, 2, 3
 
 INFINITE = 1e20  # Modelling tools write bounds from this size on for infinity, and HiGHS reads them so.
-_SCALING_PASSES = 4  # Geometric scaling has all but converged by then.
 
 
 class Instance(NamedTuple):
@@ -87,6 +91,12 @@ class Affine(NamedTuple):
         factors = np.broadcast_to(factor, self.base.shape)
         return self._replace(base=self.base * factors, slope=self.slope * factors[self.index])
 
+    def pull_back(self, gradient: np.ndarray, width: int) -> np.ndarray:
+        """`[B, width]`: the gradient in θ, given that in the vector."""
+        result = np.zeros((len(gradient), width))
+        np.add.at(result.T, self.parameter, (gradient[:, self.index] * self.slope).T)
+        return result
+
     def scatter(self, places: np.ndarray, size: int) -> "Affine":
         """A vector of `size` to which element `i` is added at `places[i]`, or left out where that is negative."""
         kept, moving = places >= 0, places[self.index] >= 0
@@ -94,9 +104,48 @@ class Affine(NamedTuple):
         return Affine(base, places[self.index[moving]], self.parameter[moving], self.slope[moving])
 
 
+class Hessian(NamedTuple):
+    """A whole symmetric matrix. A place may be given more than once."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    entries: Affine
+
+
+class Rules(NamedTuple):
+    """Further rows over the same variables and parameters, and the tree that says which of them must hold."""
+
+    table: "Table"
+    root: "Node"
+
+
+class Readout(NamedTuple):
+    """Linear functions of a solution: `offset`, plus `weights[e] · x[column[e]]` at each `output[e]`."""
+
+    output: np.ndarray
+    column: np.ndarray
+    weights: Affine
+    offset: Affine
+
+    def at(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """`[B, outputs]` from `theta` `[B, p]` and `x` `[B, n]`."""
+        outputs = self.offset.at(theta)
+        np.add.at(outputs.T, self.output, (self.weights.at(theta) * x[:, self.column]).T)
+        return outputs
+
+
+NO_READOUT = Readout(np.zeros(0, np.int64), np.zeros(0, np.int64), Affine.of([]), Affine.of([]))
+
+
 @dataclass(frozen=True)
 class Program:
-    """A `Instance` for each parameter vector. `shift` `[n + m]` moves both bounds of a variable or row."""
+    """An `Instance` for each parameter vector θ.
+
+    Attributes:
+        shift: `[n + m]`, moves both bounds of a variable or row.
+        sizes: `[n + m]`, how large each variable and row is likely to be, where the model knows; a row's may be zero.
+        smooth: functions that are added to the objective and to the rows.
+    """
 
     rows: np.ndarray
     columns: np.ndarray
@@ -106,51 +155,59 @@ class Program:
     shift: Affine
     cost: Affine
     integer: np.ndarray
-    hessian: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    hessian: Hessian | None = None
+    sizes: np.ndarray | None = None
+    smooth: "Smooth | None" = None
+    rules: Rules | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.lower) - len(self.integer), len(self.integer)
 
+    @property
+    def is_curved(self) -> bool:
+        return self.hessian is not None or self.smooth is not None
+
     def at(self, theta: np.ndarray) -> Instance:
-        shift = self.shift.at(theta)
-        integer = self.integer if self.integer.any() else None
-        entries, cost = self.entries.at(theta), self.cost.at(theta)
+        """One sample's numbers, without the smooth functions and the rules."""
+        shift, hessian = self.shift.at(theta), self.hessian
         return Instance(
-            self.rows, self.columns, entries, self.lower + shift, self.upper + shift, cost, integer, self.hessian
+            rows=self.rows,
+            columns=self.columns,
+            entries=self.entries.at(theta),
+            lower=self.lower + shift,
+            upper=self.upper + shift,
+            cost=self.cost.at(theta),
+            integer=self.integer if self.integer.any() else None,
+            hessian=hessian and (hessian.rows, hessian.columns, hessian.entries.at(theta)),
         )
 
-    def scaled(self, units: np.ndarray) -> "Program":
-        """The same programs with each variable and row `[n + m]` measured in the given units."""
-        n = self.shape[1]
-        hessian = self.hessian
+    def scaled(self, units: np.ndarray, objective: float = 1.0) -> "Program":
+        """The same program with each variable and row `[n + m]`, and the objective, measured in the given units."""
+        n, hessian = self.shape[1], self.hessian
         if hessian is not None:
-            hessian = (*hessian[:2], hessian[2] * units[hessian[0]] * units[hessian[1]])
+            factors = units[hessian.rows] * units[hessian.columns] / objective
+            hessian = hessian._replace(entries=hessian.entries.times(factors))
+        rules = self.rules
+        if rules is not None:
+            factors = np.append(units[rules.table.column], np.ones(rules.table.num_rows))
+            data, weight = rules.table.data * factors, rules.table.weight * factors[rules.table.slot]
+            rules = rules._replace(table=rules.table._replace(data=data, weight=weight))
         return replace(
             self,
             entries=self.entries.times(units[self.columns] / units[n + self.rows]),
             lower=self.lower / units,
             upper=self.upper / units,
             shift=self.shift.times(1 / units),
-            cost=self.cost.times(units[:n]),
+            cost=self.cost.times(units[:n] / objective),
             hessian=hessian,
+            sizes=None if self.sizes is None else self.sizes / units,
+            smooth=self.smooth and self.smooth.scaled(units, objective),
+            rules=rules,
         )
 
-
-def balancing_units(program: Instance) -> np.ndarray:
-    """Units `[n + m]` for the variables and rows that bring the matrix's entries close to one.
-
-    They are powers of two, so scaling rounds nothing. Integer variables keep their unit.
-    """
-    m, n = program.shape
-    present = program.entries != 0
-    rows, columns = program.rows[present], program.columns[present]
-    size = np.log2(np.abs(program.entries[present]))
-    per_row, per_column = (np.maximum(np.bincount(index, minlength=k), 1) for index, k in ((rows, m), (columns, n)))
-    row_unit, column_unit = np.zeros(m), np.zeros(n)
-    for _ in range(_SCALING_PASSES):
-        row_unit = np.bincount(rows, size + column_unit[columns], m) / per_row
-        column_unit = np.bincount(columns, row_unit[rows] - size, n) / per_column
-        if program.integer is not None:
-            column_unit[program.integer] = 0
-    return np.exp2(np.round(np.concatenate([column_unit, row_unit])))
+    def without_objective(self) -> "Program":
+        """The program of finding any point."""
+        smooth = self.smooth and self.smooth._replace(weights=np.zeros_like(self.smooth.weights))
+        hessian = self.hessian and self.hessian._replace(entries=self.hessian.entries.times(0.0))
+        return replace(self, cost=self.cost.times(0.0), hessian=hessian, smooth=smooth)

@@ -1,10 +1,34 @@
-"""How a vertex of a linear program responds to its bounds."""
+"""How the solutions of a program respond to its data, whichever solver found them."""
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from rulebound.programs.program import Instance
+from rulebound.solvers.faces import Face
+from rulebound.solvers.task import Task
+
+_FIRMEST = 1e30  # An infinite stiffness marks a given variable or an equality to the barrier method's system.
+
+
+def pull_back(
+    task: Task, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray, cotangent: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of `cotangent · x` in the bounds `[B, n + m]` and in the cost `[B, n]`."""
+    if task.program.smooth is not None:
+        nlp = task.nlp
+        firm = np.where(nlp.lower < nlp.upper, np.clip(stiffness, 1 / _FIRMEST, _FIRMEST), np.inf)
+        bounds, cost, _ = task.batch_nlp.pull_back(nlp.points(x, duals), firm, cotangent)
+        return bounds, cost
+    bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
+    for b, held in enumerate(stiffness > 1):
+        instance = task.program.at(theta[b])
+        if instance.hessian is None and np.isinf(stiffness[b, held]).all() and held.sum() == x.shape[1]:
+            bounds[b] = pull_back_to_bounds(instance, ~held, cotangent[b])
+        else:
+            response, bounds[b] = Face(instance, held).solve(cotangent[b], np.zeros(len(held)))
+            cost[b] = -response * (instance.hessian is not None)
+    return bounds, cost
 
 
 def pull_back_to_bounds(program: Instance, basic: np.ndarray, cotangent: np.ndarray) -> np.ndarray:

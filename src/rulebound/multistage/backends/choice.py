@@ -1,20 +1,15 @@
-"""The one place where a window's back end is chosen."""
+"""How a window becomes a program, and which stages a named solver is refused for. `solvers.choose` picks the rest."""
 
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from rulebound.errors import ModelError
 from rulebound.modeling.text import format_term, shorten
-from rulebound.multistage.backends.linear import HighsBackend, SimplexBackend
-from rulebound.multistage.backends.linear_stage import presolved
+from rulebound.multistage.backends.linear import LinearBackend
 from rulebound.multistage.backends.window import Backend, Window
 from rulebound.multistage.model.form import StageForm
-from rulebound.solvers.simplex.batch import MAX_ROWS
 
 SOLVERS = ("simplex", "highs", "barrier", "piqp", "clarabel", "ipopt")
-_MAX_BIG_M = 1e5  # The simplex's tolerances are in scaled units, which a larger coefficient on an integer distorts.
 
 
 def choose_backend(forms: Sequence[StageForm], solver: str | None, *, l2: bool) -> Callable[[Window], Backend]:
@@ -28,18 +23,8 @@ def choose_backend(forms: Sequence[StageForm], solver: str | None, *, l2: bool) 
     if any(form.is_discrete for form in distinct):
         return _for_integers(distinct, solver, l2)
     if all(form.is_linear for form in distinct) and not l2 and solver in (None, "simplex", "highs"):
-        return functools.partial(_linear_backend, solver=solver)
+        return functools.partial(LinearBackend, solver="highs" if solver == "highs" else None)
     return _for_smooth(distinct, solver)
-
-
-def _linear_backend(window: Window, solver: str | None) -> Backend:
-    rows = [presolved(form).family.shape[0] + form.state_size for form in window.forms]
-    families = [presolved(form).family for form in set(window.forms)]
-    if any(np.any(np.abs(family.entries.base[family.integer[family.columns]]) > _MAX_BIG_M) for family in families):
-        solver = "highs"
-    if solver != "highs" and sum(rows) <= MAX_ROWS:
-        return SimplexBackend(window)
-    return HighsBackend(window, stagewise=solver != "highs" and max(rows) <= MAX_ROWS)
 
 
 def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Window], Backend]:
@@ -52,7 +37,7 @@ def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Win
     elif any(with_cones(form).cones for form in forms):
         able = able[1:]
     if solver in (None, "barrier"):
-        return functools.partial(SmoothBackend, library=able[0], barrier=True)
+        return functools.partial(SmoothBackend, solver=None)
     if solver not in able:
         curved = next(filter(None, map(_nonlinear_part, forms)), "penalty_l2")
         kind = ("nonlinear", "conic", "quadratic")[len(able) - 1]
@@ -60,7 +45,7 @@ def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Win
             f'the solver "{solver}" cannot take a {kind} stage ({curved} is not linear); leave solver out, or choose '
             + " or ".join(f'"{name}"' for name in ["barrier", *able])
         )
-    return functools.partial(SmoothBackend, library=solver, barrier=False)
+    return functools.partial(SmoothBackend, solver=solver)
 
 
 def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> Callable[[Window], Backend]:
@@ -78,7 +63,7 @@ def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> C
         raise ModelError(f'integer variables and rules need the solver "highs" or "simplex", not "{solver}"')
     for form in forms:
         without_rules(form)
-    return functools.partial(IntegerBackend, linear=functools.partial(_linear_backend, solver=solver))
+    return functools.partial(IntegerBackend, solver="highs" if solver == "highs" else None)
 
 
 def _nonlinear_part(form: StageForm) -> str | None:

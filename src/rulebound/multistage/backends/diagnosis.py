@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,21 @@ from rulebound.errors import ModelError
 from rulebound.multistage.backends.linear_window import LinearWindow
 from rulebound.multistage.backends.window import Inputs, Window
 from rulebound.multistage.model.form import StageForm
-from rulebound.programs.program import Instance
 from rulebound.programs.status import INFEASIBLE, UNBOUNDED
 from rulebound.solvers.certificates import conflict, descent_direction
 from rulebound.solvers.libraries.highs import Highs
+from rulebound.solvers.task import Task
 
 _MAX_LISTED = 12
 
 
-def explain_linear(window: Window, inputs: Inputs, status: int, first_stage: int) -> str:
+def explain_linear(
+    window: Window, inputs: Inputs, status: int, first_stage: int, reaches: Sequence[np.ndarray] = ()
+) -> str:
     """One sentence on the constraints that conflict, or on the variables that run off."""
-    linear, program = _program(window, inputs)
+    linear, theta = _unreduced(window, inputs, reaches)
+    family = replace(linear.family, hessian=None) if status == INFEASIBLE else linear.family
+    program = Task(family, theta, drop_far_bounds=False).instance(theta)
     n, width = window.forms[0].state_size, len(program.cost)
     places = stage_suffixes(len(window.forms), first_stage)
     if status == INFEASIBLE:
@@ -63,11 +68,12 @@ def describe_descent(forms: Sequence[StageForm], directions: list[np.ndarray], p
     return f"The cost falls without limit as {_listed(moves)}." if moves else ""
 
 
-def write_linear(window: Window, inputs: Inputs, file: str | os.PathLike) -> None:
+def write_linear(window: Window, inputs: Inputs, file: str | os.PathLike, reaches: Sequence[np.ndarray] = ()) -> None:
     """Write an `.lp` or `.mps` file. The cost's constant part is left out."""
     if Path(file).suffix not in (".lp", ".mps"):
         raise ModelError(f"a subproblem's file must end in .lp or .mps, but is {file}")
-    linear, program = _program(window, inputs)
+    linear, theta = _unreduced(window, inputs, reaches)
+    program = linear.family.at(theta)
     height, width = program.shape
     names = ["miss"] * width + ["target"] * height
     for j, form in reversed(list(enumerate(window.forms))):
@@ -82,9 +88,9 @@ def write_linear(window: Window, inputs: Inputs, file: str | os.PathLike) -> Non
     Highs().write(program, safe, Path(file))
 
 
-def _program(window: Window, inputs: Inputs) -> tuple[LinearWindow, Instance]:
+def _unreduced(window: Window, inputs: Inputs, reaches: Sequence[np.ndarray]) -> tuple[LinearWindow, np.ndarray]:
     linear = LinearWindow(window, reduce=False)
-    return linear, linear.family.at(linear.parameters(inputs)[0])
+    return linear, linear.parameters(inputs, reaches)[0]
 
 
 def _listed(items: list[str]) -> str:

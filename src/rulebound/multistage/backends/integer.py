@@ -7,109 +7,91 @@ from dataclasses import replace
 
 import numpy as np
 
-from rulebound.errors import ModelError
-from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import Symbol, Term, weighted_sum
+from rulebound.errors import ModelError, SolverError
+from rulebound.modeling.terms import Term, weighted_sum
 from rulebound.modeling.text import format_term, shorten
-from rulebound.multistage.backends.linear_stage import evaluate
+from rulebound.multistage.backends.linear import LinearBackend
 from rulebound.multistage.backends.rules import without_rules
-from rulebound.multistage.backends.window import Backend, Inputs, Solved, WarmStart, Window
+from rulebound.multistage.backends.window import Backend, Inputs, Solved, Window
 from rulebound.multistage.model.form import StageForm
-from rulebound.programs.status import OPTIMAL, UNBOUNDED
-
-_ROUND_OFF = 1e-10  # A tenth of the solvers' tolerance.
-_HOLDS = {"<=": np.less_equal, "<": np.less, "==": np.equal}
+from rulebound.programs.status import FEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
+from rulebound.solvers.interface import WarmStart
 
 
 class IntegerBackend(Backend):
-    """Writes the rules as rows, and leaves the result to the linear back end that `linear` makes for a window.
+    """Writes the rules as rows, and leaves the result to a `LinearBackend`.
 
-    That one solves again with the integers fixed, which gives the duals, and by default the gradients.
+    Its solvers solve again with the integers fixed, which gives the duals, and by default the gradients.
     """
 
-    def __init__(self, window: Window, linear: Callable[[Window], Backend]) -> None:
+    def __init__(self, window: Window, solver: str | None) -> None:
         super().__init__(window)
-        self._linear, self._forms = linear, [without_rules(form) for form in window.forms]
-        self._width = max(len(form.parameters) for form in self._forms)
-        self._reaches = [
-            (j, place)
-            for j, form in enumerate(self._forms)
-            for place, meaning in enumerate(form.given, window.nominal.uncertainty.shape[2])
-            if isinstance(meaning, Term)
-        ]
-        padded = {form: form.variant(parameters=self._padded(form.parameters)) for form in set(self._forms)}
-        forms = tuple(padded[form] for form in self._forms)
-        self._window = replace(window, forms=forms, nominal=self._complete(window.nominal))
-        self._exact = self._relaxed if window.integers == "ignored" else linear(self._window)
-        self.seconds = self._exact.seconds * (1 + len(self._reaches))
+        self._solver, self._forms = solver, tuple(without_rules(form) for form in window.forms)
+        self._nominal = self._reaches(window.nominal)
+        if window.integers == "ignored":
+            self._exact = self._relaxed
+        else:
+            self._exact = LinearBackend(replace(window, forms=self._forms), solver, self._nominal)
+        self.seconds = self._exact.seconds * (1 + sum(len(form.given) for form in self._forms))
 
     def solve(self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool) -> Solved:
-        complete = self._complete(inputs)
-        relaxed = functools.cache(lambda: self._relaxed.solve(complete, None, gradient))
-        exact = self._exact.solve(complete, warm_start, gradient)
-        return _IntegerSolved(self._window.forms, exact, relaxed, self.window.integers == "relaxed")
+        reaches = self._reaches(inputs)
+        relaxed = functools.cache(lambda: self._relaxed.solve(inputs, None, gradient, reaches))
+        exact = self._exact.solve(inputs, warm_start, gradient, reaches)
+        return _IntegerSolved(self._forms, exact, relaxed, self.window.integers == "relaxed")
 
     def fingerprint(self) -> str:
         return self._exact.fingerprint()
 
     def explain(self, inputs: Inputs, status: int, first_stage: int) -> str:
-        return self._exact.explain(self._complete(inputs), status, first_stage)
+        return self._exact.explain(inputs, status, first_stage, self._reaches(inputs))
 
     def write(self, inputs: Inputs, file: str | os.PathLike) -> None:
-        self._exact.write(self._complete(inputs), file)
+        self._exact.write(inputs, file, self._reaches(inputs))
 
     @functools.cached_property
-    def _relaxed(self) -> Backend:
-        relaxed = {form: form.variant(integer=np.zeros_like(form.integer)) for form in set(self._window.forms)}
-        return self._linear(replace(self._window, forms=tuple(relaxed[form] for form in self._window.forms)))
+    def _relaxed(self) -> LinearBackend:
+        relaxed = {form: form.variant(integer=np.zeros_like(form.integer), written=[]) for form in set(self._forms)}
+        window = replace(self.window, forms=tuple(relaxed[form] for form in self._forms), solver_options={})
+        return LinearBackend(window, self._solver, self._nominal)
 
     @functools.cached_property
-    def _prober(self) -> Backend:
-        """The relaxation without targets. A one in the place of a term's big-M makes minus that term the cost."""
+    def _prober(self) -> LinearBackend:
+        """The relaxation without targets. A one in the place of a term's reach makes minus that term the cost."""
         probes = {}
         for form in set(self._forms):
             selectors = form.parameters[len(form.relaxation.parameters) :]
-            pairs = zip(selectors, form.given, strict=True)
-            terms = [Term({selector: 1.0}) * term for selector, term in pairs if isinstance(term, Term)]
+            terms = [Term({selector: 1.0}) * term for selector, term in zip(selectors, form.given, strict=True)]
             cost = weighted_sum([-1.0] * len(terms), terms)
-            probes[form] = form.relaxation.variant(cost=cost, parameters=self._padded(form.parameters))
+            probes[form] = form.relaxation.variant(cost=cost, parameters=form.parameters)
         forms, free = tuple(probes[form] for form in self._forms), np.zeros_like(self.window.penalty)
-        nominal = self._widened(self.window.nominal)
-        return self._linear(replace(self.window, forms=forms, discount=1.0, penalty=free, nominal=nominal))
+        window = replace(self.window, forms=forms, discount=1.0, penalty=free, solver_options={})
+        return LinearBackend(window, None, [np.zeros((1, len(form.given))) for form in self._forms])
 
-    def _complete(self, inputs: Inputs) -> Inputs:
-        """`inputs` with the parameters that the rules added after each stage's uncertainties."""
-        first = inputs.uncertainty.shape[2]
-        if first == self._width:
-            return inputs
-        complete, warm_start = self._widened(inputs), None
+    def _reaches(self, inputs: Inputs) -> list[np.ndarray]:
+        """For each stage, `[B, len(form.given)]`: the largest value of each term that needs a big-M of its own."""
+        if not any(form.given for form in self._forms):
+            return []
+        selectors = [np.zeros((len(inputs.incoming), len(form.given))) for form in self._forms]
+        reaches, warm_start = [own.copy() for own in selectors], None
         for j, form in enumerate(self._forms):
-            for place, row in enumerate(form.given, first):
-                if isinstance(row, Row):
-                    value = evaluate([row.term], form.parameters[:first], inputs.uncertainty[:, j])[:, 0]
-                    complete.uncertainty[:, j, place] = ~_HOLDS[row.sense](value, 0.0)
-        for j, place in self._reaches:
-            probe = self._widened(inputs)
-            probe.uncertainty[:, j, place] = 1.0
-            solved = self._prober.solve(probe, warm_start, False)
-            if (solved.status == UNBOUNDED).any():
-                term = self._forms[j].given[place - first]
-                assert isinstance(term, Term)
-                raise ModelError(
-                    f"a rule needs an upper bound on {shorten(format_term(term))}, and the stage's other constraints "
-                    "give none. Declare its variables with bounds that they never need to pass."
-                )
-            warm_start = solved.warm_start
-            complete.uncertainty[:, j, place] = np.where(solved.status == OPTIMAL, -solved.cost[:, j], 0.0)
-        return complete
-
-    def _widened(self, inputs: Inputs) -> Inputs:
-        count, length, width = inputs.uncertainty.shape
-        zeros = np.zeros((count, length, self._width - width))
-        return inputs._replace(uncertainty=np.concatenate([inputs.uncertainty, zeros], 2))
-
-    def _padded(self, parameters: list[Symbol]) -> list[Symbol]:
-        return parameters + [Symbol("unused", None, k, decision=False) for k in range(len(parameters), self._width)]
+            for place, term in enumerate(form.given):
+                selectors[j][:, place] = 1.0
+                solved = self._prober.solve(inputs, warm_start, False, selectors)
+                selectors[j][:, place] = 0.0
+                if (solved.status == UNBOUNDED).any():
+                    raise ModelError(
+                        f"a rule needs an upper bound on {shorten(format_term(term))}, and the stage's other "
+                        "constraints give none. Declare its variables with bounds that they never need to pass."
+                    )
+                if (solved.status == UNKNOWN).any():
+                    raise SolverError(
+                        f"the largest value of {shorten(format_term(term))}, which a rule needs, could not be found. "
+                        "Declare its variables with bounds that they never need to pass."
+                    )
+                warm_start = solved.take_warm_start()
+                reaches[j][:, place] = np.where(solved.status == OPTIMAL, -solved.cost[:, j], 0.0)
+        return reaches
 
 
 class _IntegerSolved(Solved):
@@ -119,11 +101,11 @@ class _IntegerSolved(Solved):
         self, forms: tuple[StageForm, ...], exact: Solved, relaxed: Callable[[], Solved], relax_gradients: bool
     ) -> None:
         self._forms, self._exact, self._relaxed, self._relax_gradients = forms, exact, relaxed, relax_gradients
-        self.status, self.states, self.cost = exact.status, _cleaned(exact.states), exact.cost
-        self.warm_start, exact.warm_start = exact.warm_start, None
+        self.status, self.states, self.cost = exact.status, exact.states, exact.cost
+        self.warm_start = exact.take_warm_start()
 
     def values(self, j: int, columns: np.ndarray) -> np.ndarray:
-        return _cleaned(self._exact.values(j, columns))
+        return self._exact.values(j, columns)
 
     def duals(self, j: int, rows: np.ndarray) -> np.ndarray:
         return self._exact.duals(j, rows)
@@ -140,13 +122,8 @@ class _IntegerSolved(Solved):
             for j, gradient in (values or {}).items()
         }
         incoming, targets = (self._relaxed() if self._relax_gradients else self._exact).pull_back(states, cost, padded)
-        solved = self.status == OPTIMAL
+        solved = self.status <= FEASIBLE
         return incoming * solved[:, None], targets * solved[:, None, None]
 
     def message(self, sample: int) -> str:
         return self._exact.message(sample)
-
-
-def _cleaned(values: np.ndarray) -> np.ndarray:
-    """A unit that is off must read exactly zero, even where a balance rather than its switch has settled it."""
-    return np.where(np.abs(values) <= _ROUND_OFF, 0.0, values)

@@ -1,11 +1,14 @@
 """A window of linear stages as one family of programs, with the states chained and the targets penalised."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rulebound.multistage.backends.linear_stage import LinearStage, presolved
 from rulebound.multistage.backends.window import Inputs, Window
-from rulebound.programs.program import Affine, Program
-from rulebound.solvers.simplex.batch import Readout
+from rulebound.programs.program import Affine, Hessian, Program, Readout
+
+_ROUND_OFF = 1e-12  # Of a variable's size: well within the check's tolerance, and far below any strict margin.
 
 
 class LinearWindow:
@@ -35,6 +38,13 @@ class LinearWindow:
         self.outgoing = np.array([columns[n : 2 * n] for columns in self.columns]).reshape(k, n)
         self.readout = self._readout()
         self.family = self._with_targets(self._chain(width, height), window)
+        self.is_uncertain = np.zeros(self.starts[-1], bool)
+        for start in self.starts[:-1]:
+            self.is_uncertain[start : start + window.nominal.uncertainty.shape[2]] = True
+        self._round_off = [_ROUND_OFF * form.sizes if form.integer.any() else None for form in window.forms]
+        self.state_round_off = None
+        if self.family.integer.any():
+            self.state_round_off = np.array([np.zeros(n) if own is None else own[n : 2 * n] for own in self._round_off])
         steered = [window.steered(j) for j in range(k)]
         sizes: list[list[int]] = [
             [len(columns) - n for columns in self.columns],
@@ -44,11 +54,20 @@ class LinearWindow:
         ]
         self.stage_of = np.concatenate([np.full(n, -1), *(np.repeat(np.arange(k), size) for size in sizes)])
 
-    def parameters(self, inputs: Inputs) -> np.ndarray:
-        """`[B, p]`."""
-        own = [stage.parameters(inputs.uncertainty[:, j]) for j, stage in enumerate(self.stages)]
+    def parameters(self, inputs: Inputs, reaches: Sequence[np.ndarray] = ()) -> np.ndarray:
+        """`[B, p]`. `reaches` has, for each stage, the parameters that its rules have added."""
+        own = [stage.parameters(inputs.uncertainty[:, j], *reaches[j : j + 1]) for j, stage in enumerate(self.stages)]
         targets = inputs.targets.reshape(len(inputs.targets), self.outgoing.size)
         return np.concatenate([inputs.incoming, targets, *own], axis=1)
+
+    def values(self, j: int, x: np.ndarray) -> np.ndarray:
+        """`[B, columns]`: those of stage `j`'s form, from the family's."""
+        return self.cleaned(self.stages[j].primal.apply(x, self.columns[j]), self._round_off[j])
+
+    @staticmethod
+    def cleaned(values: np.ndarray, round_off: np.ndarray | None) -> np.ndarray:
+        """A unit that is off must read exactly zero, even where a balance rather than its switch has settled it."""
+        return values if round_off is None else np.where(np.abs(values) <= round_off, 0.0, values)
 
     def _stacked(self, parts: list[Affine]) -> Affine:
         """One vector from each stage, end to end, in the window's parameters."""
@@ -72,31 +91,34 @@ class LinearWindow:
     def _chain(self, width: int, height: int) -> Program:
         families, n = [stage.family for stage in self.stages], self.outgoing.shape[1]
         lower, upper, integer = np.zeros(width + height), np.zeros(width + height), np.zeros(width, bool)
+        sizes = np.zeros(width + height)
         places = [
             np.concatenate([columns, width + rows]) for columns, rows in zip(self.columns, self.rows, strict=True)
         ]
         for family, place, columns in zip(families, places, self.columns, strict=True):
             lower[place[n:]], upper[place[n:]] = family.lower[n:], family.upper[n:]
             integer[columns[n:]] = family.integer[n:]
+            sizes[place] = np.where(sizes[place] > 0, sizes[place], family.sizes)
         incoming = Affine.of(np.zeros(n), [(i, i, 1.0) for i in range(n)])
         shift = Affine.stack([incoming, self._stacked([family.shift for family in families])])
         costs = self._stacked([family.cost.times(w) for family, w in zip(families, self.weights, strict=True)])
         return Program(
-            np.concatenate([rows[family.rows] for family, rows in zip(families, self.rows, strict=True)]),
-            np.concatenate([columns[family.columns] for family, columns in zip(families, self.columns, strict=True)]),
-            self._stacked([family.entries for family in families]),
-            lower,
-            upper,
-            shift.scatter(np.concatenate([np.arange(n), *places]), width + height),
-            costs.scatter(np.concatenate(self.columns), width),
-            integer,
+            rows=np.concatenate([rows[family.rows] for family, rows in zip(families, self.rows, strict=True)]),
+            columns=np.concatenate([own[family.columns] for family, own in zip(families, self.columns, strict=True)]),
+            entries=self._stacked([family.entries for family in families]),
+            lower=lower,
+            upper=upper,
+            shift=shift.scatter(np.concatenate([np.arange(n), *places]), width + height),
+            cost=costs.scatter(np.concatenate(self.columns), width),
+            integer=integer,
+            sizes=sizes,
         )
 
     def _with_targets(self, family: Program, window: Window) -> Program:
         """Add `outgoing − over + under == target`. A state with no L1 penalty has one free miss instead of the two."""
         (height, width), n = family.shape, self.outgoing.shape[1]
         pairs = [(j, i) for j in range(len(self.stages)) for i in window.steered(j)]
-        misses: list[tuple[float, float, int]] = []
+        misses: list[tuple[float, float, int, int]] = []
         cells, entries = [], []
         for row, (j, i) in enumerate(pairs, height):
             cells.append((row, self.outgoing[j, i]))
@@ -104,9 +126,10 @@ class LinearWindow:
             for sign in (-1.0, 1.0) if window.penalty[i] else (-1.0,):
                 cells.append((row, width + len(misses)))
                 entries.append(sign)
-                misses.append((self.weights[j] * window.penalty[i], self.weights[j] * window.penalty_l2[i], i))
+                misses.append((self.weights[j] * window.penalty[i], self.weights[j] * window.penalty_l2[i], i, j))
         rows, columns = np.array(cells, int).reshape(-1, 2).T
-        linear, quadratic, state = np.array(misses).reshape(-1, 3).T
+        linear, quadratic = np.array(misses).reshape(-1, 4).T[:2]
+        state, stage = np.array(misses).reshape(-1, 4).T[2:].astype(int)
         added = width + np.arange(len(misses))
         targets = Affine.of(np.zeros(len(pairs)), [(row, n + j * n + i, 1.0) for row, (j, i) in enumerate(pairs)])
         old = np.concatenate([np.arange(width), width + len(misses) + np.arange(height)])
@@ -114,14 +137,16 @@ class LinearWindow:
         def widened(bounds: np.ndarray, of_misses: np.ndarray) -> np.ndarray:
             return np.concatenate([bounds[:width], of_misses, bounds[width:], np.zeros(len(pairs))])
 
+        assert family.sizes is not None
         return Program(
-            np.concatenate([family.rows, rows]),
-            np.concatenate([family.columns, columns]),
-            Affine.stack([family.entries, Affine.of(entries)]),
-            widened(family.lower, np.where(window.penalty[state.astype(int)] > 0, 0.0, -np.inf)),
-            widened(family.upper, np.full(len(misses), np.inf)),
-            Affine.stack([family.shift.scatter(old, len(old) + len(misses)), targets]),
-            Affine.stack([family.cost, Affine.of(linear)]),
-            np.concatenate([family.integer, np.zeros(len(misses), bool)]),
-            (added, added, 2 * quadratic) if quadratic.any() else None,
+            rows=np.concatenate([family.rows, rows]),
+            columns=np.concatenate([family.columns, columns]),
+            entries=Affine.stack([family.entries, Affine.of(entries)]),
+            lower=widened(family.lower, np.where(window.penalty[state] > 0, 0.0, -np.inf)),
+            upper=widened(family.upper, np.full(len(misses), np.inf)),
+            shift=Affine.stack([family.shift.scatter(old, len(old) + len(misses)), targets]),
+            cost=Affine.stack([family.cost, Affine.of(linear)]),
+            integer=np.concatenate([family.integer, np.zeros(len(misses), bool)]),
+            hessian=Hessian(added, added, Affine.of(2 * quadratic)) if quadratic.any() else None,
+            sizes=widened(family.sizes, family.sizes[self.outgoing[stage, state]]),
         )

@@ -4,125 +4,151 @@ A row that a rule may waive becomes `term <= M · waived`, where the big-M is th
 stage's relaxation. If that depends on the incoming state or the uncertainty, it is found anew for each solve.
 """
 
-import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, is_maximum, linear_form, weighted_sum
 from rulebound.multistage.backends.linear_stage import LinearStage
-from rulebound.multistage.model.form import STRICT_MARGIN, Origin, StageForm
+from rulebound.multistage.model.form import LOOSE_ACCURACY, FormBuilder, Origin, StageForm
+from rulebound.multistage.model.sizes import size_of
 from rulebound.multistage.model.stage import Domain
 from rulebound.programs.program import Instance
+from rulebound.programs.scaling import find_scaling
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 from rulebound.solvers.certificates import descent_direction
 from rulebound.solvers.libraries.highs import Highs
 
-# Each big-M exceeds its term by these, relative and absolute, so that a waived row never takes a dual or a gradient.
-_PADDING = 1e-4, 1e-6
+# Each big-M exceeds its term by these shares of itself and of the term's size, so that a waived row never takes a dual
+# or a gradient.
+_PADDING = 1e-4, 1e-4
 
 
+@dataclass(eq=False, repr=False)
 class RuleForm(StageForm):
     """A linear `StageForm` without rules. Its first columns, rows and parameters are those of the form it came from.
 
     Attributes:
         relaxation: that form without its rules and integers, but with the bounds that the rules imply.
-        given: for each further parameter, what it stands for: the largest value of a term over the relaxation, or, for
-            a row without decisions, 0 if it holds and 1 if it does not.
+        given: for each further parameter, the term whose largest value over the relaxation it stands for.
     """
 
+    relaxation: StageForm = field(kw_only=True)
+    given: list[Term] = field(kw_only=True)
+
+
+def without_rules(form: StageForm) -> RuleForm:
+    """The form's `RuleForm`, built once. Raises `ModelError` if a rule has an unbounded term."""
+    return form.derive(_write_rules)
+
+
+def _write_rules(form: StageForm) -> RuleForm:
+    resolver, writer = Resolver(), _Writer(form)
+    for rule in form.rules:
+        writer.require(resolver(rule.formula, in_rule=True), Term({}), rule)
+    return writer.builder.build(
+        RuleForm, rules=[], parameters=writer.parameters, relaxation=writer.relaxation, given=writer.given
+    )
+
+
+class _Writer:
     def __init__(self, form: StageForm) -> None:
-        self._copy(form)
-        self.rules, self.given = [], list[Term | Row]()
+        self.builder, self.parameters, self.given = FormBuilder(form), list(form.parameters), list[Term]()
         lower, upper = form.lower.copy(), form.upper.copy()
         for rule in form.rules:
             for symbol, (least, most) in _implied_bounds(rule.formula).items():
-                j = form.position[symbol]
-                lower[j], upper[j] = max(lower[j], least), min(upper[j], most)
-        self.relaxation = form.variant(rules=[], integer=np.zeros_like(form.integer), lower=lower, upper=upper)
+                if (j := form.position[symbol]) >= form.state_size:
+                    lower[j], upper[j] = max(lower[j], least), min(upper[j], most)
+        continuous = np.zeros_like(form.integer)
+        self.relaxation = form.variant(rules=[], written=[], integer=continuous, lower=lower, upper=upper)
         if form.rules:
             certain = [row for row in form.rows if all(_is_column(atom) for atom in row.term.coefficients)]
-            self._certain, self._whole = self._program(certain), self._program(form.rows)
+            self._certain, self._whole = self._instance(certain), self._instance(form.rows)
             self._whole.lower[: form.state_size] = self._whole.upper[: form.state_size] = 0
             self._reaches: dict[frozenset, Term] = {}
-        for self._rule in form.rules:
-            self._require(self._rule.formula, Term({}))
-        self._freeze()
 
-    def _require(self, formula: Formula, waived: Term) -> None:
+    def require(self, formula: Formula, waived: Term, rule: Origin) -> None:
         """Add rows by which `formula` holds unless `waived`, which is 0 or 1, is 1."""
         if isinstance(formula, Row):
-            self._require_row(formula, waived)
+            self._require_row(formula, waived, rule)
             return
         assert isinstance(formula, AtLeast)
         count, children = formula.count, formula.children
         if count > len(children):
-            self._append(-waived + 1.0, "<=")
+            self.builder.append(Row(-waived + 1.0, "<="), rule)
         elif count == len(children):
             for child in children:
-                self._require(child, waived)
+                self.require(child, waived, rule)
         elif count > 0:
             # A waived child may hold all the same, so exactly `count` can be in force. Each has a column of its own:
             # in `M · (1 − column)`, round-off of the size of M would be left in a row that is in force.
-            waivers = [self._column("waived", Domain(0.0, 1.0, integer=True)) for _ in children]
-            self._append(weighted_sum([1.0] * len(waivers), waivers) - waived * count - (len(children) - count), "==")
+            waivers = [self.builder.column("waived", Domain(0.0, 1.0, integer=True), 1.0) for _ in children]
+            total = weighted_sum([1.0] * len(waivers), waivers)
+            self.builder.append(Row(total - waived * count - (len(children) - count), "=="), rule)
             for child, waiver in zip(children, waivers, strict=True):
-                self._require(child, waiver)
+                self.require(child, waiver, rule)
 
-    def _require_row(self, row: Row, waived: Term) -> None:
-        if np.isinf(row.term.constant):
-            self._append((-waived + 1.0) * float(row.term.constant > 0 or row.sense == "=="), "<=")
+    def _require_row(self, row: Row, waived: Term, rule: Origin) -> None:
+        if not row.term.degree:  # It is 1 where the condition fails, and else 0.
+            self.builder.append(Row(row.term - waived, "<="), rule)
             return
-        if not row.term.degree:
-            self._append(self._parameter(row) - waived, "<=")
-            return
-        margin = STRICT_MARGIN * max(1.0, abs(row.term.constant)) if row.sense == "<" else 0.0
-        for term in (row.term, -row.term) if row.sense == "==" else (row.term + margin,):
-            reach = self._reach(term)
-            if not reach.is_constant or reach.constant > 0:
-                padded = reach + apply("max", reach, -reach) * _PADDING[0] + _PADDING[1]
-                self._append(self._lift(term) - padded * waived, "<=")
+        term = row.term + self.builder.margin(row.term, LOOSE_ACCURACY) if row.sense == "<" else row.term
+        for side in (term, -term) if row.sense == "==" else (term,):
+            if not self._follows_from_bounds(side):
+                reach = self._reach(side, rule)
+                least = Term({}, _PADDING[1] * size_of(side, self.builder.sizes))
+                big_m = apply("max", reach * (1 + _PADDING[0]), Term({})) + least
+                self.builder.append(Row(self.builder.lift(side) - big_m * waived, "<="), rule)
 
-    def _reach(self, term: Term) -> Term:
+    def _follows_from_bounds(self, term: Term) -> bool:
+        """Whether the declared bounds make `term <= 0` hold. Those that the rules imply hold only through such rows."""
+        form, most = self.builder.form, term.constant
+        for atom, weight in term.coefficients.items():
+            if not _is_column(atom):
+                return False
+            most += weight * (form.upper if weight > 0 else form.lower)[form.position[atom]]  # type: ignore[index]
+        return most <= 0
+
+    def _reach(self, term: Term, rule: Origin) -> Term:
         """An upper bound on `term` over the relaxation, in terms of parameters."""
         coefficients, reach = linear_form(term)
         for atom in [atom for atom in coefficients if isinstance(atom, Apply) and is_maximum(atom)]:
-            reach += coefficients.pop(atom) * apply("max", *map(self._reach, atom.args))
+            reach += coefficients.pop(atom) * apply("max", *(self._reach(piece, rule) for piece in atom.args))
         key = frozenset(
             (atom, weight.constant if weight.is_constant else weight) for atom, weight in coefficients.items()
         )
         if key not in self._reaches:
-            self._reaches[key] = self._linear_reach(coefficients)
+            self._reaches[key] = self._linear_reach(coefficients, rule)
         return reach + self._reaches[key]
 
-    def _linear_reach(self, coefficients: dict[Any, Term]) -> Term:
-        certain = all(weight.is_constant for weight in coefficients.values())
-        places, cost = [self.position[symbol] for symbol in coefficients], np.zeros_like(self._certain.cost)
+    def _linear_reach(self, coefficients: dict[Any, Term], rule: Origin) -> Term:
+        form, certain = self.relaxation, all(weight.is_constant for weight in coefficients.values())
+        places, cost = [form.position[symbol] for symbol in coefficients], np.zeros(len(form.columns))
         cost[places] = [-weight.constant if weight.is_constant else -1.0 for weight in coefficients.values()]
-        answer = Highs().solve(self._certain._replace(cost=cost))
+        cost *= self._units
+        unit = np.abs(cost).max(initial=0.0) or 1.0
+        answer = Highs().solve(self._certain._replace(cost=cost / unit))
         if certain and answer.status in (OPTIMAL, INFEASIBLE):  # With no point at all, any number will do.
             return Term({}, float(-cost @ answer.x))
-        direction = descent_direction(self._whole._replace(cost=cost))
+        direction = descent_direction(self._whole._replace(cost=cost / unit))
         for j in places if certain else ():
             if direction[j] * cost[j] < 0:
-                raise unbounded_error(self._rule, self.columns[j].name, "an upper" if direction[j] > 0 else "a lower")
-        return self._parameter(sum((Term({symbol: 1.0}) * weight for symbol, weight in coefficients.items()), Term({})))
-
-    def _parameter(self, meaning: Term | Row) -> Term:
-        self.given.append(meaning)
-        self.parameters.append(Symbol(f"given{len(self.given)}", None, len(self.parameters), decision=False))
+                raise unbounded_error(rule, form.columns[j].name, "an upper" if direction[j] > 0 else "a lower")
+        self.given.append(sum((Term({symbol: 1.0}) * weight for symbol, weight in coefficients.items()), Term({})))
+        self.parameters.append(Symbol(f"reach{len(self.given)}", None, len(self.parameters), decision=False))
         return Term({self.parameters[-1]: 1.0})
 
-    def _append(self, term: Term, sense: str) -> None:
-        self.rows.append(Row(term, sense))
-        self.origins.append(self._rule)
-
-    def _program(self, rows: list[Row]) -> Instance:
-        """The relaxation with these rows alone. Only the signs of its uncertain data mean anything."""
+    def _instance(self, rows: list[Row]) -> Instance:
+        """The scaled relaxation with these rows alone. Only the signs of its uncertain data mean anything."""
         stage = LinearStage(self.relaxation.variant(rows=rows, cost=Term({})), reduce=False)
-        return stage.family.at(np.ones(stage.width))
+        program, theta = stage.family, np.ones(stage.width)
+        units = find_scaling(program.at(theta), program.sizes).units  # type: ignore[arg-type]
+        self._units = units[: program.shape[1]]
+        return program.scaled(units).at(theta)
 
 
 def unbounded_error(rule: Origin | str, what: str, side: str) -> ModelError:
@@ -155,13 +181,3 @@ def _implied_bounds(formula: Formula) -> dict[Any, tuple[float, float]]:
         for symbol, bounds in found.items()
         if 0 <= spare < len(bounds)
     }
-
-
-_rule_forms: "weakref.WeakKeyDictionary[StageForm, RuleForm]" = weakref.WeakKeyDictionary()
-
-
-def without_rules(form: StageForm) -> RuleForm:
-    """The form's `RuleForm`, built once. Raises `ModelError` if a rule has an unbounded term."""
-    if form not in _rule_forms:
-        _rule_forms[form] = RuleForm(form)
-    return _rule_forms[form]

@@ -4,25 +4,25 @@ import numpy as np
 
 from rulebound.multistage.backends.diagnosis import describe_conflict, describe_descent, stage_suffixes
 from rulebound.multistage.backends.smooth_window import SmoothWindow
+from rulebound.programs.smooth import Outputs
 from rulebound.programs.status import UNBOUNDED
-from rulebound.solvers.barrier.nlp import Nlp, Outputs
-from rulebound.solvers.certificates import descent_direction
+from rulebound.solvers.barrier.nlp import Nlp
 from rulebound.solvers.libraries.ipopt import Ipopt
 
 _INVOLVED = 1e-6  # Relative to the largest; any smaller multiplier or move is an interior point's round-off.
 
 
-def explain_smooth(smooth: SmoothWindow, start: np.ndarray, at_start: Outputs, status: int, first_stage: int) -> str:
-    """One or two sentences on the failed solve from the point `start`, where the functions are `at_start`."""
-    nlp, ipopt, (_, n) = smooth.nlp, Ipopt(smooth.nlp), smooth.nlp.shape
+def explain_smooth(smooth: SmoothWindow, nlp: Nlp, theta: np.ndarray, status: int, first_stage: int) -> str:
+    """One or two sentences on the failed solve of the window's scaled `nlp` at `theta`."""
+    ipopt, n, start = Ipopt(nlp), nlp.shape[1], nlp.starts(theta[None])[0]
     places = stage_suffixes(len(smooth.forms), first_stage)
-    if undefined := _undefined(smooth, at_start, places):
+    if undefined := _undefined(smooth, nlp, nlp.evaluate(nlp.inside(start)), places):
         return (
             f"{undefined} has no finite value or slope where the solver starts. Check the incoming state and the "
             "uncertainties, and give its variables bounds, or a start=, at which it has."
         )
     if status == UNBOUNDED:
-        moves = linear_descent(nlp, start, at_start)
+        moves = nlp.linear_descent(nlp.inside(start))
         moves = moves if moves.any() else ipopt.solve(start)[0].x - start[:n]
         moves = np.where(np.abs(moves) > _INVOLVED * np.abs(moves).max(), moves, 0.0)
         return describe_descent(smooth.forms, [moves[columns] for columns in smooth.columns], places)
@@ -41,16 +41,9 @@ def explain_smooth(smooth: SmoothWindow, start: np.ndarray, at_start: Outputs, s
     return f"{conflict} The search was local: if they are not convex, another start= may find a point."
 
 
-def linear_descent(nlp: Nlp, point: np.ndarray, at: Outputs) -> np.ndarray:
-    """`[n]`: a direction in which the cost falls for ever, among the variables that nothing curves in, or zeros."""
-    program = nlp.program(point, at)
-    program.lower[nlp.hessian] = program.upper[nlp.hessian] = 0
-    return descent_direction(program)
-
-
-def _undefined(smooth: SmoothWindow, at_start: Outputs, places: list[str]) -> str:
+def _undefined(smooth: SmoothWindow, nlp: Nlp, at_start: Outputs, places: list[str]) -> str:
     broken = ~np.isfinite(at_start.rows)
-    broken[smooth.nlp.jacobian[0, ~np.isfinite(at_start.jacobian)]] = True
+    broken[nlp.functions.jacobian[0, ~np.isfinite(at_start.jacobian)]] = True
     for form, rows, place in zip(smooth.forms, smooth.rows, places, strict=True):
         for i in np.flatnonzero(broken[rows])[:1]:
             return f"The constraint {form.origins[i]}{place}"

@@ -1,7 +1,7 @@
-"""A quadratic, conic or nonlinear stage: its structure, and its functions as a block of an `Nlp`."""
+"""A quadratic, conic or nonlinear stage: its structure, and its functions as a block of a program."""
 
 import functools
-import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import casadi
@@ -12,29 +12,30 @@ from scipy.sparse.linalg import splu
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.lowering import to_casadi
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, weighted_sum
-from rulebound.multistage.model.form import Origin, StageForm
+from rulebound.multistage.backends.parameters import Parameters
+from rulebound.multistage.model.form import FormBuilder, Origin, StageForm
+from rulebound.multistage.model.sizes import size_of
 from rulebound.multistage.model.stage import Domain
-from rulebound.solvers.barrier.nlp import Block
+from rulebound.programs.smooth import Block
 
-_CONVEX = 1e-10  # A negative eigenvalue this small, relative to the Hessian, is round-off.
+_CONVEX = 1e-10  # A negative eigenvalue this small, where the Hessian's diagonal is one, is round-off.
 
 
+@dataclass(eq=False, repr=False)
 class SmoothForm(StageForm):
     """A `StageForm` whose convex norms have become cones. Its first columns and rows are those that it had.
 
     Attributes:
-        cones: for each, its row and its columns, as in `Nlp.cones`.
+        cones: for each, its row and its columns, as in `Smooth.cones`.
+        conditions: functions of the uncertainties that only `Features` can evaluate. They follow those as parameters.
     """
 
-    def __init__(self, form: StageForm) -> None:
-        self._copy(form)
-        self.cones: list[tuple[int, np.ndarray]] = []
-        self._bounds: dict[Atom, Term] = {}
-        self.cost = self._with_cones(form.cost, None)
-        for i, row in enumerate(form.rows):
-            if row.sense == "<=":
-                self.rows[i] = Row(self._with_cones(row.term, form.origins[i]), "<=", row.flipped)
-        self._freeze()
+    cones: list[tuple[int, np.ndarray]] = field(kw_only=True)
+    conditions: list[Atom] = field(kw_only=True)
+
+    @functools.cached_property
+    def features(self) -> Parameters:
+        return Parameters(self.parameters[: len(self.parameters) - len(self.conditions)], self.conditions)
 
     @functools.cached_property
     def is_conic(self) -> bool:
@@ -54,25 +55,51 @@ class SmoothForm(StageForm):
         lowered = to_casadi([self.cost, *(row.term for row in self.rows)], symbols)
         return x, w, lowered[0], lowered[1:, 0]
 
-    def block(self, units: np.ndarray, factors: np.ndarray, penalty: np.ndarray, penalty_l2: np.ndarray) -> Block:
-        """The stage in `units`, its rows times `factors`, and `outgoing − over + under == target` for L1 penalties.
+    def block(self, penalty: np.ndarray, penalty_l2: np.ndarray) -> Block:
+        """The stage's functions, and `outgoing − over + under == target` for L1 penalties.
 
-        Its variables are the columns, `over`, `under`, the targets and the uncertainties; its weights are those of the
+        Its variables are the columns, `over`, `under`, the targets and the parameters; its weights are those of the
         cost and of the penalties. Its notes are the cost, and the Lagrangian's slope in the incoming state.
         """
         (columns, w, cost, rows), n, priced = self.expressions, self.state_size, np.flatnonzero(penalty).tolist()
-        cost, rows = casadi.substitute([cost, rows], [columns], [columns * casadi.DM(units)])
         over, under = casadi.SX.sym("over", len(priced)), casadi.SX.sym("under", len(priced))
         targets, weights = casadi.SX.sym("target", n), casadi.SX.sym("weight", 2)
-        miss, linear, quadratic = columns[n : 2 * n, 0] - targets, penalty * units[:n], penalty_l2 * units[:n] ** 2
-        penalties = casadi.dot(casadi.DM(linear[priced]), over + under) + casadi.dot(casadi.DM(quadratic), miss**2)
+        miss = columns[n : 2 * n, 0] - targets
+        penalties = casadi.dot(casadi.DM(penalty[priced]), over + under) + casadi.dot(casadi.DM(penalty_l2), miss**2)
         f = weights[0] * cost + weights[1] * penalties
-        g = casadi.vertcat(rows * casadi.DM(factors), miss[priced, 0] - over + under)
+        g = casadi.vertcat(rows, miss[priced, 0] - over + under)
         x, y = casadi.vertcat(columns, over, under, targets, w), casadi.SX.sym("y", g.numel())
         notes = casadi.vertcat(cost, casadi.gradient(f + casadi.dot(y, g), columns[:n, 0]))
         return Block(x, y, weights, x.numel() - w.numel(), f, g, notes)
 
-    def _with_cones(self, term: Term, origin: Origin | None) -> Term:
+
+def with_cones(form: StageForm) -> SmoothForm:
+    """The form's `SmoothForm`, built once."""
+    return form.derive(_write_cones)
+
+
+def _write_cones(form: StageForm) -> SmoothForm:
+    writer, parameters, conditions = _ConeWriter(form), list(form.parameters), list[Atom]()
+    cost = writer.with_cones(form.cost, None)
+    for i, row in enumerate(form.rows):
+        if row.term.coefficients and not row.term.degree:
+            conditions += row.term.coefficients
+            symbols = [Symbol("condition", None, len(parameters), decision=False) for _ in row.term.coefficients]
+            parameters += symbols
+            term = Term(dict(zip(symbols, row.term.coefficients.values(), strict=True)), row.term.constant)
+            writer.builder.rows[i] = Row(term, row.sense, row.flipped)
+        elif row.sense == "<=":
+            writer.builder.rows[i] = Row(writer.with_cones(row.term, form.origins[i]), "<=", row.flipped)
+    return writer.builder.build(SmoothForm, cost=cost, parameters=parameters, cones=writer.cones, conditions=conditions)
+
+
+class _ConeWriter:
+    def __init__(self, form: StageForm) -> None:
+        self.builder = FormBuilder(form)
+        self.cones: list[tuple[int, np.ndarray]] = []
+        self._bounds: dict[Atom, Term] = {}
+
+    def with_cones(self, term: Term, origin: Origin | None) -> Term:
         """`term` with a bound from above in place of each norm that it rises with."""
         norms = [atom for atom, weight in term.coefficients.items() if _is_norm(atom) and weight > 0]
         for atom in norms:
@@ -82,20 +109,20 @@ class SmoothForm(StageForm):
         return weighted_sum(term.coefficients.values(), parts) + term.constant if norms else term
 
     def _add_cone(self, norm: Apply, origin: Origin | None) -> Term:
-        members = [self._column("norm", Domain(lower=0.0))]
+        builder = self.builder
+        size = max(size_of(part, builder.sizes) for part in norm.args)
+        members = [builder.column("norm", Domain(lower=0.0), size)]
         origin = origin or Origin(None, Row(Term({norm: 1.0}) - members[0], "<="))
         for part in norm.args:
             if self._is_plain_variable(part):
                 members.append(part)
             else:
-                members.append(self._column("entry", Domain()))
-                self.rows.append(Row(part - members[-1], "=="))
-                self.origins.append(origin)
-        places = [self.position[symbol] for member in members for symbol in member.coefficients]  # type: ignore[index]
-        self.cones.append((len(self.rows), np.array(places)))
+                members.append(builder.column("entry", Domain(), size))
+                builder.append(Row(part - members[-1], "=="), origin)
+        places = [builder.position[symbol] for member in members for symbol in member.coefficients]  # type: ignore[index]
+        self.cones.append((len(builder.rows), np.array(places)))
         squares = weighted_sum([1.0] * len(norm.args), [member**2 for member in members[1:]])
-        self.rows.append(Row(squares / members[0] - members[0], "<="))
-        self.origins.append(origin)
+        builder.append(Row(squares / members[0] - members[0], "<="), origin)
         return members[0]
 
     def _is_plain_variable(self, term: Term) -> bool:
@@ -103,7 +130,7 @@ class SmoothForm(StageForm):
         if term.constant or list(term.coefficients.values()) != [1.0]:
             return False
         (atom,) = term.coefficients
-        return isinstance(atom, Symbol) and self.position.get(atom, -1) >= 2 * self.state_size
+        return isinstance(atom, Symbol) and self.builder.position.get(atom, -1) >= 2 * self.builder.form.state_size
 
 
 def _is_norm(atom: Atom) -> bool:
@@ -113,16 +140,10 @@ def _is_norm(atom: Atom) -> bool:
 def _is_semidefinite(matrix: Any) -> bool:
     if not matrix.count_nonzero():
         return True
-    shifted = sparse.csc_array(matrix + _CONVEX * abs(matrix).max() * sparse.eye_array(matrix.shape[0]))
+    diagonal = matrix.diagonal()
+    if np.any(diagonal < 0) or abs(matrix)[diagonal == 0].count_nonzero():
+        return False
+    units = sparse.diags_array(1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0)))
+    shifted = sparse.csc_array(units @ matrix @ units + _CONVEX * sparse.eye_array(matrix.shape[0]))
     factors = splu(shifted, diag_pivot_thresh=0, permc_spec="MMD_AT_PLUS_A", options={"SymmetricMode": True})
     return bool(np.all(factors.U.diagonal() > 0))
-
-
-_smooth_forms: "weakref.WeakKeyDictionary[StageForm, SmoothForm]" = weakref.WeakKeyDictionary()
-
-
-def with_cones(form: StageForm) -> SmoothForm:
-    """The form's `SmoothForm`, built once."""
-    if form not in _smooth_forms:
-        _smooth_forms[form] = SmoothForm(form)
-    return _smooth_forms[form]

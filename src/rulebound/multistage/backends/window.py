@@ -5,7 +5,8 @@ With `k` stages, `n` states and `W` uncertainties, a window's problem is
     minimise  Σ_j discount^j · (cost_j + Σ_i penalty_i · |miss_ji| + penalty_l2_i · miss_ji²)
 
 where `miss_j` is stage `j`'s outgoing state minus its target, over the states that the stage steers, and each stage's
-outgoing state is the next one's incoming state. Everything here is a float64 NumPy array.
+outgoing state is the next one's incoming state. Everything here is a float64 NumPy array, but for the
+uncertainty, which keeps the dtype that it came in.
 """
 
 import os
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.precision import data_rounding, precision_of
 from rulebound.multistage.model.form import StageForm
+from rulebound.solvers.interface import WarmStart
 
-# Arrays with one row for each sample, so that a `Controller` can store them.
-WarmStart = dict[str, np.ndarray]
+_NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
 
 
 class Inputs(NamedTuple):
@@ -33,6 +35,17 @@ class Inputs(NamedTuple):
     def sample(self, index: int) -> "Inputs":
         """One sample, as a batch of one."""
         return Inputs(*(field[index : index + 1].copy() for field in self))
+
+    @property
+    def rounding(self) -> float:
+        """The share by which a solver may move an uncertainty: half of what the check allows."""
+        return data_rounding(precision_of(self.uncertainty)) / 2
+
+
+def passes(form: StageForm, values: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
+    """`[B]`: whether the columns' `values` obey the stage as it was written."""
+    precision = precision_of(uncertainty)
+    return form.check.passes(values, uncertainty, form.sizes, precision, nonlinear_tolerance=_NONLINEAR_TOLERANCE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +66,9 @@ class Window:
 
 
 class Solved(ABC):
-    """A batch of solves. Samples whose status is not OPTIMAL hold finite numbers of no meaning, and get no gradient."""
+    """A batch of solves. Samples with no point hold finite numbers of no meaning, and get no gradient."""
 
-    status: np.ndarray  # [B], as in `solvers.program`.
+    status: np.ndarray  # [B]. Those that are OPTIMAL or FEASIBLE have points, which have passed the check.
     states: np.ndarray  # [B, k, n], outgoing, within their bounds, and whole where they are integer.
     cost: np.ndarray  # [B, k], neither discounted nor penalised.
     warm_start: WarmStart | None = None  # For the same samples' next solve on the same back end.
@@ -81,6 +94,11 @@ class Solved(ABC):
         Returns `[B, n]` for the incoming state and `[B, k, n]` for the targets.
         """
 
+    def take_warm_start(self) -> WarmStart | None:
+        """`warm_start`, which is then forgotten: a long rollout must not keep every basis."""
+        warm_start, self.warm_start = self.warm_start, None
+        return warm_start
+
     def message(self, sample: int) -> str:
         """The solver's own words about a failure."""
         return ""
@@ -90,6 +108,7 @@ class Backend(ABC):
     """Solves one window for batch after batch. No sample's result may depend on the others, or on earlier calls."""
 
     seconds: float  # A rough time for one solve, from the window's size alone. Default batch sizes follow it.
+    is_global = True  # Whether an OPTIMAL answer is the best of all, and not only of those near it.
     suffix = ".lp"  # Of a file that `write` can write.
 
     def __init__(self, window: Window) -> None:

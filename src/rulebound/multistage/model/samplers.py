@@ -75,6 +75,8 @@ class JointSampler(_FiniteSampler):
     `outcomes[t]` is `[K_t, W]`, and `probabilities[t]` is `[K_t]`; by default the outcomes are equally likely.
     """
 
+    __module__ = "rulebound.multistage"
+
     def __init__(self, outcomes: Sequence[Any], probabilities: Sequence[Any] | None = None) -> None:
         self._choices = []
         for t, (values, weights) in enumerate(_paired(outcomes, probabilities, "stages")):
@@ -90,6 +92,8 @@ class JointSampler(_FiniteSampler):
 
 class IndependentSampler(_FiniteSampler):
     """Each component of each stage is drawn on its own. `outcomes[t][i]` and `probabilities[t][i]` are lists."""
+
+    __module__ = "rulebound.multistage"
 
     def __init__(self, outcomes: Sequence[Any], probabilities: Sequence[Any] | None = None) -> None:
         self._choices, widths = [], []
@@ -130,6 +134,8 @@ class MarkovSampler(_FiniteSampler):
 
     On a cycle the last stage's nodes lead on by `transitions[cycle]`, or by one more matrix at the end of the list.
     """
+
+    __module__ = "rulebound.multistage"
 
     def __init__(self, outcomes: Sequence[Any], transitions: Sequence[Any]) -> None:
         stages = enumerate(_paired(outcomes, None, "stages"))
@@ -189,6 +195,8 @@ class MarkovSampler(_FiniteSampler):
 
 class TrajectorySampler(_FiniteSampler):
     """Draws whole paths from `paths` `[N, T, W]`, so that stages may depend on one another in any way."""
+
+    __module__ = "rulebound.multistage"
 
     def __init__(self, paths: Any, probabilities: Any = None) -> None:
         numbers = as_numbers(paths, "the array of paths")

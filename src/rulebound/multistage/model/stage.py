@@ -61,6 +61,8 @@ class Stage:
     >>> stage.minimize(2 * order + 0.1 * stock.outgoing)
     """
 
+    __module__ = "rulebound.multistage"
+
     def __init__(self) -> None:
         self.states: dict[str, State] = {}
         self.uncertainties: dict[str, Expression] = {}

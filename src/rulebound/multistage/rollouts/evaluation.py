@@ -176,7 +176,7 @@ def perfect_foresight(problem: Problem, scenarios: Any, *, initial_state: Any = 
     report = without_targets(plan_journey(free, None, scenarios, initial_state), problem.horizon, Ranks(shared=False))
     if report.unproved:
         cause = f"the solver reached a limit in {report.unproved:,} scenarios"
-    elif not getattr(free.backend(0, problem.horizon), "is_global", True):
+    elif not free.backend(0, problem.horizon).is_global:
         cause = "the stages are not known to be convex, and their optimum is a local one"
     else:
         return report.costs

@@ -92,7 +92,7 @@ class Walk:
         if np.count_nonzero(solved.status):
             step = self._mend(step)
         self.stage, self.state = self.stage + length, np.ascontiguousarray(step.states[:, -1])
-        self.backend, self.warm_start, solved.warm_start = backend, solved.warm_start, None
+        self.backend, self.warm_start = backend, solved.take_warm_start()
         return step
 
     def refuse(self, targets: np.ndarray) -> NoReturn:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs
-from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.form import StageForm, compile_stage
 from rulebound.multistage.model.stage import Stage
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.walk import Repair
@@ -100,7 +100,7 @@ def _moving_stage(previous: StageForm, prices: np.ndarray) -> StageForm:
     for name, shape in previous.uncertainty_shapes.items():
         stage.uncertainty(name, shape)
     stage.minimize(sum(moves))
-    return Problem([stage], np.zeros(n)).forms[0]
+    return compile_stage(stage, previous.sizes[:n].tolist())
 
 
 def _with_stage_in_front(inputs: Inputs) -> Inputs:

@@ -1,4 +1,4 @@
-"""An `Nlp` for a whole batch of points in one call: its functions, its solutions and their sensitivities."""
+"""An `Nlp` for a whole batch of points in one call: its solutions and their sensitivities."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import Struct, fetch_add
 from rulebound._runtime.team import run_team, spread
 from rulebound._runtime.threads import Spares, thread_count
+from rulebound.programs.tape import play
 from rulebound.solvers.barrier import method as barrier
 from rulebound.solvers.barrier.kkt import factor_convex, find_residual, make_structure, make_system, solve_refined
-from rulebound.solvers.barrier.nlp import Nlp, Outputs
-from rulebound.solvers.barrier.tape import play
+from rulebound.solvers.barrier.nlp import Nlp
 from rulebound.solvers.vectors import copy_to
 
 _SECONDS_PER_UNIT = 1e-7  # For a whole solve, for each instruction and each entry of the factors.
-_PASSES = 20  # A solve takes about as long as so many evaluations or sensitivities.
+_PASSES = 20  # A solve takes about as long as so many sensitivities.
 _THREAD_SECONDS = 5e-5  # So much work pays for a thread.
 _CALL_SECONDS = 0.1  # Ctrl-C is seen between calls of a kernel.
 _REFINEMENTS = 4
@@ -29,6 +29,8 @@ class Solutions(NamedTuple):
     status: np.ndarray  # [B]
     points: np.ndarray  # [B, n + m + weights]
     stiffness: np.ndarray  # [B, n + m]
+    outputs: np.ndarray  # [B, size], the functions at `points`.
+    curvature: np.ndarray  # [B], what the Hessian lacks for a minimum.
 
 
 @intrinsic
@@ -42,22 +44,14 @@ def _at_address(typing_context: Any, like: Any, address: Any) -> Any:
 
 
 @step
-def _evaluate_samples(thread: int, threads: int, job: tuple) -> None:
-    like, addresses, _, points, outputs = job
-    system = _at_address(like, addresses[thread]).system
-    for b in range(thread, len(points), threads):
-        copy_to(points[b], system.point)
-        play(system.nlp.derivatives, system.point, system.registers, system.outputs)
-        copy_to(system.outputs, outputs[b])
-
-
-@step
 def _solve_samples(thread: int, threads: int, job: tuple) -> None:
-    like, addresses, taken, status, points, stiffness = job
+    like, addresses, taken, first_barriers, status, points, stiffness, outputs, curvature = job
     it, b = _at_address(like, addresses[thread]), fetch_add(taken, 1)
     while b < len(points):
         copy_to(points[b], it.system.point)
-        status[b] = barrier.solve(it)
+        status[b] = barrier.solve(it, first_barriers[b])
+        curvature[b] = it.curvature
+        copy_to(it.system.outputs, outputs[b])
         copy_to(it.system.point, points[b])
         copy_to(it.system.stiffness, stiffness[b])
         b = fetch_add(taken, 1)
@@ -65,7 +59,7 @@ def _solve_samples(thread: int, threads: int, job: tuple) -> None:
 
 @step
 def _pull_back_samples(thread: int, threads: int, job: tuple) -> None:
-    like, addresses, _, points, stiffness, cotangents = job
+    like, addresses, _, points, stiffness, cotangents, responses, curvature = job
     system = _at_address(like, addresses[thread]).system
     n = len(system.at.gradient)
     for b in range(thread, len(points), threads):
@@ -74,20 +68,17 @@ def _pull_back_samples(thread: int, threads: int, job: tuple) -> None:
         play(system.nlp.derivatives, system.point, system.registers, system.outputs)
         for i in range(len(system.right)):
             system.right[i] = cotangents[b, i] if system.stiffness[i] < np.inf else 0.0
-        failed = factor_convex(system) == np.inf
+        curvature[b] = factor_convex(system)
         solve_refined(system, _REFINEMENTS)
         find_residual(system)
         for i in range(len(system.right)):
             gradient = cotangents[b, i] - system.right[i] + system.residual[i] if i < n else system.solution[i]
-            cotangents[b, i] = np.nan if failed else gradient
+            cotangents[b, i] = np.nan if curvature[b] == np.inf else gradient
+        for j in range(n):
+            responses[b, j] = -system.solution[j]
 
 
-_evaluations, _solves, _pull_backs = map(spread, (_evaluate_samples, _solve_samples, _pull_back_samples))
-
-
-@kernel
-def _evaluate(team: tuple, like: Any, addresses: np.ndarray, taken: np.ndarray, *arrays: np.ndarray) -> None:
-    _evaluations(team, (like, addresses, taken, *arrays))
+_solves, _pull_backs = spread(_solve_samples), spread(_pull_back_samples)
 
 
 @kernel
@@ -108,23 +99,25 @@ class BatchNlp:
         calls = self._structure.derivatives.calls
         self.seconds = _SECONDS_PER_UNIT * (int(np.diff(calls[:, :2]).sum()) + len(self._structure.pattern.row_columns))
 
-    def evaluate(self, points: np.ndarray) -> Outputs:
-        outputs = np.empty((len(points), self._nlp.size))
-        self._run(_evaluate, self.seconds / _PASSES, points, outputs)
-        return self._nlp.split(outputs)
-
-    def solve(self, starts: np.ndarray) -> Solutions:
+    def solve(self, starts: np.ndarray, first_barrier: float = barrier.FIRST_BARRIER) -> Solutions:
         """Solve by the barrier method from the points `starts`, whose multipliers are ignored."""
         count = len(starts)
-        solutions = Solutions(np.empty(count, np.int64), starts.copy(), np.empty((count, sum(self._nlp.shape))))
-        self._run(_solve, self.seconds, *solutions)
+        solutions = Solutions(
+            status=np.empty(count, np.int64),
+            points=starts.copy(),
+            stiffness=np.empty((count, sum(self._nlp.shape))),
+            outputs=np.empty((count, self._nlp.functions.size)),
+            curvature=np.empty(count),
+        )
+        self._run(_solve, self.seconds, np.full(count, first_barrier), *solutions)
         return solutions
 
-    def pull_back(self, points: np.ndarray, stiffness: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
-        """`[B, n + m]`: the gradient of `cotangents · x` in each given variable, and in each row's bound."""
+    def pull_back(self, points: np.ndarray, stiffness: np.ndarray, cotangents: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The gradients of `cotangents · x` in the bounds `[B, n + m]` and the cost `[B, n]`, and `curvature`."""
         gradients = np.concatenate([cotangents, np.zeros((len(points), self._nlp.shape[0]))], axis=1)
-        self._run(_pull_back, self.seconds / _PASSES, points, stiffness, gradients)
-        return gradients
+        responses, curvature = np.empty(cotangents.shape), np.empty(len(points))
+        self._run(_pull_back, self.seconds / _PASSES, points, stiffness, gradients, responses, curvature)
+        return gradients, responses, curvature
 
     def _run(self, function: Callable[..., None], seconds: float, *arrays: np.ndarray) -> None:
         count = len(arrays[0])

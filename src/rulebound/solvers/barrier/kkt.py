@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.programs.smooth import Outputs
+from rulebound.programs.tape import Tape
 from rulebound.solvers.barrier.ldl import MAX_ENTRIES, Factors, add_solution, factor, make_factors
-from rulebound.solvers.barrier.nlp import Nlp, Outputs
-from rulebound.solvers.barrier.tape import Tape, record
+from rulebound.solvers.barrier.nlp import Nlp
 from rulebound.solvers.sparsity import Pattern, analyse
 
 REGULARISATION = 1e-8  # Without pivoting, a smaller one would cost more digits than it saves.
@@ -56,25 +57,25 @@ class System:
 
 def make_structure(nlp: Nlp) -> Structure:
     m, n = nlp.shape
-    couples = np.hstack([nlp.jacobian + np.array([[n], [0]]), nlp.hessian])
-    given = np.append(nlp.lower[:n] == nlp.upper[:n], np.zeros(m, bool))
+    couples = np.hstack([nlp.functions.jacobian + np.array([[n], [0]]), nlp.functions.hessian])
+    given = np.append(nlp.is_given, np.zeros(m, bool))
     kept = ~given[couples].any(0) & (couples[0] != couples[1])
     pattern, kept_places = analyse(
         n + m, couples[0, kept], couples[1, kept], MAX_ENTRIES, "use shorter or sparser windows"
     )
     places = np.full(len(kept), len(pattern.column_rows), np.int32)
     places[kept] = kept_places
-    tapes = record(nlp.values), record(nlp.derivatives)
+    tapes = nlp.values, nlp.derivatives
     return Structure(nlp.lower, nlp.upper, *tapes, pattern, np.ascontiguousarray(couples, np.int32), places)
 
 
 def make_system(nlp: Nlp, structure: Structure) -> System:
-    size, outputs = sum(nlp.shape), np.zeros(nlp.size)
+    size, outputs = sum(nlp.shape), np.zeros(nlp.functions.size)
     return System(
         structure,
-        np.zeros(size + nlp.weights),
+        np.zeros(size + len(nlp.smooth.weights)),
         outputs,
-        nlp.split(outputs),
+        nlp.functions.split(outputs),
         outputs[1 + size : 1 + size + len(structure.places)],
         np.zeros(max(structure.values.registers, structure.derivatives.registers)),
         make_factors(structure.pattern),

@@ -13,10 +13,10 @@ import numpy as np
 
 from rulebound._runtime.jit import step
 from rulebound.programs.status import OPTIMAL, UNKNOWN
+from rulebound.programs.tape import play
 from rulebound.solvers.barrier.kkt import System, factor_convex, solve_refined
-from rulebound.solvers.barrier.tape import play
 
-_FIRST_BARRIER, _LAST_BARRIER = 0.1, 1e-11  # For a program whose rows and objective have slopes near one.
+FIRST_BARRIER, _LAST_BARRIER = 0.1, 2e-13  # For a program whose rows and objective have slopes near one.
 _TOLERANCE = 1e-9
 _POLISHED = 1e-12  # Short of this, one more step is taken: it is cheap, and keeps finite differences clean.
 _ACCEPTABLE, _PATIENCE = 1e-7, 5  # This error will do after so many tries: degenerate multipliers only creep.
@@ -40,34 +40,35 @@ class Iterate:
     system: System
     levels: np.ndarray  # [n + m]: x, then r.
     gaps: np.ndarray  # [n + m, 2]: the distance to each bound, kept apart so that a tiny one keeps its digits.
-    prices: np.ndarray  # [n + m, 2]: the bounds' multipliers; zero where there is none, or the variable is given.
+    multipliers: np.ndarray  # [n + m, 2]: the bounds' multipliers; zero where there is none, or the variable is given.
     slope: np.ndarray  # [n + m]: the Lagrangian's gradient, without the bounds' part.
     size: np.ndarray  # [n + m]: the size of the terms in each variable's slope, and in each row.
     move: np.ndarray  # [n + m]
     trial: np.ndarray  # [1 + m]: the objective and the rows at a trial point.
     barrier: float = 0.0
+    curvature: float = 0.0  # What the last step added to the Hessian. At a minimum, that is nothing.
 
 
 def make_iterate(system: System) -> Iterate:
     size = len(system.right)
     trial = np.zeros(1 + len(system.at.rows))
-    (levels, slope, sizes, move), (gaps, prices) = np.zeros((4, size)), np.zeros((2, size, 2))
-    return Iterate(system, levels, gaps, prices, slope, sizes, move, trial)
+    (levels, slope, sizes, move), (gaps, multipliers) = np.zeros((4, size)), np.zeros((2, size, 2))
+    return Iterate(system, levels, gaps, multipliers, slope, sizes, move, trial)
 
 
 @step
 def _start_inside(it: Iterate, i: int, value: float) -> None:
     lower, upper = it.system.nlp.lower[i], it.system.nlp.upper[i]
     for side, bound in enumerate((lower, upper)):
-        it.prices[i, side] = lower < upper and abs(bound) < np.inf
-        if it.prices[i, side]:
+        it.multipliers[i, side] = lower < upper and abs(bound) < np.inf
+        if it.multipliers[i, side]:
             push = _PUSH * min(max(1.0, abs(bound)), upper - lower)
             value = min(value, upper - push) if side else max(value, lower + push)
     it.levels[i], it.gaps[i, 0], it.gaps[i, 1] = value, value - lower, upper - value
 
 
 @step
-def _start(it: Iterate) -> None:
+def _start(it: Iterate, barrier: float) -> None:
     system, n = it.system, len(it.system.at.gradient)
     for j in range(n):
         _start_inside(it, j, system.point[j])
@@ -75,8 +76,8 @@ def _start(it: Iterate) -> None:
     play(system.nlp.values, system.point, system.registers, it.trial)
     for i in range(n, len(it.levels)):
         _start_inside(it, i, it.trial[1 + i - n] if system.nlp.lower[i] < 0 else 0.0)
-        system.point[i] = it.prices[i, 1]
-    it.barrier, system.shift = _FIRST_BARRIER, 0.0
+        system.point[i] = it.multipliers[i, 1]
+    it.barrier, system.shift = barrier, 0.0
 
 
 @step
@@ -97,7 +98,7 @@ def _linearise(it: Iterate) -> float:
     for i in range(len(it.slope)):
         if nlp.lower[i] < nlp.upper[i]:
             size = it.size[i] if i < n else abs(point[i])
-            error = max(error, abs(it.slope[i] - it.prices[i, 0] + it.prices[i, 1]) / max(1.0, size))
+            error = max(error, abs(it.slope[i] - it.multipliers[i, 0] + it.multipliers[i, 1]) / max(1.0, size))
             total += abs(it.slope[i]) + abs(it.levels[i])
         if i >= n:  # Rows are held to an absolute tolerance until round-off forbids it.
             error = max(error, abs(system.at.rows[i - n] - it.levels[i]) / max(1.0, 1e-4 * it.size[i]))
@@ -110,8 +111,8 @@ def _off_centre(it: Iterate) -> float:
     worst = 0.0
     for i in range(len(it.levels)):
         for side in range(2):
-            if it.prices[i, side]:
-                worst = max(worst, abs(it.prices[i, side] * it.gaps[i, side] - it.barrier))
+            if it.multipliers[i, side]:
+                worst = max(worst, abs(it.multipliers[i, side] * it.gaps[i, side] - it.barrier))
     return worst
 
 
@@ -122,8 +123,8 @@ def _set_system(it: Iterate) -> None:
     for i in range(len(it.levels)):
         stiffness = 0.0 if system.nlp.lower[i] < system.nlp.upper[i] else np.inf
         for side in range(2):
-            if it.prices[i, side]:
-                stiffness += it.prices[i, side] / it.gaps[i, side]
+            if it.multipliers[i, side]:
+                stiffness += it.multipliers[i, side] / it.gaps[i, side]
                 it.slope[i] += (2 * side - 1) * it.barrier * (1 / it.gaps[i, side] - _DAMPING)
         system.stiffness[i] = stiffness
         if i < n:
@@ -133,13 +134,14 @@ def _set_system(it: Iterate) -> None:
 
 
 @step(forceinline=True)
-def _price_move(it: Iterate, i: int, side: int) -> float:
-    return (it.barrier + (2 * side - 1) * it.prices[i, side] * it.move[i]) / it.gaps[i, side] - it.prices[i, side]
+def _multiplier_move(it: Iterate, i: int, side: int) -> float:
+    multiplier = it.multipliers[i, side]
+    return (it.barrier + (2 * side - 1) * multiplier * it.move[i]) / it.gaps[i, side] - multiplier
 
 
 @step
 def _longest_steps(it: Iterate) -> tuple[float, float]:
-    """Set `move`, and return the shares of it, and of the multipliers' move, that keep gaps and prices positive."""
+    """Set `move`, and return the shares of it, and of the multipliers' move, that keep both positive."""
     system, n = it.system, len(it.system.at.gradient)
     primal = dual = 0.0
     for i in range(len(it.levels)):
@@ -147,9 +149,9 @@ def _longest_steps(it: Iterate) -> tuple[float, float]:
         if system.stiffness[i] == np.inf:
             it.move[i] = 0.0
         for side in range(2):
-            if it.prices[i, side]:
+            if it.multipliers[i, side]:
                 primal = max(primal, (2 * side - 1) * it.move[i] / it.gaps[i, side])
-                dual = max(dual, -_price_move(it, i, side) / it.prices[i, side])
+                dual = max(dual, -_multiplier_move(it, i, side) / it.multipliers[i, side])
     reach = max(0.99, 1 - it.barrier)
     return min(1.0, reach / primal), min(1.0, reach / dual)
 
@@ -159,7 +161,7 @@ def _barrier_change(it: Iterate, length: float) -> float:
     change, product = 0.0, 1.0
     for i in range(len(it.levels)):
         for side in range(2):
-            if it.prices[i, side]:
+            if it.multipliers[i, side]:
                 product *= 1 - (2 * side - 1) * length * it.move[i] / it.gaps[i, side]
                 change += (2 * side - 1) * length * it.move[i] * _DAMPING
         if not 1e-100 < product < 1e100:  # One logarithm serves many factors.
@@ -195,24 +197,24 @@ def _advance(it: Iterate, primal: float, dual: float) -> None:
     system, n = it.system, len(it.system.at.gradient)
     for i in range(len(it.levels)):
         for side in range(2):
-            if it.prices[i, side]:
-                price = it.prices[i, side] + dual * _price_move(it, i, side)
+            if it.multipliers[i, side]:
+                multiplier = it.multipliers[i, side] + dual * _multiplier_move(it, i, side)
                 it.gaps[i, side] -= (2 * side - 1) * primal * it.move[i]
                 central = it.barrier / it.gaps[i, side]
-                it.prices[i, side] = min(max(price, central / _DRIFT), central * _DRIFT)
+                it.multipliers[i, side] = min(max(multiplier, central / _DRIFT), central * _DRIFT)
         it.levels[i] += primal * it.move[i]
         if i < n and it.move[i]:
             it.levels[i] = min(max(it.levels[i], system.nlp.lower[i]), system.nlp.upper[i])
         if i < n:
             system.point[i] = it.levels[i]
         else:  # An inequality's multiplier is its slack's, which keeps a convex program's Hessian convex.
-            system.point[i] = it.prices[i, 1] or system.point[i] + primal * system.solution[i]
+            system.point[i] = it.multipliers[i, 1] or system.point[i] + primal * system.solution[i]
 
 
 @step
-def solve(it: Iterate) -> int:
+def solve(it: Iterate, barrier: float) -> int:
     """Solve from `system.point`, which becomes the answer, with its `outputs` and `stiffness`."""
-    _start(it)
+    _start(it, barrier)
     forced = close = 0
     for _ in range(_MAX_ITERATIONS):
         error = _linearise(it)
@@ -225,7 +227,8 @@ def solve(it: Iterate) -> int:
             if error <= _POLISHED or close >= (1 if error <= _TOLERANCE else _PATIENCE):
                 return OPTIMAL
             close += 1
-        if factor_convex(it.system) == np.inf:
+        it.curvature = factor_convex(it.system)
+        if it.curvature == np.inf:
             break
         solve_refined(it.system, 1)
         longest, dual = _longest_steps(it)

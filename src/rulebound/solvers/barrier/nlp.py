@@ -1,111 +1,114 @@
-"""Smooth nonlinear programs, put together from blocks that are differentiated once however often they repeat.
+"""A program with smooth functions, as the barrier method and Ipopt see it. See `programs.smooth` for the terms."""
 
-    minimise f(x, weights)  subject to  lower <= [x, g(x)] <= upper
-
-Each row is `g == 0` or `g <= 0`. A variable whose bounds are equal is *given*: it keeps the value that it has in the
-starting point, whatever those bounds are, which is how parameters enter. A *point* is `[x, y, weights]`, where `y`
-are the multipliers of the Lagrangian `f + y·g`.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import casadi
 import numpy as np
+from scipy import sparse
 
-from rulebound.programs.program import Instance
-from rulebound.solvers.barrier.tape import Call
+from rulebound._runtime.jit import kernel
+from rulebound._runtime.structs import Struct
+from rulebound.programs.program import Affine, Instance, Program
+from rulebound.programs.smooth import Outputs
+from rulebound.programs.tape import Tape, play
+from rulebound.solvers import optimality
 
-
-class Block:
-    """A part of `f` and some rows, as `SX` expressions of the symbols `x`, `y` and `weights`.
-
-    Derivatives cover the first `varying` elements of `x`. `notes` are further outputs for the caller's own use.
-    """
-
-    def __init__(self, x: Any, y: Any, weights: Any, varying: int, f: Any, g: Any, notes: Any) -> None:
-        point, moving = casadi.vertcat(x, y, weights), x[:varying, 0]
-        jacobian, hessian = casadi.jacobian(g, moving), casadi.tril(casadi.hessian(f + casadi.dot(y, g), moving)[0])
-        self.varying, self.notes = varying, notes.numel()
-        self.jacobian, self.hessian = (
-            np.array(matrix.sparsity().get_triplet(), int).reshape(2, -1) for matrix in (jacobian, hessian)
-        )
-        self.values = _function(point, [f, g])
-        self.derivatives = _function(
-            point, [f, g, casadi.gradient(f, moving), *jacobian.nonzeros(), *hessian.nonzeros(), notes]
-        )
-
-
-def _function(point: Any, outputs: list[Any]) -> Any:
-    return casadi.Function("block", [point], [casadi.densify(casadi.vertcat(*outputs))], {"cse": True})
-
-
-class Placed(NamedTuple):
-    """A block, and where its variables, rows and weights lie among the program's."""
-
-    block: Block
-    variables: np.ndarray
-    rows: np.ndarray
-    weights: np.ndarray
-
-
-class Outputs(NamedTuple):
-    """A program's functions at a point, as parts of one vector, or of each row of a matrix."""
-
-    objective: np.ndarray  # [1]
-    rows: np.ndarray  # [m]
-    gradient: np.ndarray  # [n]
-    jacobian: np.ndarray
-    hessian: np.ndarray  # Of the Lagrangian: one triangle, in which a place may occur more than once.
-    notes: np.ndarray
+_OFF_ZERO = 0.01  # Variables start about here unless told otherwise, since zero is a pole or a saddle of so much.
+_TIP = 5e-10  # The least that a norm's bound can be, since it is a divisor. This is within the check's tolerance.
 
 
 class Nlp:
-    """`jacobian` and `hessian` are `[2, entries]`: the row and column of each number in `Outputs`.
+    """A given variable keeps the value that it has in the starting point, whatever its two equal bounds are."""
 
-    `cones` lists the rows that stand for second-order cones, each with its variables `t, s…`. Such a row is
-    `Σ s² / t − t <= 0`, which is smooth and convex while `t` is positive.
-    """
-
-    def __init__(
-        self,
-        parts: Sequence[Placed],
-        lower: np.ndarray,
-        upper: np.ndarray,
-        cones: Sequence[tuple[int, np.ndarray]] = (),
-    ) -> None:
-        self.lower, self.upper, self.cones = lower, upper, list(cones)
-        m = sum(len(part.rows) for part in parts)
-        self.shape = m, n = m, len(lower) - m
-        self.weights = sum(len(part.weights) for part in parts)
-        self.jacobian = np.hstack([(p.rows[p.block.jacobian[0]], p.variables[p.block.jacobian[1]]) for p in parts])
-        self.hessian = np.hstack([part.variables[part.block.hessian] for part in parts])
-        sizes = np.array([(p.block.jacobian.shape[1], p.block.hessian.shape[1], p.block.notes) for p in parts])
-        self._ends = np.cumsum([1, m, n, *sizes.sum(0)]).tolist()
-        self.size = self._ends[-1]
-        self.values: list[Call] = []
-        self.derivatives: list[Call] = []
-        for (block, variables, rows, weights), own, ends in zip(parts, sizes, sizes.cumsum(0), strict=True):
-            gather, scatter = np.concatenate([variables, n + rows, n + m + weights]), np.concatenate([[0], 1 + rows])
-            spans = [start + np.arange(end - k, end) for start, k, end in zip(self._ends[2:], own, ends, strict=False)]
-            self.values.append(Call(block.values, gather, scatter))
-            scatter = np.concatenate([scatter, 1 + m + variables[: block.varying], *spans])
-            self.derivatives.append(Call(block.derivatives, gather, scatter))
-
-    def split(self, outputs: np.ndarray) -> Outputs:
-        """Views of `outputs` `[..., size]`."""
-        return Outputs(*(outputs[..., start:end] for start, end in zip([0, *self._ends], self._ends, strict=False)))
-
-    def program(self, point: np.ndarray, outputs: Outputs) -> Instance:
-        """The quadratic program that agrees with this one at `point`, up to the rows' curvature. `y` must be zero."""
-        (m, n), (rows, columns), (first, second) = self.shape, self.jacobian, self.hessian
-        x, order, mirrored = point[:n], np.argsort(rows, kind="stable"), first != second
-        hessian = tuple(
-            np.concatenate([own, other[mirrored]])
-            for own, other in ((first, second), (second, first), (outputs.hessian, outputs.hessian))
+    def __init__(self, program: Program) -> None:
+        assert program.smooth is not None and not len(program.rows)
+        self.smooth = smooth = program.smooth
+        self.functions, self.cones, self.shape = smooth.functions, list(smooth.cones), program.shape
+        self.point_factors, self.output_factors = smooth.factors()
+        self.values, self.derivatives = (
+            tape.scaled(self.point_factors, self.output_factors) for tape in smooth.functions.tapes
         )
-        given = self.lower[:n] == self.upper[:n]
-        shift = np.bincount(rows, outputs.jacobian * x[columns], m) - outputs.rows
-        lower, upper = (np.concatenate([np.where(given, x, b[:n]), b[n:] + shift]) for b in (self.lower, self.upper))
-        cost = outputs.gradient - np.bincount(hessian[0], hessian[2] * x[hessian[1]], n)
-        return Instance(rows[order], columns[order], outputs.jacobian[order], lower, upper, cost, None, hessian)  # type: ignore[arg-type]
+        self._tape = Struct(self.derivatives)
+        (m, n), tips = self.shape, [members[0] for _, members in smooth.cones]
+        self.lower, self.upper = program.lower + program.shift.base, program.upper + program.shift.base
+        self.lower[tips] = _TIP
+        self.is_given = self.lower[:n] == self.upper[:n]
+
+        default = np.clip(_OFF_ZERO * (1 + uneven(n)), self.lower[:n], self.upper[:n])
+        default[tips] = 1.0
+        start = np.where(
+            self.is_given, self.lower[:n], np.where(np.isnan(smooth.start.base), default, smooth.start.base)
+        )
+        self._start = np.concatenate([start, np.zeros(m), smooth.weights])
+        free = ~self.is_given[smooth.start.index]
+        self._moves = Affine(
+            self._start,
+            *(np.append(own[free], other) for own, other in zip(smooth.start[1:], program.shift[1:], strict=True)),
+        )
+        self._matrix: sparse.csr_array | None = None
+
+    def starts(self, theta: np.ndarray) -> np.ndarray:
+        """The points `[B, …]` from which solves start."""
+        if self._matrix is None:
+            _, index, parameter, slope = self._moves
+            self._matrix = sparse.csr_array((slope, (index, parameter)), (len(self._start), theta.shape[1]))
+        return np.add((self._matrix @ theta.T).T, self._start, order="C")
+
+    def points(self, x: np.ndarray, duals: np.ndarray) -> np.ndarray:
+        """The points `[B, …]` of answers."""
+        return np.hstack([x, -duals, np.broadcast_to(self.smooth.weights, (len(x), len(self.smooth.weights)))])
+
+    def inside(self, point: np.ndarray) -> np.ndarray:
+        """`point` as solvers first evaluate it: a little inside its bounds."""
+        n = self.shape[1]
+        lower, upper = self.lower[:n], self.upper[:n]
+        push = _OFF_ZERO * np.minimum(1.0, upper - lower)
+        return np.append(np.where(self.is_given, point[:n], np.clip(point[:n], lower + push, upper - push)), point[n:])
+
+    def evaluate(self, points: np.ndarray) -> Outputs:
+        """The functions at `points` `[..., size]`."""
+        outputs = np.empty((*points.shape[:-1], self.functions.size))
+        _evaluate(self._tape, np.ascontiguousarray(np.atleast_2d(points)), np.atleast_2d(outputs))
+        return self.functions.split(outputs)
+
+    def instance(self, point: np.ndarray, outputs: Outputs | None = None) -> Instance:
+        """The quadratic program that touches this one at `point`, with the Hessian of the Lagrangian there."""
+        at = self.evaluate(point) if outputs is None else outputs
+        (m, n), (rows, columns), (first, second) = self.shape, self.functions.jacobian, self.functions.hessian
+        x, order, mirrored = point[:n], np.argsort(rows, kind="stable"), first != second
+        hessian = (
+            np.append(first, second[mirrored]),
+            np.append(second, first[mirrored]),
+            np.append(at.hessian, at.hessian[mirrored]),
+        )
+        with np.errstate(all="ignore"):
+            shift = np.bincount(rows, at.jacobian * x[columns], m) - at.rows
+            lower, upper = (
+                np.append(np.where(self.is_given, x, b[:n]), b[n:] + shift) for b in (self.lower, self.upper)
+            )
+            cost = at.gradient - np.bincount(hessian[0], hessian[2] * x[hessian[1]], n)
+        return Instance(rows[order], columns[order], at.jacobian[order], lower, upper, cost, None, hessian)
+
+    def errors(self, x: np.ndarray, duals: np.ndarray, at: Outputs) -> np.ndarray:
+        """`[B]`: how far answers are from optimal, given the functions there."""
+        model = self.functions.jacobian, self.functions.hessian, self.lower, self.upper
+        return optimality.errors(*model, x, duals, at.rows, at.gradient, at.jacobian, at.hessian)
+
+    def linear_descent(self, point: np.ndarray) -> np.ndarray:
+        """`[n]`: a direction in which the cost falls for ever, among the variables that nothing curves in, or zeros."""
+        from rulebound.solvers.certificates import descent_direction
+
+        instance = self.instance(point)
+        if not (np.isfinite(instance.entries).all() and np.isfinite(instance.cost).all()):
+            return np.zeros(self.shape[1])
+        instance.lower[self.functions.hessian] = instance.upper[self.functions.hessian] = 0
+        return descent_direction(instance)
+
+
+def uneven(count: int) -> np.ndarray:
+    """Numbers between 0 and 1 with no pattern that a model could share."""
+    return np.arange(count) * 0.618 % 1
+
+
+@kernel
+def _evaluate(tape: Tape, points: np.ndarray, outputs: np.ndarray) -> None:
+    registers = np.empty(tape.registers)
+    for b in range(len(points)):
+        play(tape, points[b], registers, outputs[b])

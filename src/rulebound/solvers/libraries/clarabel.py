@@ -26,7 +26,7 @@ _BRIEF_SIZE = 600  # With no more rows and columns, even a dense program takes w
 
 
 class Clarabel:
-    """Clarabel for programs in which some rows stand for cones, as in `Nlp.cones`. It is set up afresh for each.
+    """Clarabel for programs in which some rows stand for cones, as in `Smooth.cones`. It is set up afresh for each.
 
     Whatever the program says in such a row is ignored; its dual and stiffness are those of `Σ s² / t − t <= 0`.
     """

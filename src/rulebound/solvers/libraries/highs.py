@@ -13,6 +13,7 @@ from rulebound._runtime.threads import Spares, run_apart
 from rulebound.errors import ModelError
 from rulebound.programs.program import AT_LOWER, AT_UPPER, BASIC, FREE, Instance, Vertex
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
+from rulebound.solvers.libraries.whole_numbers import solve_whole
 
 _DEFAULTS = {
     "output_flag": False,
@@ -59,13 +60,18 @@ class Highs:
         An integer program is solved again with its integers fixed, which makes them exact and gives duals. At a limit
         that the options set, the best point so far is FEASIBLE; with none, the status is UNKNOWN.
         """
+        if program.integer is None:
+            return self._solve(program, start)
+        return solve_whole(program, self._solve, self._unlimited.solve)
+
+    def _solve(self, program: Instance, start: np.ndarray | None = None) -> Vertex:
         m, n = program.shape
         if np.any(program.lower > program.upper):
             return _without_point(INFEASIBLE, m, n)
         if n == 0:  # HiGHS calls such a model empty, whatever its rows say.
-            feasible = np.all((program.lower <= 0) & (program.upper >= 0))
+            tolerance = self._options.get("primal_feasibility_tolerance", 1e-7)
+            feasible = np.all((program.lower <= tolerance) & (program.upper >= -tolerance))
             return _without_point(OPTIMAL if feasible else INFEASIBLE, m, n)
-        start = start if program.integer is None else None
         # An instance's clock runs on from one linear solve to the next, so a time limit needs a new one.
         spares = Spares[Any]() if "time_limit" in self._options else self._spares
         with spares.borrow(self._new_instance) as (highs,):
@@ -76,23 +82,11 @@ class Highs:
             answer = _read(highs, program, outcome)
         if outcome in (_MODEL.kUnboundedOrInfeasible, _MODEL.kInfeasible) and program.cost.any():
             # Presolve drops points that are not optimal, so it may call an unbounded program infeasible.
-            status = self.solve(program._replace(cost=np.zeros(n))).status
+            status = self._solve(program._replace(cost=np.zeros(n))).status
             return answer._replace(status=UNBOUNDED if status in (OPTIMAL, FEASIBLE) else status)
         if answer.status == UNKNOWN and start is not None and outcome not in _LIMITS:
-            return self.solve(program)
-        if answer.status in (OPTIMAL, FEASIBLE) and program.integer is not None:
-            return self._solve_fixed(program, np.flatnonzero(program.integer), answer)
+            return self._solve(program)
         return answer
-
-    def _solve_fixed(self, program: Instance, integers: np.ndarray, found: Vertex) -> Vertex:
-        lower, upper = program.lower.copy(), program.upper.copy()
-        lower[integers] = upper[integers] = np.round(found.x[integers]) + 0.0
-        answer = self._unlimited.solve(program._replace(lower=lower, upper=upper, integer=None))
-        if answer.status == UNBOUNDED:
-            return answer
-        if answer.status != OPTIMAL:
-            return answer._replace(status=UNKNOWN, message="HiGHS's integers do not survive rounding; tighten bounds")
-        return answer._replace(status=found.status, message=found.message)
 
     @functools.cached_property
     def _unlimited(self) -> "Highs":

@@ -66,10 +66,13 @@ class Ipopt:
     """No solve depends on an earlier one. It pickles, and builds its solvers again when they are first needed."""
 
     def __init__(self, nlp: Nlp, options: Mapping[str, Any] | None = None) -> None:
-        (self._m, self._n), self._calls, self._options = nlp.shape, nlp.values, dict(options or {})
+        (self._m, self._n), self._calls, self._options = nlp.shape, nlp.functions.values, dict(options or {})
+        self._factors = nlp.point_factors, nlp.output_factors[: 1 + self._m]
         self._lower, self._upper, n = nlp.lower, nlp.upper, self._n
         self._free = np.flatnonzero(nlp.lower[:n] < nlp.upper[:n])
-        self._given = np.append(np.flatnonzero(nlp.lower[:n] == nlp.upper[:n]), n + self._m + np.arange(nlp.weights))
+        self._given = np.append(
+            np.flatnonzero(nlp.lower[:n] == nlp.upper[:n]), n + self._m + np.arange(len(nlp.smooth.weights))
+        )
         self._solvers: dict[str, Any] = {}
         if self._options:
             self._check_options()
@@ -132,7 +135,7 @@ class Ipopt:
         point = casadi.SX.sym("point", len(self._free) + len(self._given) + self._m)
         f, g = casadi.SX(0), casadi.SX.zeros(self._m)
         for function, gather, scatter in self._calls:
-            outputs = function(point[gather.tolist()])
+            outputs = function(point[gather.tolist()] * self._factors[0][gather]) * self._factors[1][scatter]
             f += outputs[0]
             g[(scatter[1:] - 1).tolist(), 0] = outputs[1:, 0]
         x, p = point[self._free.tolist(), 0], point[self._given.tolist(), 0]

@@ -53,7 +53,7 @@ class Scratch(NamedTuple):
 
 
 def make_lp(program: Instance) -> Lp:
-    """The simplex's form of a program, which should be scaled by `balancing_units`.
+    """The simplex's form of a program, which should be scaled.
 
     Entry `e` of the program lands at `entries[e + program.rows[e]]`.
     """

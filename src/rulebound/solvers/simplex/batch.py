@@ -1,78 +1,65 @@
-"""Many members of a family of linear programs in one call, each from its own basis, with Jacobians."""
+"""The simplex as a solver: a batch of samples in one call, each from its own basis, with Jacobians."""
 
 import hashlib
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
+from rulebound._runtime.structs import Struct
 from rulebound._runtime.team import run_team, spread
 from rulebound._runtime.threads import thread_count
-from rulebound.programs.program import BASIC, Affine, Program, balancing_units
+from rulebound.programs.program import BASIC, Affine, Program, Readout
 from rulebound.programs.status import OPTIMAL
+from rulebound.solvers.interface import Solution, Solver, WarmStart
+from rulebound.solvers.simplex import switches as big_m
 from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, expel_fixed, make_basis, make_lp
 from rulebound.solvers.simplex.branch_and_bound import MAX_DEPTH, Tree, release, search
 from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, NEW_MATRIX, solve
+from rulebound.solvers.task import Task
 from rulebound.solvers.vectors import copy_to
 
 MAX_ROWS = 320  # Each sample keeps a dense inverse: 0.8 MB at this size.
 _ENTRIES_PER_THREAD = 2000  # Samples times nonzeros: about 30 µs of work, which pays for waking a thread.
+_SEARCHED_ENTRIES = 20_000  # Samples times nonzeros in one call with whole numbers. Ctrl-C is seen between calls.
 _GAP = 16  # Keeps the threads' work spaces off each other's cache lines.
 
 
-class Readout(NamedTuple):
-    """Linear functions of a solution: `offset`, plus `weights[e] · x[column[e]]` at each `output[e]`."""
+class _Results(NamedTuple):
+    """The arrays of a `Solution`, which start as zeros."""
 
-    output: np.ndarray
-    column: np.ndarray
-    weights: Affine
-    offset: Affine
-
-
-class Results(NamedTuple):
-    """A batch's answers. Rows whose status is not OPTIMAL hold zeros."""
-
-    status: np.ndarray  # [B]
-    x: np.ndarray  # [B, n]
-    duals: np.ndarray  # [B, m]
-    basic: np.ndarray  # [B, n + m], booleans
-    outputs: np.ndarray  # [B, outputs]
-    jacobian: np.ndarray  # [B, inputs, outputs]
-
-    @staticmethod
-    def zeros(count: int, shape: tuple[int, int], inputs: int, outputs: int) -> "Results":
-        m, n = shape
-        return Results(
-            np.zeros(count, np.int64),
-            np.zeros((count, n)),
-            np.zeros((count, m)),
-            np.zeros((count, n + m), bool),
-            np.zeros((count, outputs)),
-            np.zeros((count, inputs, outputs)),
-        )
+    status: np.ndarray
+    x: np.ndarray
+    duals: np.ndarray
+    stiffness: np.ndarray
+    outputs: np.ndarray
+    jacobian: np.ndarray
 
 
 class _Model(NamedTuple):
-    """How the parameters enter the scaled program and its readout."""
+    """The program at zero, and how the parameters enter it and its readout."""
 
+    lp: Lp
     entries: Affine
     lower: Affine
     upper: Affine
     cost: Affine
     readout: Readout
-    units: np.ndarray
     changed: int
     integers: np.ndarray
+    switch_rows: np.ndarray
+    switch_columns: np.ndarray
+    switch_entries: Affine
 
 
 class _Job(NamedTuple):
     """One call's arguments, and work space with a part for each thread."""
 
     model: _Model
-    lp: Lp
     bases: Basis
     theta: np.ndarray
-    results: Results
+    results: _Results
     floats: np.ndarray
     integers: np.ndarray
     pairs: np.ndarray
@@ -123,47 +110,58 @@ def _differentiate(
 
 
 @step
-def _record(model: _Model, lp: Lp, basis: Basis, weights: np.ndarray, results: Results, sample: int) -> None:
+def _record(model: _Model, lp: Lp, basis: Basis, weights: np.ndarray, results: _Results, sample: int) -> None:
     n = results.x.shape[1]
     for j in range(n):
-        results.x[sample, j] = min(max(basis.values[j], lp.lower[j]), lp.upper[j]) * model.units[j]
+        results.x[sample, j] = min(max(basis.values[j], lp.lower[j]), lp.upper[j])
     for i in range(len(basis.basic)):
-        results.duals[sample, i] = basis.reduced[n + i] / model.units[n + i]
-    for j in basis.basic:
-        results.basic[sample, j] = True
+        results.duals[sample, i] = basis.reduced[n + i]
+    for j in range(len(basis.side)):
+        results.stiffness[sample, j] = 0.0 if basis.side[j] == BASIC else np.inf
     for k in range(len(weights)):
-        j = model.readout.column[k]
-        value = min(max(basis.values[j], lp.lower[j]), lp.upper[j])
-        results.outputs[sample, model.readout.output[k]] += weights[k] * value
+        results.outputs[sample, model.readout.output[k]] += weights[k] * results.x[sample, model.readout.column[k]]
+
+
+@step
+def _own_lp(shared: Lp, floats: np.ndarray) -> None:
+    copy_to(shared.entries, floats[0])
+    copy_to(shared.cost, floats[1])
+    copy_to(shared.lower, floats[2])
+    copy_to(shared.upper, floats[3])
 
 
 @step
 def _solve_share(thread: int, threads: int, job: _Job) -> None:
-    model, shared, bases, theta, results = job.model, job.lp, job.bases, job.theta, job.results
+    model, shared, bases, theta, results = job.model, job.model.lp, job.bases, job.theta, job.results
     floats, integers, pairs = job.floats[thread], job.integers[thread], job.pairs[thread]
-    m, size, q = bases.basic.shape[1], len(shared.cost), len(model.integers)
+    m, size, q, s = bases.basic.shape[1], len(shared.cost), len(model.integers), len(model.switch_rows)
+    _own_lp(shared, floats)
     lp = Lp(
-        *shared[:2],
-        floats[0, : len(shared.entries)],
-        *shared[3:6],
-        floats[1, :size],
-        floats[2, :size],
-        floats[3, :size],
+        row_starts=shared.row_starts,
+        row_columns=shared.row_columns,
+        entries=floats[0, : len(shared.entries)],
+        column_starts=shared.column_starts,
+        column_rows=shared.column_rows,
+        column_entries=shared.column_entries,
+        cost=floats[1, :size],
+        lower=floats[2, :size],
+        upper=floats[3, :size],
     )
-    copy_to(shared.entries, lp.entries)
-    copy_to(shared.cost, lp.cost)
-    copy_to(shared.lower, lp.lower)
-    copy_to(shared.upper, lp.upper)
     weights, places = floats[4, : len(model.readout.column)], integers[1:]
     copy_to(model.readout.weights.base, weights)
     scratch = Scratch(floats[5, :m], floats[6, :size], integers[0, :size], floats[7, :size], floats[8, :size])
     tree = Tree(model.integers, floats[9, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
+    switches = big_m.Switches(model.switch_rows, model.switch_columns, floats[10, :s], pairs[3, :s])
+    copy_to(model.switch_entries.base, switches.entries)
     for b in range(len(theta) * thread // threads, len(theta) * (thread + 1) // threads):
         basis = Basis(bases.inverse[b], bases.basic[b], bases.side[b], bases.values[b], bases.reduced[b], bases.age[b])
         _update(model.entries, theta[b], lp.entries)
         _update(model.lower, theta[b], lp.lower)
         _update(model.upper, theta[b], lp.upper)
         _update(model.cost, theta[b], lp.cost)
+        _update(model.switch_entries, theta[b], switches.entries)
+        big_m.keep_limits(lp, switches)
+        big_m.move_limits(lp, switches)
         changed = model.changed
         if basis.age[0] < 0:  # Never used.
             expel_fixed(lp, basis, scratch)
@@ -171,10 +169,9 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
         results.status[b] = solve(lp, basis, scratch, changed)
         branching = q > 0 and results.status[b] == OPTIMAL
         if branching:
-            results.status[b] = search(lp, basis, scratch, tree)
+            results.status[b] = search(lp, basis, scratch, tree, switches)
         if results.status[b] == OPTIMAL:
-            for i in range(results.outputs.shape[1]):
-                results.outputs[b, i] = model.readout.offset.base[i]
+            copy_to(model.readout.offset.base, results.outputs[b])
             _update(model.readout.offset, theta[b], results.outputs[b])
             _update(model.readout.weights, theta[b], weights)
             _record(model, lp, basis, weights, results, b)
@@ -182,61 +179,83 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
                 _differentiate(model, lp, basis, weights, places, results.jacobian[b])
         if branching:
             release(lp, tree)
+        big_m.restore_limits(lp, switches)
 
 
 _solve_shares = spread(_solve_share)
 
 
 @kernel
-def _solve_all(team: tuple, model: _Model, lp: Lp, bases: Basis, theta: np.ndarray, results: Results) -> None:
-    threads = team[1]
+def _solve_all(team: tuple, model: _Model, theta: np.ndarray, *arrays: np.ndarray) -> None:
+    """`arrays` are those of the bases and then of the results. Numba is slow to take named tuples from Python."""
+    threads, lp = team[1], model.lp
     width = max(len(lp.entries), len(lp.cost), len(model.readout.column)) + _GAP
-    floats, integers = np.empty((threads, 10, width)), np.empty((threads, 3, width), np.uint32)
-    pairs = np.empty((threads, 3, max(len(model.integers), MAX_DEPTH), 2))
+    floats, integers = np.empty((threads, 11, width)), np.empty((threads, 3, width), np.uint32)
+    pairs = np.empty((threads, 4, max(len(model.integers), len(model.switch_rows), MAX_DEPTH), 2))
     branched = np.empty((threads, MAX_DEPTH), np.int64)
-    _solve_shares(team, _Job(model, lp, bases, theta, results, floats, integers, pairs, branched))
+    bases, results = Basis(*arrays[:6]), _Results(*arrays[6:])
+    _solve_shares(team, _Job(model, bases, theta, results, floats, integers, pairs, branched))
 
 
-class BatchSimplex:
-    """Solves a `Program` for a batch of parameter vectors. Calls from several threads are safe.
+class SimplexSolver(Solver):
+    """For small linear and mixed-integer programs. A cold solve starts from the basis of the nominal one.
 
-    `nominal` is a typical parameter vector: it sets the scaling, and its basis is where a cold solve starts.
+    Its Jacobian covers parameters that only shift fixed variables and equality rows.
     """
 
-    def __init__(self, family: Program, readout: Readout, nominal: np.ndarray) -> None:
-        self._shape = m, n = family.shape
-        units = balancing_units(family.at(nominal))
-        scaled = family.scaled(units)
-        self._lp = lp = make_lp(scaled.at(np.zeros_like(nominal)))
-        self._model = _Model(
-            scaled.entries._replace(base=lp.entries, index=scaled.entries.index + scaled.rows[scaled.entries.index]),
-            scaled.shift._replace(base=lp.lower),
-            scaled.shift._replace(base=lp.upper),
-            scaled.cost,
-            readout._replace(weights=readout.weights.times(units[readout.column])),
-            units,
-            NEW_MATRIX if len(scaled.entries.index) else NEW_COSTS if len(scaled.cost.index) else NEW_BOUNDS,
-            np.flatnonzero(family.integer),
+    name = "simplex"
+
+    def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
+        super().__init__(task, options)
+        program, (m, n) = task.program, task.program.shape
+        switched = big_m.find_switches(program.at(task.nominal), big_m.SIMPLEX_LIMIT)
+        entries = program.entries.scatter(np.where(switched, -1, np.arange(len(switched))), len(switched))
+        self._lp = lp = make_lp(program.at(np.zeros_like(task.nominal))._replace(entries=entries.base))
+        self._model = Struct(
+            _Model(
+                lp=lp,
+                entries=entries._replace(base=lp.entries, index=entries.index + program.rows[entries.index]),
+                lower=program.shift._replace(base=lp.lower),
+                upper=program.shift._replace(base=lp.upper),
+                cost=program.cost,
+                readout=task.readout,
+                changed=NEW_MATRIX if len(entries.index) else NEW_COSTS if len(program.cost.index) else NEW_BOUNDS,
+                integers=np.flatnonzero(program.integer),
+                switch_rows=n + program.rows[switched].astype(np.int64),
+                switch_columns=program.columns[switched].astype(np.int64),
+                switch_entries=program.entries.scatter(np.where(switched, switched.cumsum() - 1, -1), switched.sum()),
+            )
         )
-        self._start = Basis(*(field[None] for field in make_basis(m, n)))
-        self._start.age[:] = -1
-        self.solve(nominal[None], self._start, 0)
+        self._shape, self._outputs = (m, n), len(task.readout.offset.base)
+        self._chunk = max(1, _SEARCHED_ENTRIES // (len(lp.entries) + 1)) if program.integer.any() else 2**62
+        self.seconds = 3e-7 + 1.5e-8 * len(program.rows) * max(1.0, m / 100)
+        self._first = {name: field[None] for name, field in make_basis(m, n)._asdict().items()}
+        self._first["age"][:] = -1
+        self.solve(task.nominal[None], self._first)
+
+    @staticmethod
+    def takes(program: Program) -> bool:
+        return not program.is_curved and program.rules is None and program.shape[0] <= MAX_ROWS
 
     def fingerprint(self) -> str:
-        """A hash of the program, which tells whether stored bases belong to it."""
         return hashlib.sha256(b"".join(array.tobytes() for array in self._lp)).hexdigest()
 
-    def start(self, count: int) -> Basis:
-        """Bases for `count` samples that have no earlier solve."""
-        return Basis(*(np.repeat(field, count, axis=0) for field in self._start))
-
-    def solve(self, theta: np.ndarray, bases: Basis, inputs: int) -> Results:
-        """Solve at each row of `theta` `[B, p]`, updating `bases` in place.
-
-        The Jacobian covers the first `inputs` parameters, which may only shift fixed variables and equality rows.
-        """
-        count = len(theta)
-        results = Results.zeros(count, self._shape, inputs, len(self._model.readout.offset.base))
+    def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
+        count, (m, n) = len(theta), self._shape
+        start = start or {name: np.repeat(field, count, axis=0) for name, field in self._first.items()}
+        results = (
+            np.zeros(count, np.int64),
+            np.zeros((count, n)),
+            np.zeros((count, m)),
+            np.zeros((count, n + m), np.float32),
+            np.zeros((count, self._outputs)),
+            np.zeros((count, inputs, self._outputs)),
+        )
+        arrays = np.ascontiguousarray(theta), *map(start.__getitem__, Basis._fields), *results
         threads = max(1, min(thread_count(), count, count * len(self._lp.entries) // _ENTRIES_PER_THREAD))
-        run_team(_solve_all, threads, self._model, self._lp, bases, theta, results)
-        return results
+        if count <= (chunk := threads * self._chunk):
+            run_team(_solve_all, threads, self._model, *arrays)
+        else:
+            for first in range(0, count, chunk):
+                run_team(_solve_all, threads, self._model, *(array[first : first + chunk] for array in arrays))
+        return Solution(*results, {}, start)

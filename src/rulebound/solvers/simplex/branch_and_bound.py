@@ -12,10 +12,12 @@ from rulebound._runtime.jit import step
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, expel_fixed
 from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, solve
+from rulebound.solvers.simplex.switches import Switches, broken_switch, move_limits
 
 MAX_NODES = 2000  # About as long as HiGHS takes for a small program of the same size.
 MAX_DEPTH = 256
 _WHOLE = 1e-9  # The simplex's own tolerance.
+_LEAK = 1e-11  # What is left of a whole number may move a row by no more than this, which is below any margin.
 _GAP = 1e-11  # Relative to the cost's terms: a node that promises no more than this is pruned.
 
 
@@ -52,6 +54,24 @@ def _most_fractional(lp: Lp, basis: Basis, tree: Tree) -> int:
 
 
 @step
+def _leaking(lp: Lp, basis: Basis, tree: Tree) -> int:
+    """A nearly whole variable whose last digits a large coefficient makes count, or −1."""
+    for j in tree.integers:
+        rest = abs(basis.values[j] - np.rint(basis.values[j]))
+        if rest:
+            for e in range(lp.column_starts[j], lp.column_starts[j + 1]):
+                if rest * abs(lp.entries[lp.column_entries[e]]) > _LEAK:
+                    return j
+    return -1
+
+
+@step
+def _split_point(lp: Lp, basis: Basis, j: int) -> float:
+    """Where to split a variable that is not fixed, so that both children are smaller even if its value is whole."""
+    return min(max(basis.values[j], lp.lower[j] + 0.25), lp.upper[j] - 0.25)
+
+
+@step
 def _branch(lp: Lp, tree: Tree, depth: int, j: int, value: float) -> None:
     """Enter the child that is nearer to `value`, and note the other."""
     tree.branched[depth] = j
@@ -78,10 +98,11 @@ def _backtrack(lp: Lp, tree: Tree, depth: int) -> int:
 
 
 @step
-def _fix_best(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, best: float) -> int:
+def _fix_best(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Switches, best: float) -> int:
     """Solve with the best integers fixed and nonbasic, so that they are exact and the basis gives derivatives."""
     for k, j in enumerate(tree.integers):
         lp.lower[j] = lp.upper[j] = tree.best[k]
+    move_limits(lp, switches)
     expel_fixed(lp, basis, scratch)
     if solve(lp, basis, scratch, NEW_COSTS) != OPTIMAL:
         return UNKNOWN
@@ -91,16 +112,28 @@ def _fix_best(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, best: float) -
 
 
 @step
-def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree) -> int:
+def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Switches) -> int:
     """From the relaxation's optimal basis, find the integer optimum. Call `release` before the next program."""
     for k, j in enumerate(tree.integers):
         tree.root[k, 0], tree.root[k, 1] = lp.lower[j], lp.upper[j]
-    best, depth, status = np.inf, 0, OPTIMAL
+    best, depth, status, is_exact = np.inf, 0, OPTIMAL, False
     for _ in range(MAX_NODES):
         cost, round_off = _objective(lp, basis)
         j = -1
         if status == OPTIMAL and cost < best - round_off:
             j = _most_fractional(lp, basis, tree)
+            if j < 0:
+                j = broken_switch(lp, basis, switches)
+            if j < 0:
+                j = _leaking(lp, basis, tree)
+            if j >= 0 and lp.lower[j] == lp.upper[j]:
+                if not is_exact:  # Out of the basis, a fixed variable is exactly on its bound.
+                    expel_fixed(lp, basis, scratch)
+                    status, is_exact = solve(lp, basis, scratch, NEW_COSTS), True
+                    if status != OPTIMAL and status != INFEASIBLE:
+                        break
+                    continue
+                j = -1
             if j < 0:
                 best = cost
                 for k, whole in enumerate(tree.integers):
@@ -108,13 +141,14 @@ def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree) -> int:
         if j < 0:
             depth = _backtrack(lp, tree, depth)
             if depth == 0:
-                return _fix_best(lp, basis, scratch, tree, best) if best < np.inf else INFEASIBLE
+                return _fix_best(lp, basis, scratch, tree, switches, best) if best < np.inf else INFEASIBLE
         elif depth < MAX_DEPTH:
-            _branch(lp, tree, depth, j, basis.values[j])
+            _branch(lp, tree, depth, j, _split_point(lp, basis, j))
             depth += 1
         else:
             break
-        status = solve(lp, basis, scratch, NEW_BOUNDS)
+        move_limits(lp, switches)
+        status, is_exact = solve(lp, basis, scratch, NEW_BOUNDS), False
         if status != OPTIMAL and status != INFEASIBLE:
             break
     return UNKNOWN

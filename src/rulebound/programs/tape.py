@@ -35,7 +35,13 @@ class Tape(NamedTuple):
     calls: np.ndarray  # [calls, 4]: the first instruction, the end, and where its part of each list of places begins.
     gather: np.ndarray
     scatter: np.ndarray
+    gather_factor: np.ndarray
+    scatter_factor: np.ndarray
     registers: int
+
+    def scaled(self, source: np.ndarray, result: np.ndarray) -> "Tape":
+        """A tape that multiplies what it reads, and what it writes, by these factors."""
+        return self._replace(gather_factor=source[self.gather], scatter_factor=result[self.scatter])
 
 
 def record(calls: Sequence[Call]) -> Tape:
@@ -50,12 +56,14 @@ def record(calls: Sequence[Call]) -> Tape:
         listed.append((*spans[id(function)], gathered, scattered))
         gathered, scattered = gathered + len(gather), scattered + len(scatter)
     return Tape(
-        np.array(code, np.int32),
-        np.array(constants, float),
-        np.array(listed, np.int64),
-        np.concatenate([call.gather for call in calls]).astype(np.int32),
-        np.concatenate([call.scatter for call in calls]).astype(np.int32),
-        max(1, *(call.function.sz_w() for call in calls)),
+        code=np.array(code, np.int32),
+        constants=np.array(constants, float),
+        calls=np.array(listed, np.int64),
+        gather=np.concatenate([call.gather for call in calls]).astype(np.int32),
+        scatter=np.concatenate([call.scatter for call in calls]).astype(np.int32),
+        gather_factor=np.ones(gathered),
+        scatter_factor=np.ones(scattered),
+        registers=max(1, *(call.function.sz_w() for call in calls)),
     )
 
 
@@ -114,9 +122,9 @@ def play(tape: Tape, source: np.ndarray, registers: np.ndarray, result: np.ndarr
             elif operation == _SUB:
                 registers[to] = registers[a] - registers[b]
             elif operation == _INPUT:
-                registers[to] = source[tape.gather[gathered + a]]
+                registers[to] = source[tape.gather[gathered + a]] * tape.gather_factor[gathered + a]
             elif operation == _OUTPUT:
-                result[tape.scatter[scattered + to]] += registers[a]
+                result[tape.scatter[scattered + to]] += registers[a] * tape.scatter_factor[scattered + to]
             elif operation == _CONST:
                 registers[to] = tape.constants[a]
             elif operation == _NEG:

@@ -1,0 +1,82 @@
+"""The units in which solvers see a program, so that one set of tolerances serves every model.
+
+Units are powers of two, so that changing to them and back rounds nothing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rulebound.programs.program import Instance
+
+_ORDINARY = 0.5, 32.0  # In a curved program, a size between these needs no unit.
+_LOOSE = 1e2  # In a curved program no row has more room than this at the origin, which a barrier would have to cross.
+_EMPTY_ROW = 2.0**-17  # Solvers hold a row to about 1e-10 of its unit, and one without variables must hold to 1e-15.
+_CHEAPEST, _DEAREST = 1e-3, 1e9  # The costs of a linear program lie between these, as far as they can.
+_STEEPEST, _STEEPEST_PENALTY = 10.0, 1e4  # The slopes of a curved objective, and of its penalties.
+
+
+class Scaling(NamedTuple):
+    """A variable, a row and the objective are the solver's numbers times these."""
+
+    units: np.ndarray  # [n + m]
+    objective: float
+
+
+def find_scaling(instance: Instance, sizes: np.ndarray) -> Scaling:
+    """For a linear program, given its typical `instance` and the `sizes` `[n + m]` of its variables and rows.
+
+    A row's size is the least unit that it may have, and may be zero.
+    """
+    n = len(instance.cost)
+    columns = _power_of_two(sizes[:n])
+    rows = np.maximum(row_sizes(instance, columns), sizes[n:])
+    slopes = np.abs(instance.cost) * columns
+    cheapest, dearest = slopes.min(initial=np.inf, where=slopes > 0), slopes.max(initial=0.0)
+    objective = max(min(np.sqrt(cheapest * dearest), cheapest / _CHEAPEST), dearest / _DEAREST) if dearest else 1.0
+    return Scaling(
+        np.append(columns, _power_of_two(np.where(rows > 0, rows, _EMPTY_ROW))), float(_power_of_two(objective))
+    )
+
+
+def curved_units(sizes: np.ndarray, cones: Sequence[np.ndarray]) -> np.ndarray:
+    """`[n]`: the units of a curved program's variables. A cone is a cone only if its members have one unit."""
+    sizes = sizes.copy()
+    while unequal := [members for members in cones if np.ptp(sizes[members])]:
+        for members in unequal:
+            sizes[members] = sizes[members].max()
+    return _power_of_two(sizes / np.clip(sizes, *_ORDINARY))
+
+
+def find_curved_scaling(instance: Instance, columns: np.ndarray, least: np.ndarray, penalties: np.ndarray) -> Scaling:
+    """For a curved program, given the `instance` that touches it at a typical point and its variables' units.
+
+    `least` `[m]` are the rows' least units, and `penalties` `[n]` marks the variables whose price is one.
+    """
+    n = len(columns)
+    room = np.minimum(-instance.lower[n:], instance.upper[n:])
+    rows = np.maximum(np.maximum(row_sizes(instance, columns), least), np.where(room < np.inf, room / _LOOSE, 0.0))
+    slopes = np.abs(instance.cost) * columns
+    if instance.hessian is not None:
+        first, second, values = instance.hessian
+        np.fmax.at(slopes, first, np.abs(values) * columns[first] * columns[second])
+    slopes = np.where(np.isfinite(slopes) & (instance.lower[:n] < instance.upper[:n]), slopes, 0.0)
+    steepest, penalty = (slopes.max(initial=0.0, where=kind) for kind in (~penalties, penalties))
+    objective = max(steepest / _STEEPEST, penalty / (_STEEPEST_PENALTY if steepest else _STEEPEST)) or 1.0
+    return Scaling(
+        np.append(columns, _power_of_two(np.where(rows > 0, rows, _EMPTY_ROW))), float(_power_of_two(objective))
+    )
+
+
+def row_sizes(instance: Instance, sizes: np.ndarray) -> np.ndarray:
+    """`[m]`: each row's largest term. Whole numbers count only in rows of their own: theirs may be big-Ms."""
+    terms = np.nan_to_num(np.abs(instance.entries), posinf=0.0) * sizes[instance.columns]
+    largest = np.zeros((2, instance.shape[0]))
+    is_whole = np.zeros(len(terms), bool) if instance.integer is None else instance.integer[instance.columns]
+    np.maximum.at(largest, (is_whole.astype(np.int64), instance.rows), terms)
+    return np.where(largest[0] > 0, largest[0], largest[1])
+
+
+def _power_of_two(values: np.ndarray | float) -> np.ndarray:
+    return np.exp2(np.round(np.log2(values)))

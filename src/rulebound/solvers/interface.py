@@ -1,0 +1,88 @@
+"""What every solver offers: solve a batch, give duals, and pull a gradient back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from rulebound.programs.program import Program
+from rulebound.programs.scaling import Scaling
+from rulebound.solvers.task import Task
+
+DOUBTFUL = -1  # In place of a status: there is a point, but its duals do not show that it is the best.
+
+# Arrays with one row for each sample, so that they can be stored.
+WarmStart = dict[str, np.ndarray]
+
+
+class Solution(NamedTuple):
+    """A batch's answers. A sample with no point holds finite numbers of no meaning."""
+
+    status: np.ndarray  # [B]
+    x: np.ndarray  # [B, n]
+    duals: np.ndarray  # [B, m], the derivatives of the optimum in the rows' bounds.
+    stiffness: np.ndarray  # [B, n + m], multiplier over slack: in a vertex, infinite off the basis and zero in it.
+    outputs: np.ndarray  # [B, outputs], as `Task.read` gives them.
+    jacobian: np.ndarray | None  # [B, inputs, outputs], in the leading parameters; NaN for a sample that has none.
+    messages: dict[int, str]  # A library's own words about a sample.
+    start: WarmStart | None = None  # For the same samples' next solve.
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """Those that every solver fills in."""
+        return self.status, self.x, self.duals, self.stiffness, self.outputs
+
+    def in_units(self, scaling: Scaling) -> "Solution":
+        """The answers of a scaled program, as those of the program itself."""
+        (units, objective), n = scaling, self.x.shape[1]
+        stiffness = self.stiffness * (objective / units**2) if self.stiffness.dtype == float else self.stiffness
+        return self._replace(x=self.x * units[:n], duals=self.duals * (objective / units[n:]), stiffness=stiffness)
+
+    def take(self, samples: np.ndarray | list[int]) -> "Solution":
+        messages = {k: self.messages[b] for k, b in enumerate(samples) if b in self.messages}
+        status, x, duals, stiffness, outputs = (field[samples] for field in self.arrays)
+        return Solution(status, x, duals, stiffness, outputs, None, messages)
+
+
+class Adjoint(NamedTuple):
+    """The gradient of a function of the solutions, in the program's data."""
+
+    bounds: np.ndarray  # [B, n + m], in a shift of both bounds of each variable and row.
+    cost: np.ndarray  # [B, n]
+
+
+class Solver(ABC):
+    """One way to solve a `Task`, in its units. No sample's result may depend on the others, or on earlier calls.
+
+    To add one, write a subclass and list it in `choose.SOLVERS`.
+    """
+
+    name: ClassVar[str]
+    gives_verdicts: ClassVar[bool] = True  # Whether it can say INFEASIBLE or UNBOUNDED.
+    seconds: float  # A rough time for one solve, from the program's size alone.
+
+    def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
+        self.task = task
+
+    @staticmethod
+    @abstractmethod
+    def takes(program: Program) -> bool: ...
+
+    @abstractmethod
+    def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
+        """Solve at each row of `theta` `[B, p]`. `start` may be overwritten.
+
+        A solver may return the Jacobian of its outputs in the first `inputs` parameters, where that is cheap. It calls
+        a point OPTIMAL only if its duals show that, and else DOUBTFUL; FEASIBLE means that a limit was reached.
+        """
+
+    def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
+        """The gradient of `cotangent · x`, for samples that have points. Another solver may have found them."""
+        from rulebound.solvers.sensitivity import pull_back
+
+        return Adjoint(*pull_back(self.task, theta, solution.x, solution.duals, solution.stiffness, cotangent))
+
+    def fingerprint(self) -> str:
+        """Equal for two solvers, in any process, only if the warm starts of one are safe in the other."""
+        return f"{self.name} {self.task.program.shape}"

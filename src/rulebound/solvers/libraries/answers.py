@@ -1,0 +1,39 @@
+"""A library's answers, one for each sample, as a `Solution`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rulebound.programs.program import Answer, Instance
+from rulebound.programs.status import FEASIBLE, OPTIMAL
+from rulebound.solvers import optimality
+from rulebound.solvers.interface import DOUBTFUL, Solution
+from rulebound.solvers.task import Task
+
+
+def verified(answer: Answer, instance: Instance) -> Answer:
+    """`answer`, which is DOUBTFUL unless its duals bear out that it is OPTIMAL."""
+    if answer.status == OPTIMAL and not optimality.instance_error(instance, *answer[1:3]) <= optimality.TOLERANCE:
+        return answer._replace(status=DOUBTFUL)
+    return answer
+
+
+def gather(task: Task, theta: np.ndarray, answers: Sequence[Answer], instances: Sequence[Instance] = ()) -> Solution:
+    """With their `instances` the answers are verified here."""
+    (m, n), count = task.program.shape, len(answers)
+    if instances and task.program.smooth is None:
+        answers = list(map(verified, answers, instances))
+    x, duals = np.zeros((count, n)), np.zeros((count, m))
+    stiffness = np.zeros((count, n + m), float if task.program.is_curved else np.float32)
+    for b, answer in enumerate(answers):
+        if answer.status <= FEASIBLE:
+            x[b], duals[b], stiffness[b] = answer.x, answer.duals, answer.stiffness
+    status = np.array([answer.status for answer in answers], np.int64)
+    if task.program.smooth is None:
+        outputs = task.readout.at(theta, x)
+    else:
+        at = task.nlp.evaluate(task.nlp.points(x, duals))
+        status[(status == OPTIMAL) & ~(task.nlp.errors(x, duals, at) <= optimality.TOLERANCE)] = DOUBTFUL
+        outputs = at.notes.copy()
+    outputs[status > FEASIBLE] = 0.0
+    return Solution(status, x, duals, stiffness, outputs, None, {b: answer.message for b, answer in enumerate(answers)})

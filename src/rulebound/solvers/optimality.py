@@ -1,0 +1,94 @@
+"""How far answers are from the first-order conditions, variable by variable.
+
+A test on the whole objective would let one steep price hide every other, as in `1e10·(x − 1)² + y`. Here each
+variable's reduced cost is held against its own terms, or against the flattest slope that any variable has.
+"""
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel
+from rulebound.programs.program import Instance
+
+TOLERANCE = 1e-5  # At a degenerate point an interior-point method leaves the square root of its own tolerance.
+_FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
+_CANCELLING = 1e3  # Nearly parallel rows have huge duals. Terms count only up to this times the steepest slope.
+_NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
+
+
+def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
+    """The error of one answer to a scaled `instance`. Whole numbers count as fixed."""
+    (m, n), (first, second, values) = instance.shape, instance.hessian or _NO_HESSIAN
+    lower, upper = instance.lower, instance.upper
+    if instance.integer is not None:
+        lower, upper = (np.append(np.where(instance.integer, x, b[:n]), b[n:]) for b in (lower, upper))
+    gradient = instance.cost + np.bincount(first, values * x[second], n)
+    levels = np.bincount(instance.rows, instance.entries * x[instance.columns], m).astype(float)
+    samples = (part[None] for part in (x, duals, levels, gradient, instance.entries, values))
+    patterns = np.array([instance.rows, instance.columns], np.int64), np.array([first, second], np.int64)
+    return float(errors(*patterns, lower, upper, *samples)[0])
+
+
+def errors(
+    jacobian: np.ndarray, hessian: np.ndarray, lower: np.ndarray, upper: np.ndarray, *samples: np.ndarray
+) -> np.ndarray:
+    """`[B]`, given the patterns `[2, entries]`, the bounds, and for each sample: x, the duals, the rows' levels, the
+    objective's gradient, and the entries of the Jacobian and of the Hessian."""
+    results = np.empty(len(samples[0]))
+    _errors(*map(np.ascontiguousarray, (jacobian, hessian, lower, upper, *samples)), results)
+    return results
+
+
+@kernel
+def _errors(
+    jacobian: np.ndarray,
+    hessian: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    x: np.ndarray,
+    duals: np.ndarray,
+    levels: np.ndarray,
+    gradient: np.ndarray,
+    slopes: np.ndarray,
+    curvatures: np.ndarray,
+    results: np.ndarray,
+) -> None:
+    n, m = x.shape[1], duals.shape[1]
+    reduced, terms, row_terms, influence = np.empty(n), np.empty(n), np.empty(m), np.empty(m)
+    for b in range(len(x)):
+        for j in range(n):
+            reduced[j], terms[j] = gradient[b, j], abs(gradient[b, j])
+        for e in range(hessian.shape[1]):
+            if hessian[0, e] == hessian[1, e]:
+                terms[hessian[0, e]] += abs(curvatures[b, e]) * max(abs(x[b, hessian[0, e]]), 1.0)
+        flattest, steepest, total, noise = np.inf, 0.0, 0.0, 0.0
+        for j in range(n):
+            if terms[j] and lower[j] < upper[j]:
+                flattest, steepest = min(flattest, terms[j] if gradient[b, j] else np.inf), max(steepest, terms[j])
+                total += terms[j] * max(abs(x[b, j]), 1.0)
+                noise = max(noise, _FLATTEST * abs(gradient[b, j]))
+        flattest = max(flattest, noise)
+
+        for i in range(m):
+            row_terms[i], influence[i] = 1.0, 0.0
+        for e in range(jacobian.shape[1]):
+            i, j = jacobian[0, e], jacobian[1, e]
+            reduced[j] -= slopes[b, e] * duals[b, i]
+            terms[j] += abs(slopes[b, e] * duals[b, i])
+            row_terms[i] += abs(slopes[b, e] * x[b, j])
+        error = 0.0
+        for j in range(n):
+            terms[j] = max(min(terms[j], _CANCELLING * steepest), flattest) if lower[j] < upper[j] else np.inf
+            room = x[b, j] - lower[j] if reduced[j] > 0 else upper[j] - x[b, j]
+            error = max(error, min(abs(reduced[j]) / terms[j], room / max(abs(x[b, j]), 1.0)))
+        for e in range(jacobian.shape[1]):
+            i, j = jacobian[0, e], jacobian[1, e]
+            influence[i] = max(influence[i], abs(slopes[b, e] * duals[b, i]) / terms[j])
+        for i in range(m):
+            if lower[n + i] < upper[n + i]:
+                room = levels[b, i] - lower[n + i] if duals[b, i] > 0 else upper[n + i] - levels[b, i]
+                error = max(error, min(influence[i], room / row_terms[i]))
+            if total:  # The row's share of the duality gap.
+                bound = lower[n + i] if duals[b, i] > 0 else upper[n + i]
+                if abs(bound) < np.inf:
+                    error = max(error, abs(duals[b, i] * (levels[b, i] - bound)) / total)
+        results[b] = error

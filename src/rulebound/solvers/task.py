@@ -1,0 +1,110 @@
+"""A program in the units in which solvers see it."""
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rulebound.programs.program import NO_READOUT, Instance, Program, Readout
+from rulebound.programs.scaling import Scaling, curved_units, find_curved_scaling, find_scaling
+from rulebound.programs.sizes import find_sizes
+
+if TYPE_CHECKING:
+    from rulebound.solvers.barrier.batch import BatchNlp
+    from rulebound.solvers.barrier.nlp import Nlp
+
+_FAR = 1e6  # A barrier pushes a point halfway to a bound, and loses all digits on the way to one as far as this.
+_FLATTEST = 1e-4  # A curved row's least unit, beside that of its variables: it need not be flat everywhere.
+
+
+class Task:
+    """What a solver is set up for: `program` and `readout`, scaled by `scaling`, and a typical θ, `nominal`.
+
+    With `drop_far_bounds`, a curved program loses bounds that no ordinary answer reaches, and `is_relaxed` says
+    whether it had any. The check refuses an answer that passes one.
+    """
+
+    def __init__(
+        self, program: Program, nominal: np.ndarray, readout: Readout = NO_READOUT, *, drop_far_bounds: bool = True
+    ) -> None:
+        self.nominal, self.scaling = nominal, _find_scaling(program, nominal)
+        self.program = program.scaled(*self.scaling)
+        self.readout = readout._replace(weights=readout.weights.times(self.scaling.units[readout.column]))
+        self.is_relaxed = False
+        if drop_far_bounds and program.is_curved:
+            lower, upper = self.program.lower, self.program.upper
+            is_wide = upper - lower > _FAR
+            far_below, far_above = is_wide & (lower < -_FAR), is_wide & (upper > _FAR)
+            self.is_relaxed = bool(np.isfinite(np.append(lower[far_below], upper[far_above])).any())
+            lower, upper = np.where(far_below, -np.inf, lower), np.where(far_above, np.inf, upper)
+            self.program = replace(self.program, lower=lower, upper=upper)
+
+    @functools.cached_property
+    def nlp(self) -> "Nlp":
+        return _nlp(self.program)
+
+    @functools.cached_property
+    def batch_nlp(self) -> "BatchNlp":
+        from rulebound.solvers.barrier.batch import BatchNlp
+
+        return BatchNlp(self.nlp)
+
+    def instance(self, theta: np.ndarray, x: np.ndarray | None = None, duals: np.ndarray | None = None) -> Instance:
+        """One sample's numbers. Smooth functions are replaced by what touches them at an answer, or at the start."""
+        if self.program.smooth is None:
+            return self.program.at(theta)
+        if x is None or duals is None:
+            return self.nlp.instance(self.nlp.starts(theta[None])[0])
+        return self.nlp.instance(self.nlp.points(x[None], duals[None])[0])
+
+    def instances(self, theta: np.ndarray) -> list[Instance]:
+        """`instance` for each row of `theta`."""
+        if self.program.smooth is None:
+            return [self.program.at(own) for own in theta]
+        starts = self.nlp.starts(theta)
+        at = self.nlp.evaluate(starts)
+        return [self.nlp.instance(start, type(at)(*(field[b] for field in at))) for b, start in enumerate(starts)]
+
+    def read(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray) -> np.ndarray:
+        """`[B, outputs]`: the readout of answers, or the notes of the smooth functions."""
+        if self.program.smooth is None:
+            return self.readout.at(theta, x)
+        return self.nlp.evaluate(self.nlp.points(x, duals)).notes
+
+
+def sample_sizes(program: Program, theta: np.ndarray, seen: np.ndarray | None = None) -> np.ndarray:
+    """`[n]`: sizes from one sample's own data, and from a point that was `seen` for it."""
+    if program.smooth is None:
+        return find_sizes(program.at(theta), seen=seen)
+    instance = _typical_instance(program, theta)
+    is_flat = ~program.smooth.is_curved[instance.rows]
+    return find_sizes(instance._replace(entries=np.where(is_flat, instance.entries, 0.0)), seen=seen)
+
+
+def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
+    (m, n), smooth = program.shape, program.smooth
+    sizes = np.append(sample_sizes(program, nominal), np.zeros(m)) if program.sizes is None else program.sizes
+    if not program.is_curved:
+        return find_scaling(program.at(nominal), sizes)
+    if smooth is None:
+        return find_curved_scaling(program.at(nominal), curved_units(sizes[:n], ()), np.zeros(m), np.zeros(n, bool))
+    columns = curved_units(sizes[:n], [members for _, members in smooth.cones])
+    instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
+    least = np.where(smooth.is_curved, np.maximum(sizes[n:], columns.min(initial=1.0)) * _FLATTEST, 0.0)
+    units, objective = find_curved_scaling(instance, np.ones(n), least, smooth.is_penalty)
+    units[:n] = columns
+    for row, members in smooth.cones:
+        units[n + row] = columns[members[0]]
+    return Scaling(units, objective)
+
+
+def _typical_instance(program: Program, theta: np.ndarray) -> Instance:
+    nlp = _nlp(program)
+    return nlp.instance(nlp.inside(nlp.starts(theta[None])[0]))
+
+
+def _nlp(program: Program) -> "Nlp":
+    from rulebound.solvers.barrier.nlp import Nlp  # It loads CasADi.
+
+    return Nlp(program)
