@@ -10,7 +10,7 @@ import numpy as np
 
 from rulebound.programs.program import Instance
 
-_ORDINARY = 0.5, 32.0  # In a curved program, a size between these needs no unit.
+_ORDINARY = 32.0  # In a curved program, a size between this and its inverse needs no unit.
 _LOOSE = 1e2  # In a curved program no row has more room than this at the origin, which a barrier would have to cross.
 _EMPTY_ROW = 2.0**-17  # Solvers hold a row to about 1e-10 of its unit, and one without variables must hold to 1e-15.
 _CHEAPEST, _DEAREST = 1e-3, 1e9  # The costs of a linear program lie between these, as far as they can.
@@ -40,13 +40,16 @@ def find_scaling(instance: Instance, sizes: np.ndarray) -> Scaling:
     )
 
 
-def curved_units(sizes: np.ndarray, cones: Sequence[np.ndarray]) -> np.ndarray:
-    """`[n]`: the units of a curved program's variables. A cone is a cone only if its members have one unit."""
+def curved_units(sizes: np.ndarray, cones: Sequence[np.ndarray], *, is_quadratic: bool) -> np.ndarray:
+    """`[n]`: the units of a curved program's variables. A cone is a cone only if its members have one unit.
+
+    Only in a quadratic program have all rows had their say in the sizes, so that small ones can be taken as they are.
+    """
     sizes = sizes.copy()
     while unequal := [members for members in cones if np.ptp(sizes[members])]:
         for members in unequal:
             sizes[members] = sizes[members].max()
-    return _power_of_two(sizes / np.clip(sizes, *_ORDINARY))
+    return _power_of_two(sizes / np.clip(sizes, 1.0 if is_quadratic else 1 / _ORDINARY, _ORDINARY))
 
 
 def find_curved_scaling(instance: Instance, columns: np.ndarray, least: np.ndarray, penalties: np.ndarray) -> Scaling:

@@ -250,6 +250,6 @@ def _polished(task: Task, theta: np.ndarray, found: Solution) -> Solution | None
     better = polish(task.instance(theta, answer.x, answer.duals), answer)
     if better is None:
         return None
-    status = np.array([OPTIMAL if _error(task, theta, better.x, better.duals) <= optimality.TOLERANCE else DOUBTFUL])
+    status = np.array([OPTIMAL if _error(task, theta, better.x, better.duals) <= task.tolerance else DOUBTFUL])
     x, duals = better.x[None], better.duals[None]
     return Solution(status, x, duals, better.stiffness[None], task.read(theta[None], x, duals), None, found.messages)

@@ -9,7 +9,6 @@ import numpy as np
 from rulebound._runtime.jit import kernel
 from rulebound.programs.program import Instance
 
-TOLERANCE = 1e-5  # At a degenerate point an interior-point method leaves the square root of its own tolerance.
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 _CANCELLING = 1e3  # Nearly parallel rows have huge duals. Terms count only up to this times the steepest slope.
 _NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)

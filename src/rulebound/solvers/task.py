@@ -15,12 +15,16 @@ if TYPE_CHECKING:
     from rulebound.solvers.barrier.nlp import Nlp
 
 _FAR = 1e6  # A barrier pushes a point halfway to a bound, and loses all digits on the way to one as far as this.
+# Of optimality. At a degenerate point an interior-point method leaves the square root of its own tolerance, which only
+# in a quadratic program can be polished away.
+_QUADRATIC_TOLERANCE, _SMOOTH_TOLERANCE = 1e-6, 1e-4
 _FLATTEST = 1e-4  # A curved row's least unit, beside that of its variables: it need not be flat everywhere.
 
 
 class Task:
     """What a solver is set up for: `program` and `readout`, scaled by `scaling`, and a typical θ, `nominal`.
 
+    An answer is optimal if its `optimality` error is within `tolerance`.
     With `drop_far_bounds`, a curved program loses bounds that no ordinary answer reaches, and `is_relaxed` says
     whether it had any. The check refuses an answer that passes one.
     """
@@ -31,6 +35,8 @@ class Task:
         self.nominal, self.scaling = nominal, _find_scaling(program, nominal)
         self.program = program.scaled(*self.scaling)
         self.readout = readout._replace(weights=readout.weights.times(self.scaling.units[readout.column]))
+        is_quadratic = program.smooth is None or program.smooth.kind == "quadratic"
+        self.tolerance = _QUADRATIC_TOLERANCE if is_quadratic else _SMOOTH_TOLERANCE
         self.is_relaxed = False
         if drop_far_bounds and program.is_curved:
             lower, upper = self.program.lower, self.program.upper
@@ -88,10 +94,13 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
     if not program.is_curved:
         return find_scaling(program.at(nominal), sizes)
     if smooth is None:
-        return find_curved_scaling(program.at(nominal), curved_units(sizes[:n], ()), np.zeros(m), np.zeros(n, bool))
-    columns = curved_units(sizes[:n], [members for _, members in smooth.cones])
+        return find_curved_scaling(
+            program.at(nominal), curved_units(sizes[:n], (), is_quadratic=True), np.zeros(m), np.zeros(n, bool)
+        )
+    columns = curved_units(sizes[:n], [members for _, members in smooth.cones], is_quadratic=smooth.kind == "quadratic")
     instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
-    least = np.where(smooth.is_curved, np.maximum(sizes[n:], columns.min(initial=1.0)) * _FLATTEST, 0.0)
+    room = np.nan_to_num(np.abs(instance.upper[n:]), posinf=0.0)
+    least = np.where(smooth.is_curved, np.maximum(room, columns.min(initial=1.0) * _FLATTEST), 0.0)
     units, objective = find_curved_scaling(instance, np.ones(n), least, smooth.is_penalty)
     units[:n] = columns
     for row, members in smooth.cones:
@@ -101,7 +110,9 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
 
 def _typical_instance(program: Program, theta: np.ndarray) -> Instance:
     nlp = _nlp(program)
-    return nlp.instance(nlp.inside(nlp.starts(theta[None])[0]))
+    point = nlp.starts(theta[None])[0]
+    point[np.flatnonzero(np.isnan(nlp.smooth.start.base))] = 1.0  # Near zero, where they start, squares are flat.
+    return nlp.instance(nlp.inside(point))
 
 
 def _nlp(program: Program) -> "Nlp":

@@ -8,7 +8,6 @@ import numpy as np
 
 from rulebound.programs.program import Program
 from rulebound.programs.status import OPTIMAL
-from rulebound.solvers import optimality
 from rulebound.solvers.interface import DOUBTFUL, Solution, Solver, WarmStart
 from rulebound.solvers.task import Task
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 _SADDLE = 1e-5  # A Hessian that needs more than this added is not that of a minimum.
 _ESCAPES, _ESCAPE_STEP, _ESCAPE_BARRIER = 3, 0.05, 1e-5  # A larger barrier would pull the point back to the middle.
 _SHARPENINGS, _SHARPER = 4, 1e4
-_BLUNT, _SHARP = 3e-7, 1e-7  # An error above the first is worth another solve, and is then taken below the second.
+_BLUNT, _SHARP = 0.3, 1e-7  # An error above that share of the tolerance is worth taking below the second number.
 
 
 class Run(NamedTuple):
@@ -70,7 +69,7 @@ class LocalSolver(Solver):
         """Solve again what is not optimal for each variable, and mark what stays so as DOUBTFUL."""
         nlp, (m, n) = self.task.nlp, self.task.nlp.shape
         errors = self._errors(found)
-        samples = np.flatnonzero((found.status == OPTIMAL) & (errors > _BLUNT))
+        samples = np.flatnonzero((found.status == OPTIMAL) & (errors > _BLUNT * self.task.tolerance))
         for sharpening in range(1, _SHARPENINGS + 1):
             if not len(samples):
                 break
@@ -82,11 +81,11 @@ class LocalSolver(Solver):
             again.stiffness[:] /= factor
             again.outputs[:] = np.hstack(nlp.evaluate(again.points))
             is_solved, new_errors = again.status == OPTIMAL, self._errors(again)
-            is_better = is_solved & ((new_errors < errors[samples]) | (errors[samples] > optimality.TOLERANCE))
+            is_better = is_solved & ((new_errors < errors[samples]) | (errors[samples] > self.task.tolerance))
             for field, new in zip((*found, errors), (*again, new_errors), strict=True):
                 field[samples[is_better]] = new[is_better]
             samples = samples[is_better & (new_errors > _SHARP)]
-        found.status[(found.status == OPTIMAL) & (errors > optimality.TOLERANCE)] = DOUBTFUL
+        found.status[(found.status == OPTIMAL) & (errors > self.task.tolerance)] = DOUBTFUL
 
     def _errors(self, found: "Solutions") -> np.ndarray:
         nlp, (m, n) = self.task.nlp, self.task.nlp.shape

@@ -11,9 +11,9 @@ from rulebound.solvers.interface import DOUBTFUL, Solution
 from rulebound.solvers.task import Task
 
 
-def verified(answer: Answer, instance: Instance) -> Answer:
+def verified(task: Task, answer: Answer, instance: Instance) -> Answer:
     """`answer`, which is DOUBTFUL unless its duals bear out that it is OPTIMAL."""
-    if answer.status == OPTIMAL and not optimality.instance_error(instance, *answer[1:3]) <= optimality.TOLERANCE:
+    if answer.status == OPTIMAL and not optimality.instance_error(instance, *answer[1:3]) <= task.tolerance:
         return answer._replace(status=DOUBTFUL)
     return answer
 
@@ -22,7 +22,7 @@ def gather(task: Task, theta: np.ndarray, answers: Sequence[Answer], instances: 
     """With their `instances` the answers are verified here."""
     (m, n), count = task.program.shape, len(answers)
     if instances and task.program.smooth is None:
-        answers = list(map(verified, answers, instances))
+        answers = [verified(task, *pair) for pair in zip(answers, instances, strict=True)]
     x, duals = np.zeros((count, n)), np.zeros((count, m))
     stiffness = np.zeros((count, n + m), float if task.program.is_curved else np.float32)
     for b, answer in enumerate(answers):
@@ -33,7 +33,7 @@ def gather(task: Task, theta: np.ndarray, answers: Sequence[Answer], instances: 
         outputs = task.readout.at(theta, x)
     else:
         at = task.nlp.evaluate(task.nlp.points(x, duals))
-        status[(status == OPTIMAL) & ~(task.nlp.errors(x, duals, at) <= optimality.TOLERANCE)] = DOUBTFUL
+        status[(status == OPTIMAL) & ~(task.nlp.errors(x, duals, at) <= task.tolerance)] = DOUBTFUL
         outputs = at.notes.copy()
     outputs[status > FEASIBLE] = 0.0
     return Solution(status, x, duals, stiffness, outputs, None, {b: answer.message for b, answer in enumerate(answers)})

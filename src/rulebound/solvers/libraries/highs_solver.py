@@ -54,7 +54,7 @@ class HighsSolver(Solver):
             instance = self.task.program.at(theta[b])
             status, x, duals, sides[b], message = highs.solve(instance, sides[b])  # type: ignore[index]
             stiffness = np.where(sides[b] == BASIC, 0.0, np.inf)  # type: ignore[index]
-            answers[b] = verified(Answer(status, x, duals, stiffness, message), instance)
+            answers[b] = verified(self.task, Answer(status, x, duals, stiffness, message), instance)
 
         share_out(solve_one, len(theta), self._threads)
         return gather(self.task, theta, answers)._replace(start={"sides": sides})  # type: ignore[dict-item]
