@@ -1,4 +1,4 @@
-"""Plan a hydrothermal system: a small built-in cascade, or the case in a folder.
+"""Plan a hydrothermal system, and prove how near the plan is to the best: a built-in cascade, or the case in a folder.
 
 python examples/hydro.py
 python examples/hydro.py ../shared/cases/hydro/bolivia --seconds 120
@@ -12,29 +12,35 @@ from rulebound import plots
 from rulebound.problems import hydro
 
 
-def main(folder=None, network="dc", stages=None, output=Path("output"), paths=1000, **budget):
+def main(folder=None, network="dc", stages=None, output=Path("output"), paths=1000, bound_seconds=10, **budget):
     problem = hydro.load(folder, network, stages or 96) if folder else hydro.cascade(stages or 24)
     policy = hydro.make_policy(problem)
     held_out = ms.RolloutEvaluation(problem, problem.sample(max(paths // 10, 1), seed=1, stratified=True), stride=100)
     history = ms.train(problem, policy, seed=0, record=held_out, **budget)
 
+    # The AC network is not convex, so cuts prove nothing about it.
+    bound = None if network == "ac" else ms.lower_bound(problem, max_seconds=bound_seconds)
+
     scenarios = problem.sample(paths, seed=2, stratified=True)
-    report = ms.evaluate(problem, policy, scenarios)
+    report = ms.evaluate(problem, policy, scenarios, bound=bound)
     few = scenarios[:20]  # Perfect foresight solves the whole horizon at once, which is slow.
     costs = {
         "myopic": ms.myopic(problem, few).mean(),
         "policy": report.costs[:20].mean(),
         "perfect foresight": ms.perfect_foresight(problem, few).mean(),
     }
-    print(history, report, f"On the first {len(few)} scenarios:", sep="\n")
+    print(history, bound or "There is no lower bound.", report, f"On the first {len(few)} scenarios:", sep="\n")
     for name, cost in costs.items():
         print(f"  {name:<18} {cost:>10,.0f}")
 
     output.mkdir(exist_ok=True)
     plots.training_curve(history, held_out, file=output / "hydro_training.png")
     plots.state_quantiles(report, file=output / "hydro_volumes.png")
+    if bound:
+        plots.bound_curve(bound, history, held_out, file=output / "hydro_bound.png")
+        plots.water_values(bound, [problem.horizon // 4, problem.horizon // 2], file=output / "hydro_water_values.png")
     print(f"Plots are in {output}/.")
-    return costs
+    return costs, report
 
 
 if __name__ == "__main__":
@@ -44,4 +50,5 @@ if __name__ == "__main__":
     parser.add_argument("--stages", type=int)
     parser.add_argument("--paths", type=int, default=1000, help="scenarios to evaluate on")
     parser.add_argument("--seconds", type=float, default=10, dest="max_seconds", help="time to train for")
+    parser.add_argument("--bound-seconds", type=float, default=10, help="time to raise the lower bound for")
     main(**vars(parser.parse_args()))

@@ -13,6 +13,7 @@ File = str | os.PathLike | None
 
 _MAX_PANELS = 24
 _PIXELS = 300
+_LEVELS = 101  # Of a state, at which its marginal value is shown.
 
 
 def projection(model: Any, predictions: Any, *, hull: str | None = "dnf", file: File = None, **keywords: Any) -> Any:
@@ -64,11 +65,7 @@ def training_curve(history: Any, evaluation: Any = None, *, file: File = None) -
 
 def state_quantiles(report: Any, states: Sequence[str] | None = None, *, file: File = None) -> Any:
     """For each state in an `ms.Report` or `ms.Path`, or each one named: its median and middle 50% and 90%, by stage."""
-    names = list(report.state_names if states is None else states)
-    if unknown := [name for name in names if name not in report.state_names]:
-        raise ModelError(f"there is no state {unknown[0]!r}; there are {', '.join(report.state_names)}")
-    if not 0 < len(names) <= _MAX_PANELS:
-        raise ModelError(f"a figure shows 1 to {_MAX_PANELS} states, not {len(names)}; name some in states=")
+    names = _chosen(report.state_names, states)
     values = report.states.detach().cpu().numpy() if hasattr(report.states, "detach") else report.states
     figure, panels = _panels(len(names), min(len(names), 3), (3.6, 2.5))
     for name, axes in zip(names, panels, strict=True):
@@ -93,6 +90,68 @@ def risk_frontier(reports: Mapping[str, Any], risk: Any, *, file: File = None) -
     axes.set(xlabel="mean cost", ylabel=f"mean of the worst {100 * (1 - risk.level):.3g}%")
     axes.margins(0.15)
     return _finish(figure, file)
+
+
+def water_values(
+    bound: Any,
+    stages: int | Sequence[int] = 0,
+    states: Sequence[str] | None = None,
+    *,
+    at: Any = None,
+    node: int | None = None,
+    file: File = None,
+) -> Any:
+    """An `ms.Bound`'s marginal value of each state, or each one named, against its level: a line for each of `stages`.
+
+    The other states are held `at` a vector, by default the initial state. `node` is that of `Bound.marginal_values`.
+    """
+    problem, listed = bound.problem, np.atleast_1d(stages).tolist()
+    names = _chosen(problem.state_names, states)
+    held = np.asarray(problem.initial_state if at is None else at, float).ravel()
+    if len(held) != problem.state_size:
+        raise ModelError(f"at must be a vector of {problem.state_size} states, but has {len(held)} numbers")
+    figure, panels = _panels(len(names), min(len(names), 3), (3.6, 2.5))
+    for name, axes in zip(names, panels, strict=True):
+        i = problem.state_names.index(name)
+        for stage in listed:
+            levels = bound.levels(stage, i, _LEVELS)
+            points = np.where(np.arange(len(held)) == i, levels[:, None], held)
+            axes.plot(levels, bound.marginal_values(stage, points, node=node)[:, i], label=f"stage {stage}")
+        axes.set_xlabel(name, parse_math=False)
+        axes.set_ylabel("marginal value")
+    panels[0].legend()
+    return _finish(figure, file)
+
+
+def bound_curve(bound: Any, history: Any = None, evaluation: Any = None, *, file: File = None) -> Any:
+    """An `ms.Bound` as it rose, under the cost of a policy as it trained, each against its own time.
+
+    The cost is that of an `ms.RolloutEvaluation` if one is given, and else the running mean of the `ms.History`.
+    """
+    if evaluation is not None and history is None:
+        raise ModelError("an evaluation's times are in the history of its training; pass that too")
+    figure, (axes,) = _panels(1, 1, (6.4, 4.0))
+    axes.plot(bound.seconds, bound.values, color="C0", drawstyle="steps-post", label="lower bound")
+    axes.axhline(bound.value, color="C0", linewidth=0.6, linestyle=":")
+    if evaluation is not None:
+        seconds = np.array(history.seconds)[np.array(evaluation.iterations, int) - 1]
+        axes.plot(seconds, evaluation.costs, "o-", color="C1", markersize=3, label="policy, on held-out scenarios")
+    elif history:
+        span = max(1, len(history) // 10)
+        running = np.convolve(history.cost, np.full(span, 1 / span), "valid")
+        axes.plot(history.seconds[span - 1 :], running, color="C1", label=f"policy, mean of {span} batches")
+    axes.set(xlabel="seconds", ylabel="expected cost")
+    axes.legend()
+    return _finish(figure, file)
+
+
+def _chosen(known: list[str], states: Sequence[str] | None) -> list[str]:
+    names = list(known if states is None else states)
+    if unknown := [name for name in names if name not in known]:
+        raise ModelError(f"there is no state {unknown[0]!r}; there are {', '.join(known)}")
+    if not 0 < len(names) <= _MAX_PANELS:
+        raise ModelError(f"a figure shows 1 to {_MAX_PANELS} states, not {len(names)}; name some in states=")
+    return names
 
 
 def _panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Any, list[Any]]:

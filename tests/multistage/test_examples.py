@@ -15,9 +15,10 @@ def example(name):
 
 
 def test_hydro(tmp_path):
-    costs = example("hydro")(stages=12, output=tmp_path, paths=40, num_batches=100)
+    costs, report = example("hydro")(stages=12, output=tmp_path, paths=40, bound_seconds=1, num_batches=100)
+    assert 0 < report.gap < 0.5
     assert costs["perfect foresight"] < costs["policy"] < 0.9 * costs["myopic"]
-    assert [file.read_bytes()[:4] for file in tmp_path.iterdir()] == [b"\x89PNG"] * 2
+    assert [file.read_bytes()[:4] for file in tmp_path.iterdir()] == [b"\x89PNG"] * 4
 
 
 def test_risk_averse_hydro(tmp_path):

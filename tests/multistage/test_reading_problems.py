@@ -40,6 +40,28 @@ def read(folder, content):
     return ms.Problem.from_stochoptformat(folder / "problem.sof.json")
 
 
+def by_dynamic_programming(content):
+    """Whole stocks suffice, since demands and capacities are whole."""
+    prices, capacities = {"cheap": 1, "dear": 5, "lossy": 4}, {"cheap": 4, "dear": 2, "lossy": 4}
+    values = {name: [0.0] * 5 for name in content["nodes"]}
+
+    def ahead(item, stock):
+        return sum(chance * values[name][stock] for name, chance in item["successors"].items())
+
+    def best(item, stock, demand):
+        kept = range(max(stock - demand, 0), capacities[item["subproblem"]] + 1)
+        return min(prices[item["subproblem"]] * (out + demand - stock) + ahead(item, out) for out in kept)
+
+    for _ in range(200):
+        values = {
+            name: [
+                sum(r["probability"] * best(item, s, r["support"]["d"]) for r in item["realizations"]) for s in range(5)
+            ]
+            for name, item in content["nodes"].items()
+        }
+    return ahead(content["root"], 0)
+
+
 GRAPHS = {
     "line": document({"a": 1}, a=node("cheap", [1], b=0.9), b=node("dear", [2, 3], c=0.5), c=node("lossy", [1, 4])),
     "markov": document(
@@ -57,6 +79,18 @@ GRAPHS = {
     ),
     "two cycles": document({"a": 1}, a=node("cheap", [1, 2], a=0.3, b=0.5), b=node("dear", [2, 3], a=0.2, b=0.5)),
 }
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_graph_has_the_optimum_that_its_arcs_give(tmp_path, name):
+    value = ms.lower_bound(read(tmp_path, GRAPHS[name])).value
+    assert value == pytest.approx(by_dynamic_programming(GRAPHS[name]), rel=2e-6)
+
+
+@pytest.mark.parametrize(("name", "optimum"), [("news_vendor", -5), ("electric", 381.85333)])
+def test_the_published_files_have_their_optima(cases, name, optimum):
+    problem = ms.Problem.from_stochoptformat(cases / "stochoptformat" / f"{name}.sof.json")
+    assert ms.lower_bound(problem).value == pytest.approx(optimum)
 
 
 def test_nodes_become_outcomes_that_say_which_they_are(tmp_path):

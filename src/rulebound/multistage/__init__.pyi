@@ -1,4 +1,7 @@
 # ruff: noqa: TID252  # lazy-loader reads relative imports.
+from .bounds.bound import Bound as Bound
+from .bounds.loop import lower_bound as lower_bound
+from .bounds.policy import CutPolicy as CutPolicy
 from .model.risk import CVaR as CVaR
 from .model.samplers import IndependentSampler as IndependentSampler
 from .model.samplers import JointSampler as JointSampler

@@ -1,0 +1,1 @@
+"""Lower bounds by stochastic dual dynamic programming."""

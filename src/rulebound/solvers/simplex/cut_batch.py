@@ -1,0 +1,250 @@
+"""Many right-hand sides of one program with cuts. Each solve starts from the basis of the one before it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel, step
+from rulebound._runtime.team import run_team, spread
+from rulebound._runtime.threads import thread_count
+from rulebound.programs.program import AT_LOWER, AT_UPPER, Affine, Program
+from rulebound.programs.recourse import DEPTH, Answers, Functions, Recourse, Tasks
+from rulebound.programs.status import OPTIMAL
+from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, make_basis, make_lp
+from rulebound.solvers.simplex.batch import _update
+from rulebound.solvers.simplex.branch_and_bound import MAX_DEPTH, Tree, release
+from rulebound.solvers.simplex.cuts import BLOCK, Cuts, Slots, search_with_cuts, solve_with_cuts
+from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, NEW_MATRIX
+from rulebound.solvers.vectors import copy_to
+
+_SPARE_SLOTS = 3  # Beyond the `n + 1` that can bind: they keep cuts that may soon be needed again.
+_BYTES = 2**21  # Of bases that one thread keeps for different functions.
+_ENTRIES_PER_THREAD = 4000  # Samples times nonzeros that pay for waking a thread.
+_GAP = 16  # Keeps the threads' work spaces off each other's cache lines.
+
+
+class _Model(NamedTuple):
+    """The program with its slots, and how the parameters enter it."""
+
+    lp: Lp
+    entries: Affine
+    lower: Affine
+    upper: Affine
+    cost: Affine
+    units: np.ndarray
+    changed: int
+    integers: np.ndarray
+
+
+class _Desks(NamedTuple):
+    """Programs in the state that their last solve left them in, one in each row. The others start as desk 0 is."""
+
+    bases: Basis
+    entries: np.ndarray
+    vectors: np.ndarray  # [desks, 3, columns + rows]: costs, lower bounds and upper bounds.
+    loaded: np.ndarray  # As in `Slots`.
+    function: np.ndarray  # Whose cuts are in the slots.
+
+
+class _Job(NamedTuple):
+    model: _Model
+    desks: _Desks
+    functions: Functions
+    tasks: Tasks
+    answers: Answers
+    per_thread: int  # Desks; with none, all solves are at desk 0.
+    afresh: bool
+    floats: np.ndarray
+    candidates: np.ndarray
+    pairs: np.ndarray
+    branched: np.ndarray
+
+
+@step
+def _pose(model: _Model, lp: Lp, tasks: Tasks, b: int, floor: float) -> None:
+    """Write task `b` into the program."""
+    n, theta = len(model.units) - 1, tasks.parameters[b]
+    for j in range(n):
+        lp.cost[j] = model.lp.cost[j]
+        lower, upper = model.lp.lower[n + j], model.lp.upper[n + j]
+        lp.lower[n + j] = -tasks.radius if np.isinf(lower) else lower
+        lp.upper[n + j] = tasks.radius if np.isinf(upper) else upper
+    _update(model.entries, theta, lp.entries)
+    _update(model.lower, theta, lp.lower)
+    _update(model.upper, theta, lp.upper)
+    _update(model.cost, theta, lp.cost)
+    for j in range(n):
+        lp.lower[j], lp.upper[j] = tasks.lower[b, j] / model.units[j], tasks.upper[b, j] / model.units[j]
+        if len(tasks.rewards):
+            lp.cost[j] -= tasks.rewards[b, j] * model.units[j] / model.units[n]
+    height = len(lp.cost) - len(lp.row_starts)
+    lp.lower[height] = -DEPTH * tasks.radius if np.isinf(floor) else floor / model.units[n]
+
+
+@step(fastmath={"reassoc", "contract"})
+def _dual_objective(lp: Lp, basis: Basis) -> float:
+    """The cost, less what variables could gain whose reduced costs have the wrong sign within the tolerance."""
+    total = 0.0
+    for j in range(len(lp.cost)):
+        side, width = basis.side[j], lp.upper[j] - lp.lower[j]
+        gain = min(side * basis.reduced[j], 0.0)
+        resting = ((side == AT_LOWER) | (side == AT_UPPER)) & (width < np.inf)
+        total += lp.cost[j] * basis.values[j] + gain * (width if resting else 0.0)
+    return total
+
+
+@step
+def _copy_first_desk(desks: _Desks, desk: int) -> None:
+    bases = desks.bases
+    for i in range(bases.basic.shape[1]):
+        copy_to(bases.inverse[0, i], bases.inverse[desk, i])
+    for k in range(3):
+        copy_to(desks.vectors[0, k], desks.vectors[desk, k])
+    copy_to(bases.basic[0], bases.basic[desk])
+    copy_to(bases.side[0], bases.side[desk])
+    copy_to(bases.values[0], bases.values[desk])
+    copy_to(bases.reduced[0], bases.reduced[desk])
+    copy_to(desks.entries[0], desks.entries[desk])
+    copy_to(desks.loaded[0], desks.loaded[desk])
+    bases.age[desk, 0], desks.function[desk] = bases.age[0, 0], desks.function[0]
+
+
+@step
+def _record(lp: Lp, basis: Basis, units: np.ndarray, point: np.ndarray, answers: Answers, b: int) -> None:
+    n, first_row = len(units) - 1, len(basis.side) - len(basis.basic)
+    for j in range(n):
+        slope = lp.cost[j]
+        for e in range(lp.column_starts[j], lp.column_starts[j + 1]):
+            slope -= lp.entries[lp.column_entries[e]] * basis.reduced[first_row + lp.column_rows[e]]
+        answers.slopes[b, j] = slope * units[n] / units[j]
+        answers.incoming[b, j] = point[j] * units[j]
+        answers.outgoing[b, j] = min(max(point[n + j], lp.lower[n + j]), lp.upper[n + j]) * units[j]
+
+
+@step
+def _solve_share(thread: int, threads: int, job: _Job) -> None:
+    model, desks, functions, tasks, answers = job.model, job.desks, job.functions, job.tasks, job.answers
+    bases, work, pairs, count = desks.bases, job.floats[thread], job.pairs[thread], len(tasks.function)
+    n, m, size, q = len(model.units) - 1, bases.basic.shape[1], bases.side.shape[1], len(model.integers)
+    scratch = Scratch(work[0, :m], work[1, :size], job.candidates[thread, :size], work[2, :size], work[3, :size])
+    tree = Tree(model.integers, work[4, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
+    best = work[5, : 2 * n]
+    for b in range(count * thread // threads, count * (thread + 1) // threads):
+        function = tasks.function[b]
+        d = 1 + thread * job.per_thread + function % job.per_thread if job.per_thread else 0
+        if job.afresh:
+            _copy_first_desk(desks, d)
+        vectors = desks.vectors[d]
+        lp = Lp(*model.lp[:2], desks.entries[d], *model.lp[3:6], vectors[0], vectors[1], vectors[2])
+        basis = Basis(bases.inverse[d], bases.basic[d], bases.side[d], bases.values[d], bases.reduced[d], bases.age[d])
+        slots = Slots(model.units, desks.loaded[d], work[6, :n], work[7, :BLOCK])
+        cuts = Cuts(functions.table[function], functions.sizes[function])
+        if desks.function[d] != function:
+            desks.function[d] = function
+            for j in range(size - len(slots.loaded), size):
+                lp.lower[j] = -np.inf
+        _pose(model, lp, tasks, b, functions.floors[function])
+        changed = max(model.changed, NEW_COSTS if len(tasks.rewards) else NEW_BOUNDS)
+        status, value = solve_with_cuts(lp, basis, scratch, changed, slots, cuts), 0.0
+        if status == OPTIMAL and tasks.whole and q > 0:
+            status, value = search_with_cuts(lp, basis, scratch, tree, slots, cuts, best)
+            release(lp, tree)
+        elif status == OPTIMAL:
+            value = _dual_objective(lp, basis)
+            copy_to(basis.values[: 2 * n], best)
+        answers.status[b], answers.value[b] = status, value * model.units[n]
+        if status == OPTIMAL:
+            _record(lp, basis, model.units, best, answers, b)
+
+
+_solve_shares = spread(_solve_share)
+
+
+@kernel
+def _solve_all(
+    team: tuple,
+    model: _Model,
+    desks: _Desks,
+    functions: Functions,
+    tasks: Tasks,
+    answers: Answers,
+    per_thread: int,
+    afresh: bool,
+) -> None:
+    threads, width = team[1], max(len(model.lp.cost), BLOCK) + _GAP
+    floats, candidates = np.empty((threads, 8, width)), np.empty((threads, width), np.uint32)
+    pairs = np.empty((threads, 3, max(len(model.integers), MAX_DEPTH), 2))
+    branched = np.empty((threads, MAX_DEPTH), np.int64)
+    _solve_shares(
+        team, _Job(model, desks, functions, tasks, answers, per_thread, afresh, floats, candidates, pairs, branched)
+    )
+
+
+def slot_count(states: int) -> int:
+    return states + 1 + _SPARE_SLOTS
+
+
+class CutSimplex:
+    """Solves a `Recourse` for batch after batch of tasks, one call at a time. Cuts may be added or dropped between.
+
+    A task's answer depends on the tasks before it, where it has several. After `settle` it does not.
+    """
+
+    def __init__(self, recourse: Recourse) -> None:
+        slots = slot_count(len(recourse.units) - 1)
+        program = _with_slots(recourse.program, len(recourse.units) - 1, slots)
+        entries, shift, (m, columns) = program.entries, program.shift, program.shape
+        lp = make_lp(
+            program.at(np.zeros(1 + max(part.parameter.max(initial=0) for part in (entries, shift, program.cost))))
+        )
+        self._model = _Model(
+            lp,
+            entries._replace(base=lp.entries, index=entries.index + program.rows[entries.index]),
+            shift._replace(base=lp.lower),
+            shift._replace(base=lp.upper),
+            program.cost,
+            recourse.units,
+            NEW_MATRIX if len(entries.index) else NEW_COSTS if len(program.cost.index) else NEW_BOUNDS,
+            np.flatnonzero(program.integer),
+        )
+        basis = make_basis(m, columns)
+        basis.age[0] = 2**40  # So old that its first solve computes everything anew.
+        vectors = np.stack([lp.cost, lp.lower, lp.upper])
+        own = (lp.entries.copy(), vectors, np.zeros(slots, np.int64), np.array(-1))
+        self._desks = _Desks(Basis(*(field[None] for field in basis)), *(field[None] for field in own))
+        self._afresh = False
+
+    def settle(self, functions: Functions, tasks: Tasks) -> None:
+        """Solve typical `tasks`, and from now on start every solve from where the last of them ended."""
+        answers = Answers.zeros(*tasks.lower.shape)
+        run_team(_solve_all, 1, self._model, self._desks, functions, tasks, answers, 0, False)
+        self._afresh = True
+
+    def solve(self, functions: Functions, tasks: Tasks) -> Answers:
+        count, answers = len(tasks.function), Answers.zeros(*tasks.lower.shape)
+        threads = max(1, min(thread_count(), count, count * len(self._model.lp.entries) // _ENTRIES_PER_THREAD))
+        per_thread = (
+            1 if self._afresh else max(1, min(len(functions.sizes), _BYTES // self._desks.bases.inverse[0].nbytes))
+        )
+        if len(self._desks.function) <= threads * per_thread:
+            rows = np.pad(
+                np.arange(len(self._desks.function)), (0, 1 + threads * per_thread - len(self._desks.function))
+            )
+            self._desks = _Desks(Basis(*(f[rows] for f in self._desks.bases)), *(f[rows] for f in self._desks[1:]))
+        run_team(_solve_all, threads, self._model, self._desks, functions, tasks, answers, per_thread, self._afresh)
+        return answers
+
+
+def _with_slots(program: Program, n: int, slots: int) -> Program:
+    """Add rows without bounds, each of which has room for the outgoing state and θ."""
+    (m, columns), members = program.shape, np.append(np.arange(n, 2 * n), program.shape[1] - 1)
+    return replace(
+        program,
+        rows=np.append(program.rows, np.arange(m, m + slots).repeat(n + 1)),
+        columns=np.append(program.columns, np.tile(members, slots)),
+        entries=Affine.stack([program.entries, Affine.of(np.tile(members == columns - 1, slots))]),
+        lower=np.append(program.lower, np.full(slots, -np.inf)),
+        upper=np.append(program.upper, np.full(slots, np.inf)),
+        shift=Affine.stack([program.shift, Affine.of(np.zeros(slots))]),
+    )
