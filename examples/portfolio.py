@@ -64,7 +64,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100)
     torch.manual_seed(0)
     model = make_model()
-    net = rb.constrained_model(Allocator(), model, leak=0.1)
+    net = rb.constrained_model(Allocator(), model)
     print(f"Daily Sharpe ratio before training: {sharpe_ratio(net, 50, 10):.2f}")
     train(net, parser.parse_args().steps)
     print(f"Daily Sharpe ratio after training: {sharpe_ratio(net, 50, 10):.2f}")

@@ -35,7 +35,7 @@ for options in (
 ):
     torch.manual_seed(1)
     backbone = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 2))
-    net = rb.constrained_model(backbone, example_input=x[0], rules=rules, leak=0.1, **options)
+    net = rb.constrained_model(backbone, example_input=x[0], rules=rules, **options)
     optimizer = torch.optim.Adam(net.parameters(), 1e-2)
     for _ in range(steps):
         optimizer.zero_grad()

@@ -31,7 +31,7 @@ class InvalidInputError(ModelError, SolverError):
 def warn_if_unproved(statuses: np.ndarray) -> None:
     if (statuses == Status.FEASIBLE).any():
         warnings.warn(
-            "the search hit max_nodes on some samples: their outputs obey every rule, but a nearer point may exist. "
+            "the solver reached a limit on some samples: their outputs pass the check, but a nearer point may exist. "
             "Raise max_nodes, or read each sample's status from `layer.project`.",
             RuntimeWarning,
             stacklevel=2,

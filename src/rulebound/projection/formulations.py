@@ -16,7 +16,8 @@ from rulebound.projection.audit import Audit
 from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel
-from rulebound.projection.options import DEFAULT_MAX_NODES, Options
+from rulebound.projection.options import Options
+from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
 from rulebound.projection.recovery import CheckedSearch
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
 from rulebound.projection.parameters import Parameters
 from rulebound.projection.statement import ModelStatement
-from rulebound.projection.units import find_units
+from rulebound.solvers.search.units import find_units
 from rulebound.solvers.search import breach
 from rulebound.solvers.search.rows import Units
 
@@ -211,7 +211,7 @@ def compile_model(model: ModelStatement) -> NumericModel:
     return NumericModel(
         statement=model,
         names=model.names,
-        units=find_units(model, table),
+        units=find_units(table, model.scale, model.integer, model.lower, model.upper),
         lower=model.lower,
         upper=model.upper,
         table=table,

@@ -9,7 +9,6 @@ from typing import Any
 
 from rulebound.errors import ModelError
 
-DEFAULT_MAX_NODES = 100_000
 REGULARISERS = ("y_regularization", "ycopy_regularization", "gamma_regularization", "anchor_regularization")
 _CHOICES = {
     "formulation": ("exact", "dnf", "cnf", "partial_dnf"),

@@ -54,7 +54,7 @@ class Projector:
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradients in the predictions, with `leak`, and in the features; zero where a sample has no point."""
-        pulled = self.solver.pull_back(self._shrink(predictions), features, found, gradients, to_features=to_features)
+        pulled = self.solver.pull_back(self._shrink(predictions), features, found, gradients, to_features)
         result, leak = self._shrink(pulled[0]), self.options.leak
         if leak:
             result = np.where(found.statuses[:, None] > FEASIBLE, 0.0, (1 - leak) * result + leak * gradients)

@@ -10,8 +10,13 @@ from rulebound.modeling.precision import data_rounding
 from rulebound.programs.margins import DOUBLE_ROUNDING, SINGLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, Table
-from rulebound.programs.tree import Node
+from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.audit import Audit
+from rulebound.projection.batches import BY_FALLBACK, Batch, keep_predictions, replace_samples, round_inside, settle
+from rulebound.projection.fallback import Fallback
+from rulebound.projection.hulls.lifted import Lifter
+from rulebound.projection.options import Options
+from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS, UNLIMITED
 from rulebound.solvers.search.rows import Tolerances
@@ -27,43 +32,6 @@ _FOR_ROUNDED_DATA = [{"forgiveness": 0.1}, {"forgiveness": 0.3}]
 _THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict margins.
 
 
-class Batch(NamedTuple):
-    """`precision` has the code of the dtype that each parameter's entries came in, or one code for all."""
-
-    predictions: np.ndarray
-    features: np.ndarray
-    precision: np.ndarray
-    is_single: bool  # Whether the answers are returned in float32.
-
-    def some(self, samples: np.ndarray) -> "Batch":
-        return self._replace(predictions=self.predictions[samples], features=self.features[samples])
-
-    def noise(self) -> np.ndarray:
-        """For each feature, the share of itself by which it may be off. Functions count as the coarsest parameter."""
-        given = np.array([data_rounding(code) for code in range(self.precision.max() + 1)])[self.precision]
-        return np.pad(given, (0, max(self.features.shape[1] - len(given), 0)), constant_values=given.max())
-
-
-def replace_samples(found: Projections, samples: np.ndarray, other: Projections, chosen: np.ndarray) -> None:
-    """`other` is for `samples` of `found`. Take over those of it that are `chosen`."""
-    for old, new in zip(found, other, strict=True):
-        old[samples[chosen]] = new[chosen]
-
-
-def round_inside(points: np.ndarray, model: NumericModel) -> np.ndarray:
-    """In float32, on the allowed side of the bounds where there is one."""
-    with np.errstate(over="ignore"):
-        rounded, lower, upper = points.astype(np.float32), model.lower, model.upper
-        other = np.nextafter(rounded, np.where(rounded < points, np.inf, -np.inf).astype(np.float32))
-    return np.where(((rounded < lower) | (rounded > upper)) & (lower <= other) & (other <= upper), other, rounded)
-
-
-def settle(found: Projections) -> None:
-    """Drop the flags, and the points of samples that have none."""
-    found.statuses[:] &= STATUS_BITS
-    found.points[found.statuses > FEASIBLE] = found.rounded[found.statuses > FEASIBLE] = np.nan
-
-
 class CheckedSearch:
     """Projects onto `rules`, which are rows of `table`. No point leaves it that `audit` has not passed."""
 
@@ -72,9 +40,10 @@ class CheckedSearch:
     ) -> None:
         self._model, self._audit = model, audit
         self._solver = ExactSolver(table, rules, model.units, norm=norm, max_nodes=max_nodes)
+        self._table, self._rules, self._norm = table, conjunction([rules]), norm
+        self._fallback = None if self._rules.need or model.units.integer.any() else Fallback(model, audit, self._lift)
         self._has_strict_rows = BELOW in table.sense
         self.face_shape, self.face_dtype = self._solver.face_shape, self._solver.face_dtype
-        self.pull_back = self._solver.pull_back
 
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
@@ -90,8 +59,28 @@ class CheckedSearch:
         if self._has_strict_rows:
             for margin in _THINNER_MARGINS:
                 self._try_where_unsolved(batch, found, margin=margin, is_tight=True)
+        if self._fallback is not None:
+            for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL):
+                inputs = np.append(features[b], predictions[b])
+                self._fallback.solve(batch, found, b, inputs, np.clip(0.0, self._model.lower, self._model.upper))
         settle(found)
         return found, not found.statuses.any()
+
+    def pull_back(
+        self, predictions: np.ndarray, features: np.ndarray, found: Projections, gradients: np.ndarray, to_features: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The gradients in the predictions and, if asked for, the features; zero where a sample has no point."""
+        pulled = self._solver.pull_back(predictions, features, found, gradients, to_features=to_features)
+        if self._fallback is not None and self._fallback.has_answered:
+            for b in np.flatnonzero((found.faces[:, 0, 0] == BY_FALLBACK) & (found.statuses <= FEASIBLE)):
+                own = self._fallback.pull_back(np.append(features[b], predictions[b]), found.points[b], gradients[b])
+                pulled[0][b], pulled[1][b] = own[features.shape[1] :], own[: pulled[1].shape[1]]
+        return pulled
+
+    def _lift(self, origin: np.ndarray, inputs: np.ndarray) -> tuple[LaneProgram, np.ndarray]:
+        lifter = Lifter(self._model, Options(norm=self._norm), origin)
+        lifter.add_rows(self._table, self._rules.rows)
+        return lifter.build(set()), np.zeros(0, bool)
 
     def _attempt(self, batch: Batch, **changes: float) -> Projections:
         tolerances = dataclasses.replace(FIRST_ATTEMPTS[batch.is_single].tolerances, **changes)  # type: ignore[arg-type]
@@ -162,12 +151,6 @@ class CheckedSearch:
         if len(samples):
             other = self._attempt(batch.some(samples), **changes)
             replace_samples(found, samples, other, other.statuses & STATUS_BITS <= FEASIBLE)
-
-
-def keep_predictions(batch: Batch, found: Projections, samples: Sequence[int] | np.ndarray) -> None:
-    found.points[samples], found.statuses[samples] = batch.predictions[samples], OPTIMAL
-    if batch.is_single:
-        found.rounded[samples] = batch.predictions[samples]
 
 
 def _unsolved(found: Projections) -> np.ndarray:

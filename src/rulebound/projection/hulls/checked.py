@@ -15,8 +15,10 @@ from rulebound.projection.hulls.direct import copy_closed
 from rulebound.projection.hulls.solver import LiftedSolver
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.projection.recovery import Batch, CheckedSearch, keep_predictions, replace_samples, round_inside, settle
-from rulebound.solvers.search.batch import DOUBTFUL
+from rulebound.projection.recovery import CheckedSearch
+from rulebound.projection.fallback import Fallback
+from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections, keep_predictions, replace_samples, settle
+from rulebound.solvers.search.batch import DOUBTFUL, STATUS_BITS
 from rulebound.solvers.search.rows import ROW_TOLERANCE
 from rulebound.solvers.search.solver import Projections
 
@@ -33,6 +35,7 @@ class CheckedHull:
         self._shifted = np.array([row for row in model.table.varying_rows() if model.table.columns_of(row)], np.int64)
         table = model.table.with_shifts(self._shifted, model.parameters.width + model.num_outputs)
         self._solver = LiftedSolver(dataclasses.replace(model, table=table), options, blocks, direct)
+        self._fallback = Fallback(model, self._audit, self._solver.lift_sample)
         self.face_shape, self.face_dtype = (self._solver.face_size + len(self._shifted),), np.float64
 
     def solve(
@@ -55,12 +58,14 @@ class CheckedHull:
         features: np.ndarray,
         found: Projections,
         gradients: np.ndarray,
-        *,
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         faces, shifts = np.split(found.faces, [self._solver.face_size], axis=1)
-        solved, width = np.flatnonzero(found.statuses == OPTIMAL), features.shape[1]
-        pulled = self._solver.pull_back(solved, np.hstack([features, predictions, shifts]), faces, gradients)
+        inputs, width = np.hstack([features, predictions, shifts]), features.shape[1]
+        has_point, by_fallback = found.statuses <= FEASIBLE, faces[:, 0] == BY_FALLBACK
+        pulled = self._solver.pull_back(np.flatnonzero(has_point & ~by_fallback), inputs, faces, gradients)
+        for b in np.flatnonzero(has_point & by_fallback):
+            pulled[b] = self._fallback.pull_back(inputs[b], found.points[b], gradients[b])
         return pulled[:, width : width + predictions.shape[1]].copy(), pulled[:, :width].copy()
 
     def _attempt(self, batch: Batch, shifts: np.ndarray) -> Projections:
@@ -68,11 +73,25 @@ class CheckedHull:
         faces[:, self._solver.face_size :] = shifts
         inputs = np.hstack([batch.features, batch.predictions, shifts])
         points, statuses = self._solver.solve(inputs, faces[:, : self._solver.face_size])
-        rounded = round_inside(points, self._model) if batch.is_single else np.empty((len(points), 0), np.float32)
-        found = Projections(points=points, rounded=rounded, faces=faces, statuses=statuses)
+        found = as_projections(points, self._model, batch.is_single)._replace(faces=faces, statuses=statuses)
         if self._audit.mark(found, batch.features, batch.precision):
             self._mend(batch, found)
+        is_open = (statuses & STATUS_BITS == UNKNOWN) | self._solver.is_far_off(inputs, points)
+        if is_open.any():
+            self._hand_over(batch, found, inputs, np.flatnonzero(is_open))
+            faces[:, self._solver.face_size :] = shifts
         return found
+
+    def _hand_over(self, batch: Batch, found: Projections, inputs: np.ndarray, samples: np.ndarray) -> None:
+        """Give samples to the other solvers, each about its nearest point that obeys the rules, or the constraints."""
+        some = batch.some(samples)._replace(is_single=False)
+        witnesses, nearest = (search.solve(*some)[0].points for search in (self._whole_search, self._base_search))
+        found.statuses[samples] = UNKNOWN
+        for b, witness, origin in zip(samples, witnesses, nearest, strict=True):
+            has_witness = np.isfinite(witness).all()
+            self._fallback.solve(batch, found, b, inputs[b], witness if has_witness else np.nan_to_num(origin))
+            if has_witness and found.statuses[b] == INFEASIBLE:
+                found.statuses[b] = UNKNOWN
 
     def _mend(self, batch: Batch, found: Projections) -> None:
         """Put the points that miss a constraint by the method's error onto it."""

@@ -1,8 +1,8 @@
 """The lifted form of a hull: `y = Σ v` and `Σ γ = 1`, where each piece's rows hold for its copy v, scaled by γ.
 
 For L1, each piece also has its own bound on the distance, `t >= |v − γ·ŷ|`, as in the DisjunctiveNet paper.
-Everything is in units of the outputs' scales, and measured from the point of the box that is nearest to zero, since
-far from it v and γ would be nearly parallel.
+Everything is in units of the outputs' scales, and measured from an origin, since far from it v and γ would be
+nearly parallel. By default that is the point of the box nearest to zero.
 The features are the model's, followed by the prediction.
 """
 
@@ -27,10 +27,10 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 class Lifter:
     """Builds the program. Columns are in group 0, or for piece k in group 2k + 1 (its copy) and 2k + 2 (its weight)."""
 
-    def __init__(self, model: NumericModel, options: Options) -> None:
+    def __init__(self, model: NumericModel, options: Options, origin: np.ndarray | None = None) -> None:
         self._model, self._options, self._scale = model, options, model.units.scale.tolist()
         self._varying = set(model.table.varying_rows().tolist())
-        self.origin = np.clip(0.0, model.lower, model.upper)
+        self.origin = np.clip(0.0, model.lower, model.upper) if origin is None else origin
         self.width = np.where(model.upper > model.lower, (model.upper - model.lower) / model.units.scale, np.inf)
         self._rows: list[tuple[Linear, int]] = []
         self._group: list[int] = []

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from rulebound.programs.status import Status
-from rulebound.programs.table import Table
+from rulebound.programs.table import Table, residuals
+from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.solvers.interior.solver import InteriorSolver
+from rulebound.solvers.interior.solver import InteriorMethod
 from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
 
 _ON_BOUND = 1e-14  # An output this near a bound, as a share of the point's size, is put on it.
+_BLURRED = 1e-4  # Of a row's distance from the origin.
+_ACTIVE = 1e-13  # Of a row's terms.
 
 
 class LiftedSolver:
@@ -23,17 +26,10 @@ class LiftedSolver:
     prediction, and any further features of its table."""
 
     def __init__(self, model: NumericModel, options: Options, blocks: Sequence[HullBlock], direct: Table) -> None:
-        self._model, lifter = model, Lifter(model, options)
-        covered = set().union(*(block.always for block in blocks))
-        lifter.add_rows(model.table, (row for row in model.always.rows if row not in covered))
-        lifter.add_rows(direct, np.unique(direct.owners()).tolist())
-        for block in blocks:
-            lifter.add_block(block)
-        self._interior = InteriorSolver(
-            lifter.build(set().union(*(block.outputs for block in blocks))), model.num_outputs
-        )
-        self._origin = lifter.origin
+        self._model, self._options, self._blocks = model, options, blocks
+        self._origin = np.clip(0.0, model.lower, model.upper)
         self._direct = direct, Feasibility(direct, model.units, np.unique(direct.owners()).tolist())
+        self._interior = InteriorMethod(self._lift(self._origin), model.num_outputs)
 
         # An empty piece would still add its unbounded directions, so those that parameters may empty are tested.
         varying = set(model.table.varying_rows().tolist())
@@ -43,7 +39,31 @@ class LiftedSolver:
         self._block_start = np.cumsum([0, *(len(block.pieces) for block in blocks[:-1])])
         self._feasibility = Feasibility(model.table, model.units, model.always.rows)
         self._num_groups = 1 + 2 * len(pieces)
+        self._rows_with_outputs = np.unique(np.repeat(model.table.owners(), np.diff(model.table.start)))
         self.face_size = self._num_groups + self._interior.size
+
+    def _lift(self, origin: np.ndarray) -> LaneProgram:
+        model, direct, lifter = self._model, self._direct[0], Lifter(self._model, self._options, origin)
+        covered = set().union(*(block.always for block in self._blocks))
+        lifter.add_rows(model.table, (row for row in model.always.rows if row not in covered))
+        lifter.add_rows(direct, np.unique(direct.owners()).tolist())
+        for block in self._blocks:
+            lifter.add_block(block)
+        return lifter.build(set().union(*(block.outputs for block in self._blocks)))
+
+    def lift_sample(self, origin: np.ndarray, inputs: np.ndarray) -> tuple[LaneProgram, np.ndarray]:
+        """The program about another origin, and which of its columns are of pieces that are empty for this sample."""
+        program = self._lift(origin)
+        return program, self._group_sizes(inputs[None])[0, program.group] == 0
+
+    def is_far_off(self, inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Whether most rows pass so near each point, beside its distance from the origin, that their detail is lost."""
+        table, rows = self._model.table, self._rows_with_outputs
+        off, terms = residuals(table, rows, points, inputs)
+        from_origin = residuals(table, rows, np.tile(self._origin, (len(points), 1)), inputs)[0]
+        is_near = np.abs(off) < _BLURRED * np.abs(from_origin)
+        is_active = np.abs(off) <= _ACTIVE * terms
+        return 2 * (is_near & ~is_active).sum(axis=1) > (~is_active).sum(axis=1)
 
     def solve(self, inputs: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points and the statuses. Fills in `faces`, and clears the inputs that are not valid."""
@@ -56,9 +76,8 @@ class LiftedSolver:
         )
         faces[:, : self._num_groups] = sizes
         states = faces[:, self._num_groups :]
-        points, is_solved = self._interior.solve(np.flatnonzero(statuses == Status.OPTIMAL), inputs, sizes, states)
-        for b in np.flatnonzero((statuses == Status.OPTIMAL) & ~is_solved):
-            statuses[b] = Status.INFEASIBLE if self._interior.is_infeasible(inputs[b], sizes[b]) else Status.UNKNOWN
+        points, is_solved = self._interior.solve(np.flatnonzero(statuses == Status.OPTIMAL), inputs, sizes, states, np.empty((len(inputs), 0)))
+        statuses[(statuses == Status.OPTIMAL) & ~is_solved] = Status.UNKNOWN
         near = _ON_BOUND * np.minimum(sizes[:, :1] * model.units.scale, model.upper - model.lower)
         points = self._origin + points * model.units.scale
         points = np.where(

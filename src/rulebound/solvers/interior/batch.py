@@ -112,11 +112,12 @@ def solve_batch(
     sizes: np.ndarray,
     points: np.ndarray,
     states: np.ndarray,
+    multipliers: np.ndarray,
     errors: np.ndarray,
     proximal: float,
     to_boundary: float,
 ) -> None:
-    """For the listed samples, fill in the leading variables, what `pull_batch` needs, and the scaled error."""
+    """For the listed samples, fill in the leading variables, what `pull_batch` needs, the multipliers and the error."""
     for first in range(0, len(samples), LANES):
         group = samples[first : first + LANES]
         _load(space, group, features, sizes)
@@ -127,6 +128,9 @@ def solve_batch(
                 states[b, k] = space.system.best[LANES * k + lane]
             for i in range(points.shape[1]):
                 points[b, i] = states[b, space.places.variable[i]] * _size(space, sizes[b], i)
+            for row in range(1, multipliers.shape[1]):
+                scale = space.row_scale[lane, row] / space.row_scale[lane, 0]
+                multipliers[b, row] = states[b, space.places.row[row]] * scale
 
 
 @step

@@ -18,7 +18,7 @@ from rulebound.solvers.interior.method import ACCEPTABLE, ATTEMPTS, new_system
 _SECONDS_A_PRODUCT = 2e-8  # One sample's solve, for each multiplication of one factorisation.
 
 
-class InteriorSolver:
+class InteriorMethod:
     """Solves `program` for batches of features and group sizes, and differentiates its leading `width` variables."""
 
     def __init__(self, program: LaneProgram, width: int) -> None:
@@ -41,14 +41,15 @@ class InteriorSolver:
         self._spaces: Spares[Struct] = Spares()
 
     def solve(
-        self, samples: np.ndarray, features: np.ndarray, sizes: np.ndarray, states: np.ndarray
+        self, samples: np.ndarray, features: np.ndarray, sizes: np.ndarray, states: np.ndarray, multipliers: np.ndarray
     ) -> tuple[Any, ...]:
-        """The points `[B, width]` of the listed samples, and which of all samples converged. Fills in `states`."""
+        """The points `[B, width]` of the listed samples, and which of all samples converged. Fills in `states`,
+        and `multipliers` `[B, rows]` unless its width is zero."""
         points, errors = np.zeros((len(features), self._width)), np.full(len(features), np.inf)
         for attempt in ATTEMPTS:
 
             def call(space: Struct, some: np.ndarray, attempt: tuple[float, float] = attempt) -> None:
-                solve_batch(space, some, features, sizes, points, states, errors, *attempt)
+                solve_batch(space, some, features, sizes, points, states, multipliers, errors, *attempt)
 
             self._spread(samples, call)
             samples = samples[~(errors[samples] < ACCEPTABLE)]
@@ -63,20 +64,6 @@ class InteriorSolver:
         result = np.zeros(features.shape)
         self._spread(samples, lambda space, some: pull_batch(space, some, features, sizes, states, gradients, result))
         return result
-
-    def is_infeasible(self, features: np.ndarray, sizes: np.ndarray) -> bool:
-        """Whether HiGHS proves that one sample has no point, which the method itself cannot."""
-        from rulebound.solvers.libraries.highs import Highs
-
-        table, size = self.program.table, np.minimum(sizes[self.program.group], self.program.cap)
-        data = table.at(features)
-        rows = np.repeat(np.arange(table.num_rows), np.diff(table.start))
-        entries, largest = data[: len(rows)] * size[table.column], np.full(table.num_rows, np.finfo(float).tiny)
-        np.maximum.at(largest, rows, np.abs(entries))
-        upper = np.r_[np.full(len(size) + 1, np.inf), (data[len(rows) :] / largest)[1:]]
-        lower = np.where(np.r_[np.zeros(len(size), bool), table.sense == EQUAL], upper, -np.inf)
-        problem = Instance(rows, table.column.astype(np.int64), entries / largest[rows], lower, upper, 0 * size)
-        return Highs().solve(problem).status == INFEASIBLE
 
     def _spread(self, samples: np.ndarray, call: Callable[[Struct, np.ndarray], None]) -> None:
         def work(space: Struct, some: slice) -> None:

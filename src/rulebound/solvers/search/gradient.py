@@ -16,7 +16,7 @@ _TIE = 1e-10  # Pieces of a maximum are equal if they differ by less than this s
 
 
 @dataclass
-class Adjoint:
+class BackwardSpace:
     """One thread's workspace. Each equation of a face is a signed sum of the table's rows, its terms."""
 
     table: Table
@@ -36,9 +36,9 @@ class Adjoint:
     num_terms: int = 0
 
 
-def new_adjoint(table: Table, scale: np.ndarray, plan: SearchPlan) -> Adjoint:
+def new_backward_space(table: Table, scale: np.ndarray, plan: SearchPlan) -> BackwardSpace:
     size, rank = (int(plan.parts[name].max(initial=0)) for name in ("size", "rank"))
-    return Adjoint(
+    return BackwardSpace(
         table=table,
         scale=scale,
         order=plan.order,
@@ -57,13 +57,13 @@ def new_adjoint(table: Table, scale: np.ndarray, plan: SearchPlan) -> Adjoint:
 
 
 @step(forceinline=True)
-def _add_term(adjoint: Adjoint, row: int, sign: float) -> None:
+def _add_term(adjoint: BackwardSpace, row: int, sign: float) -> None:
     adjoint.term_row[adjoint.num_terms], adjoint.term_sign[adjoint.num_terms] = row, sign
     adjoint.num_terms += 1
 
 
 @step
-def _close_equation(adjoint: Adjoint) -> None:
+def _close_equation(adjoint: BackwardSpace) -> None:
     """Add the equation of the latest terms to the basis, or drop it if the others imply it."""
     table, basis, first = adjoint.table, adjoint.basis, adjoint.term_start[adjoint.basis.rank]
     clear(adjoint.normal, basis.size)
@@ -78,7 +78,7 @@ def _close_equation(adjoint: Adjoint) -> None:
 
 
 @step
-def _add_row(adjoint: Adjoint, row: int, point: np.ndarray) -> None:
+def _add_row(adjoint: BackwardSpace, row: int, point: np.ndarray) -> None:
     """An active row with maxima gives an equation for each tie between pieces, and one with the highest pieces."""
     table, data, piece = adjoint.table, adjoint.data, row + 1
     tie = _TIE * full_residual(table, data, row, point)[1] if piece < table.stop[row] else 0.0
@@ -99,7 +99,7 @@ def _add_row(adjoint: Adjoint, row: int, point: np.ndarray) -> None:
 
 
 @step
-def _factorise(adjoint: Adjoint, pins: np.ndarray, active: np.ndarray, point: np.ndarray) -> None:
+def _factorise(adjoint: BackwardSpace, pins: np.ndarray, active: np.ndarray, point: np.ndarray) -> None:
     basis = adjoint.basis
     basis.size, basis.rank, adjoint.num_terms = len(pins), 0, 0
     for i in range(basis.size):
@@ -116,7 +116,7 @@ def _factorise(adjoint: Adjoint, pins: np.ndarray, active: np.ndarray, point: np
 
 
 @step
-def _pull_through_rows(adjoint: Adjoint, offset: int, prediction: np.ndarray, point: np.ndarray) -> None:
+def _pull_through_rows(adjoint: BackwardSpace, offset: int, prediction: np.ndarray, point: np.ndarray) -> None:
     """Moving an equation moves the point; tilting it also turns the force that it exerts."""
     table, basis, pull = adjoint.table, adjoint.basis, adjoint.pull[offset:]
     for i in range(basis.size):
@@ -136,7 +136,7 @@ def _pull_through_rows(adjoint: Adjoint, offset: int, prediction: np.ndarray, po
 
 @step
 def _pull_sample(
-    adjoint: Adjoint, prediction: np.ndarray, point: np.ndarray, face: np.ndarray, to_data: bool, result: np.ndarray
+    adjoint: BackwardSpace, prediction: np.ndarray, point: np.ndarray, face: np.ndarray, to_data: bool, result: np.ndarray
 ) -> None:
     table, basis, pins = adjoint.table, adjoint.basis, face[0]
     for k in range(len(adjoint.parts)):
@@ -166,7 +166,7 @@ def _pull_sample(
 
 @kernel(_nrt=False)
 def pull_batch(
-    adjoint: Adjoint,
+    adjoint: BackwardSpace,
     predictions: np.ndarray,
     features: np.ndarray,
     points: np.ndarray,

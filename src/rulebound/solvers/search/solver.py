@@ -17,7 +17,7 @@ from rulebound.solvers.search.batch import UNLIMITED, Worker, configure, load_sa
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains
 from rulebound.solvers.search.face import new_face
-from rulebound.solvers.search.gradient import new_adjoint, pull_batch
+from rulebound.solvers.search.gradient import new_backward_space, pull_batch
 from rulebound.solvers.search.lagrangian import new_dual
 from rulebound.solvers.search.nodes import PENDING, Search
 from rulebound.solvers.search.plan import make_plan
@@ -27,6 +27,7 @@ from rulebound.solvers.search.separable import MAX_MULTIPLIERS
 from rulebound.solvers.search.state import CHANGE, NodeState
 
 MAX_FACTOR_BYTES = 2**31  # For one thread's dense factorisation.
+DEFAULT_MAX_NODES = 100_000
 PLAIN_NODES = 40  # They cost about as much as one Lagrangian bound.
 _SNAPSHOT_NUMBERS = 2**21  # 16 MB a thread, touched only as far as a search is deep.
 _SPLITS_PER_INTEGER = 64  # Room on one path; a search that needs more reports that it did not finish.
@@ -180,7 +181,7 @@ class ExactSolver:
         return results
 
     def _new_adjoint(self) -> Struct:
-        return Struct(new_adjoint(self._table, self._units.scale, self._plan))
+        return Struct(new_backward_space(self._table, self._units.scale, self._plan))
 
     def _take_thread(self, attempt: Attempt) -> _Thread:
         thread = self._threads.take(self._new_thread)

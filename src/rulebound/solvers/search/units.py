@@ -3,7 +3,6 @@
 import numpy as np
 
 from rulebound.programs.table import Table
-from rulebound.projection.statement import ModelStatement
 from rulebound.solvers.search.rows import Units
 
 _LEEWAY, _WHOLE_LEEWAY = 1e-10, 1e-3  # An output is never off by more than this share of its bounds, or if whole, of 1.
@@ -11,25 +10,25 @@ _IMBALANCE = 1e3  # In any row, no output's size counts for more than this many 
 _LEAST_FLOOR = 1e-4  # Of the scale. The only limit in a model may be one that was meant to be zero.
 
 
-def find_units(model: ModelStatement, table: Table) -> Units:
+def find_units(table: Table, scale: np.ndarray, integer: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Units:
     """An output is as large as its scale, or less if its range, its limits or its share in a row are small."""
-    width = np.where(model.upper > model.lower, model.upper - model.lower, np.inf)
-    most = _balanced(table, np.minimum(model.scale, width))
-    own, shared = _extents(table, model.scale)
+    width = np.where(upper > lower, upper - lower, np.inf)
+    most = _balanced(table, np.minimum(scale, width))
+    own, shared = _extents(table, scale)
     typical = np.minimum(most, shared)
-    size = np.where(model.integer, 1.0, np.minimum(typical, own))
-    floor = np.where(model.integer, np.minimum(most, 1.0), np.maximum(typical, _LEAST_FLOOR * most))
-    reach = np.maximum(np.abs(model.lower), np.abs(model.upper))
+    size = np.where(integer, 1.0, np.minimum(typical, own))
+    floor = np.where(integer, np.minimum(most, 1.0), np.maximum(typical, _LEAST_FLOOR * most))
+    reach = np.maximum(np.abs(lower), np.abs(upper))
     reach[reach == 0] = np.inf
     return Units(
-        scale=model.scale.copy(),
+        scale=scale.copy(),
         size=size,
         floor=floor,
         close_floor=np.minimum(floor, _IMBALANCE * size),
-        integer=model.integer.copy(),
-        leeway=np.minimum(_LEEWAY * reach, np.where(model.integer, _WHOLE_LEEWAY, np.inf)),
-        lower=model.lower.copy(),
-        upper=model.upper.copy(),
+        integer=integer.copy(),
+        leeway=np.minimum(_LEEWAY * reach, np.where(integer, _WHOLE_LEEWAY, np.inf)),
+        lower=lower.copy(),
+        upper=upper.copy(),
     )
 
 

@@ -1,0 +1,76 @@
+"""One sample of a convex projection, lowered to a `Program` about a point near its answer, for the other solvers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rulebound.modeling.precision import SINGLE, UNIFORM
+from rulebound.programs.as_table import program_of
+from rulebound.programs.program import Affine, Hessian, Program
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
+from rulebound.solvers.search.batch import STATUS_BITS
+from rulebound.projection.audit import Audit
+from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections
+from rulebound.projection.numeric import NumericModel
+from rulebound.solvers.search.solver import Projections
+from rulebound.solvers.interior.batch import LaneProgram
+
+# Given an origin and a sample's inputs: the program in `(y − origin) / scale`, and which of its columns are zero.
+Lift = Callable[[np.ndarray, np.ndarray], tuple[LaneProgram, np.ndarray]]
+
+
+class Fallback:
+    """A sample's inputs are its features, its prediction, and any further features of the program."""
+
+    def __init__(self, model: NumericModel, audit: Audit, lift: Lift) -> None:
+        self._model, self._audit, self._lift = model, audit, lift
+        self.has_answered = False  # Until then no backward pass need look for its samples.
+
+    def solve(self, batch: Batch, found: Projections, b: int, inputs: np.ndarray, origin: np.ndarray) -> None:
+        """Put the answer for sample `b` into `found`, if there is one."""
+        solution = self._solve(batch.some(np.array([b])), inputs, origin)[1]
+        has_point = found.statuses[b] & STATUS_BITS <= FEASIBLE
+        if solution.status[0] == INFEASIBLE and not has_point:
+            found.statuses[b] = INFEASIBLE
+        elif solution.status[0] <= (OPTIMAL if has_point else FEASIBLE):
+            answer = as_projections(self._points(solution.x, origin), self._model, batch.is_single)
+            found.points[b], found.rounded[b], found.statuses[b] = answer.points[0], answer.rounded[0], solution.status[0]
+            found.faces[b], self.has_answered = BY_FALLBACK, True
+
+    def pull_back(self, inputs: np.ndarray, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The gradient in the inputs. The sample is solved again, which is rare enough not to keep its duals."""
+        sample = Batch(point[None], inputs[None], UNIFORM[SINGLE], False)
+        chain, solution = self._solve(sample, inputs, point)
+        cotangent = np.zeros(solution.x.shape)
+        cotangent[0, : len(point)] = gradient * self._model.units.scale
+        return chain.pull_back_to_parameters(inputs[None], solution, cotangent)[0]
+
+    def _solve(self, sample: Batch, inputs: np.ndarray, origin: np.ndarray) -> tuple[Any, Any]:
+        from rulebound.solvers.chain import Chain  # Few programs ever need the other solvers.
+
+        def check(samples: Any, x: np.ndarray) -> np.ndarray:
+            found = as_projections(self._points(x, origin), self._model, sample.is_single)
+            self._audit.mark(found, sample.features, sample.precision)
+            return found.statuses <= FEASIBLE
+
+        chain = Chain(lower(*self._lift(origin, inputs)), inputs)
+        return chain, chain.solve(inputs[None], check)
+
+    def _points(self, x: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        return np.clip(origin + x[:, : len(origin)] * self._model.units.scale, self._model.lower, self._model.upper)
+
+
+def lower(lanes: LaneProgram, is_zero: np.ndarray) -> Program:
+    program = program_of(lanes.table, len(lanes.group))
+    program.lower[np.flatnonzero(is_zero)] = program.upper[np.flatnonzero(is_zero)] = 0.0
+    if not len(lanes.hessian_value):
+        return program
+    is_off = lanes.hessian_row != lanes.hessian_column
+    hessian = Hessian(
+        rows=np.append(lanes.hessian_row, lanes.hessian_column[is_off]),
+        columns=np.append(lanes.hessian_column, lanes.hessian_row[is_off]),
+        entries=Affine.of(np.append(lanes.hessian_value, lanes.hessian_value[is_off])),
+    )
+    return dataclasses.replace(program, hessian=hessian)
