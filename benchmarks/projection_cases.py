@@ -9,6 +9,7 @@ from common import CASES, ROOT
 
 sys.path.append(str(ROOT))
 casefiles = importlib.import_module("tests.projection.casefiles")
+disguises = importlib.import_module("tests.projection.disguises")
 oracle = importlib.import_module("tests.projection.oracle")
 
 SMALL = ["two_splits", "five_rules", "ten_rules", "slanted"]

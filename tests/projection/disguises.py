@@ -3,6 +3,7 @@ float32 data. Its answers are still those that the oracle gives for the plain pr
 
 import dataclasses
 import operator
+import zlib
 
 import numpy as np
 
@@ -10,6 +11,7 @@ import rulebound as rb
 from tests.projection import oracle
 
 KINDS = ("unit", "scales", "offset", "loose", "float32", "strict", "unscaled")
+MARGIN = 1e-6  # For the oracle, whose own tolerance is far less.
 STRICT = {"<=": operator.lt, ">=": operator.gt, "==": operator.eq}
 
 
@@ -50,8 +52,19 @@ class Disguise:
         weights = formula[1] * factor / self.unit
         if formula[0] == "abs":
             return weights @ abs(model.outputs - (formula[2] * self.unit + self.offset)) <= side
-        is_strict = "strict" in self.kinds and weights.any() and self.rng.random() < 0.5
-        return (STRICT if is_strict else oracle.COMPARE)[formula[2]](weights @ (model.outputs - self.offset), side)
+        return (STRICT if self.is_strict(formula) else oracle.COMPARE)[formula[2]](weights @ (model.outputs - self.offset), side)
+
+    def is_strict(self, formula):
+        """Half of the inequalities, chosen by their data."""
+        is_inequality = formula[0] == "row" and formula[2] != "==" and formula[1].any()
+        return "strict" in self.kinds and is_inequality and zlib.crc32(repr(formula).encode()) % 2
+
+    def with_margins(self, formula):
+        if formula[0] == "count":
+            return *formula[:2], [self.with_margins(part) for part in formula[2]]
+        if not self.is_strict(formula):
+            return formula
+        return *formula[:3], formula[3] + (MARGIN if formula[2] == ">=" else -MARGIN)
 
 
 def in_float32(formula):
@@ -62,7 +75,7 @@ def in_float32(formula):
 
 def disguise(rng):
     kinds = {kind for kind in KINDS if rng.random() < (0.5 if kind == "unit" else 0.25)}
-    is_generic = bool(kinds & {"strict", "offset"})  # Margins and the offset's rounding would open or close ties.
+    is_generic = "offset" in kinds  # The rounding of an offset would open or close ties.
     make = rng.choice([oracle.random_problem] * 4 + [oracle.random_fleet] * (not is_generic))
     problem = oracle.random_problem(rng, generic=is_generic) if make is oracle.random_problem else make(rng)
     if "float32" in kinds:
@@ -89,10 +102,9 @@ def verdicts(seed, norm="l2"):
     blur = 1e-8 + 3e-12 * np.abs(case.offset / case.unit).max() + 1e-5 * ("float32" in case.kinds)
     if "strict" in case.kinds and case.kinds & {"offset", "loose"}:  # Then only a `scale` would tell an output's size.
         blur += 1e-9 * np.minimum(case.scale / case.unit, np.abs(case.offset / case.unit).max() + 1e4).max()
-    found = []
-    for y, status, distance, truth in zip(
-        result.y, result.status, result.distance, problem.distances(points, norm), strict=True
-    ):
+    closed = dataclasses.replace(problem, formulas=[case.with_margins(formula) for formula in problem.formulas])
+    found, truths, slack = [], closed.distances(points, norm), 1e3 * MARGIN * ("strict" in case.kinds)
+    for y, status, distance, truth in zip(result.y, result.status, result.distance, truths, strict=True):
         plain = (y - case.offset) / case.unit
         if status in (rb.Status.FEASIBLE, rb.Status.UNKNOWN):
             found.append("unanswered")
@@ -102,7 +114,7 @@ def verdicts(seed, norm="l2"):
             found.append("right")
         elif problem.breach(np.where(problem.integer, np.rint(plain), plain)) > blur * max(1, np.abs(plain).max()):
             found.append(f"breach {problem.breach(plain)}")
-        elif "unscaled" not in case.kinds and abs(distance / case.metric - truth) > 1e-6 * truth + 10 * blur:
+        elif "unscaled" not in case.kinds and abs(distance / case.metric - truth) > 1e-6 * truth + 10 * blur + slack:
             found.append(f"distance {distance / case.metric}, not {truth}")
         else:
             found.append("right")

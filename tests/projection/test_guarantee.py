@@ -174,6 +174,20 @@ def test_a_strict_margin_does_not_grow_with_an_offset(has_bounds):
     assert single[1] > single[0]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("limit", [0, 1e-9, 0.1, 1e4, 1.7e9, 1e14])
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_strict_row_contradicts_its_opposite(width, limit, dtype):
+    model = rb.DisjunctiveModel(4)
+    total, flag, p = model.outputs[:width] @ [0.7, 1.3, 2][:width], model.outputs[3], model.parameter("p")
+    model.add([total >= p, rb.implies(total >= p, flag >= 1 + limit)])
+    x = (np.random.default_rng(0).normal(size=(20, 4)) * [1, 1, 1, 0] * (limit or 1)).astype(dtype)
+    result = rb.project(model, x, p=dtype(limit))
+    assert (result.status == rb.Status.OPTIMAL).all() and (result.y[:, 3] >= 1).all()
+    model.add(total < p)
+    assert (rb.project(model, x, p=dtype(limit)).status == rb.Status.INFEASIBLE).all()
+
+
 def test_a_strict_margin_is_relative_to_its_row():
     for factor in (1e-4, 1, 1e6):
         model = rb.DisjunctiveModel(1)

@@ -58,7 +58,7 @@ class CheckedSearch:
         self._forgive(batch, found)
         if self._has_strict_rows:
             for margin in _THINNER_MARGINS:
-                self._try_where_unsolved(batch, found, margin=margin, is_tight=True)
+                self._try_where_unsolved(batch, found, margin=margin)
         if self._fallback is not None:
             for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL):
                 inputs = np.append(features[b], predictions[b])

@@ -19,6 +19,8 @@ from rulebound.solvers.search.nodes import Search, explore
 from rulebound.solvers.search.plan import SearchPlan
 from rulebound.solvers.search.rows import (
     ROW_TOLERANCE,
+    RIVAL_ROUNDING,
+    rival_accuracy,
     Sample,
     bound_leeway,
     has_whole_sum,
@@ -75,7 +77,7 @@ def _load_row(worker: Worker, row: int) -> None:
 def _load(worker: Worker, features: np.ndarray) -> None:
     """Bring the rows and domains to a sample. The constant ones are loaded once, at zero features."""
     plan, state = worker.plan, worker.search.state
-    if state.sample.tolerances.forgiveness:
+    if state.sample.tolerances.forgiveness or state.sample.tolerances.grain:
         weigh_data(state.sample, features)
     if not worker.is_loaded:
         worker.smallest, worker.largest = np.inf, 0.0
@@ -251,15 +253,18 @@ def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
 
 @kernel(_nrt=False)
 def configure(
-    worker: Worker, rounding: float, margin: float, is_tight: bool, grain: float, forgiveness: float, noise: float
+    worker: Worker, rounding: float, margin: float, is_tight: bool, grain: float, forgiveness: float, noise: float, least_floor: float
 ) -> None:
-    """Set a worker's `Tolerances`. `noise` is the largest of any coefficient that is a feature."""
+    """Set a worker's `Tolerances`. `noise` is the largest of any coefficient that is a feature, and `least_floor`
+    the least of the outputs' floors over their scales."""
     face, tolerances = worker.search.state.face, worker.search.state.sample.tolerances
     tolerances.rounding = rounding
     tolerances.margin = margin
     tolerances.is_tight = is_tight
     tolerances.forgiveness = forgiveness
-    face.grain = grain
+    tolerances.grain = grain
+    face.grain = (grain + 0.5 * forgiveness * ROW_TOLERANCE) * least_floor
+    face.least_share = RIVAL_ROUNDING if rival_accuracy(worker.search.state.sample) else 0.0
     face.rounds = 2 if is_tight else 20
     face.share = max(RELATIVE_TOLERANCE, 0.5 * forgiveness * (ROW_TOLERANCE + noise))
     worker.is_loaded = False

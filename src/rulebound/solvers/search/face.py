@@ -51,6 +51,7 @@ class Face:
     slack: float = 0.0  # Added to every tolerance, once rounding has proved to be that large.
     rounds: int = 20  # How many times its patience a solve may take.
     share: float = RELATIVE_TOLERANCE
+    least_share: float = 0.0  # No leeway holds a row closer than this share of its terms.
     grain: float = 0.0  # Added to every tolerance.
     is_ill_conditioned: bool = False  # Whether a row has entered that was all but dependent.
     work: int = 0  # Roughly in nanoseconds, but the same on every run.
@@ -79,7 +80,7 @@ def reset(face: Face) -> None:
 @step(forceinline=True)
 def tolerance(face: Face, size: float, leeway: float) -> float:
     """How far a row may be off, given the sum of its terms' sizes."""
-    return min(face.share * size + ROUNDING * face.length + face.slack + face.grain, leeway)
+    return min(face.share * size + ROUNDING * face.length + face.slack + face.grain, leeway + face.least_share * size)
 
 
 @step(forceinline=True)

@@ -131,4 +131,5 @@ class Feasibility:
         face.leeway[:] = self._units.leeway / self._units.scale
         snapshot = np.empty(4 + 3 * width + rank * (3 + 2 * width + rank))
         sample = new_sample(table, self._units, table.column)
+        sample.tolerances.margin = 0.0  # Hulls are closed.
         return Struct(_Probe(sample=sample, face=face, base=self._base, box=np.zeros((2, width)), snapshot=snapshot))

@@ -17,6 +17,8 @@ _TIGHT = 0.1  # Of those, for a solve that is told to hold each row at its own s
 # Of `ROW_TOLERANCE`: the most that a row on several outputs gives way in float64. Over hundreds of rows, more would add
 # up to a real change in the model. Beyond this the search's tolerance grows, which lets off only the rows in the way.
 _SHARED_GIVE = 0.01
+_RIVAL = 0.2  # Of a strict margin.
+RIVAL_ROUNDING = _RIVAL * DOUBLE_ROUNDING
 _LONG_ROW = 8
 
 
@@ -71,6 +73,7 @@ class Sample(NamedTuple):
     table: Table
     units: Units
     tolerances: Tolerances
+    has_strict_rows: bool
     noise: np.ndarray  # For each feature, the share of itself by which it may be off.
     data: np.ndarray
     limit: np.ndarray  # Each right-hand side, less its margin if the row is strict.
@@ -102,6 +105,7 @@ def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
         table=table,
         units=units,
         tolerances=Tolerances(),
+        has_strict_rows=BELOW in table.sense,
         noise=np.zeros(table.feature.max(initial=-1) + 1),
         data=table.data.copy(),
         limit=np.zeros(count),
@@ -138,12 +142,28 @@ def margin_for(sample: Sample, row: int, terms: float) -> float:
     table, side = sample.table, sample.data[len(sample.table.column) + row]
     if has_whole_sum(sample, row):
         return side - (np.ceil(side) - 1)
-    rounding = DOUBLE_ROUNDING  # Whole numbers are the same in float32.
+    tolerances, rounding = sample.tolerances, DOUBLE_ROUNDING  # Whole numbers are the same in float32.
+    if not tolerances.margin:
+        return 0.0
     for entry in range(table.start[row], table.start[table.stop[row]]):
-        rounding = rounding if sample.units.integer[table.column[entry]] else sample.tolerances.rounding
+        if not sample.units.integer[table.column[entry]]:
+            rounding = max(rounding, tolerances.margin * tolerances.rounding)
     reach = _reach(sample, row, sample.units.size)
     terms = max(terms, 2 * abs(side), 0.0 if is_interval(sample.rows, row) else reach)
-    return sample.tolerances.margin * compiled_strict_margin(reach, terms, rounding, ACCURACY)
+    margin = compiled_strict_margin(reach, terms, rounding, tolerances.margin * ACCURACY)
+    if tolerances.forgiveness or tolerances.grain:  # `y < p` must still contradict `y >= p`, which now gives way.
+        floors = _reach(sample, row, sample.units.floor)
+        given = sample.side_noise[row] + ROW_TOLERANCE * (sample.side_terms[row] + terms + floors)
+        margin += 2 * (tolerances.forgiveness * given + tolerances.grain * floors)
+    return margin
+
+
+@step(forceinline=True)
+def rival_accuracy(sample: Sample) -> float:
+    """The share of their sizes within which rows must hold, so that none is taken to agree with a strict rival."""
+    tolerances = sample.tolerances
+    is_needed = sample.has_strict_rows and tolerances.margin and not (tolerances.forgiveness or tolerances.grain)
+    return _RIVAL * tolerances.margin * ACCURACY if is_needed else 0.0
 
 
 @step
@@ -219,11 +239,10 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
         if tolerances.is_tight:
             allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.close_floor)
             leeway = min(leeway, _TIGHT * allowed)
+        if rival_accuracy(sample):
+            leeway = min(leeway, rival_accuracy(sample) * _reach(sample, row, sample.units.size))
         if sense == BELOW:
-            margin = margin_for(sample, row, terms)
-            limit -= margin
-            if margin and (terms or tolerances.is_tight):
-                leeway = min(leeway, 0.5 * margin)
+            limit -= margin_for(sample, row, terms)
         elif tolerances.forgiveness:
             give = _give(sample, row)
         length = length or 1.0
@@ -248,6 +267,8 @@ def bound_leeway(sample: Sample, output: int) -> float:
     leeway = sample.units.leeway[output]
     if sample.tolerances.is_tight:
         leeway = min(leeway, _TIGHT * ROW_TOLERANCE * sample.units.size[output])
+    if rival_accuracy(sample):
+        leeway = min(leeway, rival_accuracy(sample) * sample.units.size[output])
     return leeway / sample.units.scale[output]
 
 

@@ -188,13 +188,9 @@ class ExactSolver:
         if thread.attempt is not attempt:
             table, units, noise = self._table, self._units, thread.worker.record.search.state.sample.noise
             noise[:] = attempt.noise[: len(noise)] if len(attempt.noise) else 0.0
-            rounding, margin, is_tight, grain, forgiveness = dataclasses.astuple(attempt.tolerances)
-            in_coefficients = (
-                noise[table.feature[table.slot < len(table.column)]].max(initial=0) if forgiveness else 0.0
-            )
-            if attempt.tolerances.is_lenient:
-                grain = (grain + 0.5 * forgiveness * ROW_TOLERANCE) * (units.floor / units.scale).min()
-            configure(thread.worker, rounding, margin, is_tight, grain, forgiveness, in_coefficients)
+            in_coefficients = noise[table.feature[table.slot < len(table.column)]].max(initial=0)
+            least_floor = (units.floor / units.scale).min()
+            configure(thread.worker, *dataclasses.astuple(attempt.tolerances), in_coefficients, least_floor)
             thread.attempt = attempt
         return thread
 
