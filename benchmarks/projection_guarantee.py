@@ -1,7 +1,7 @@
 """Random models in disguise against enumeration with DAQP: `python benchmarks/projection_guarantee.py [count]`.
 
-Each is written in units from 1e-9 to 1e9, and with any of: a unit for each output, with or without its scale; offsets up
-to 1e9 units; loose limits; strict rows; float32 data. One in fifty uses the L1 norm. 20,000 take about five minutes.
+Each is written in units from 1e-9 to 1e9, and with any of: a unit for each output, with or without its scale; offsets
+up to 1e9 units; loose limits; strict rows; float32 data. One in fifty uses the L1 norm. 20,000 take about five minutes.
 """
 
 import sys

@@ -52,7 +52,9 @@ class Disguise:
         weights = formula[1] * factor / self.unit
         if formula[0] == "abs":
             return weights @ abs(model.outputs - (formula[2] * self.unit + self.offset)) <= side
-        return (STRICT if self.is_strict(formula) else oracle.COMPARE)[formula[2]](weights @ (model.outputs - self.offset), side)
+        return (STRICT if self.is_strict(formula) else oracle.COMPARE)[formula[2]](
+            weights @ (model.outputs - self.offset), side
+        )
 
     def is_strict(self, formula):
         """Half of the inequalities, chosen by their data."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import rulebound as rb
+from rulebound.solvers.interior import solver as interior
 from rulebound.solvers.search import precise, solver
 from tests.projection import disguises, oracle
 
@@ -56,6 +57,40 @@ def test_the_second_solver_gives_the_same_gradients(request):
     expected = jacobians()
     request.getfixturevalue("broken_search")
     torch.testing.assert_close(jacobians(), expected)
+
+
+@pytest.mark.parametrize("options", HULLS[:3], ids=str)
+def test_a_convex_model_reaches_the_other_solvers(request, monkeypatch, options):
+    model = rb.DisjunctiveModel(4, scale=[1, 2, 3, 5])
+    model.set_bounds(0, 2)
+    y, p = model.outputs, model.parameter("p")
+    model.add([y.sum() == p, abs(y[:2] - 0.5).sum() <= 0.8])
+    if "formulation" in options:
+        model.add((y[2] <= 0.1 * p) | (y[2] + y[3] >= p - 0.5))
+    x = torch.randn(3, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    values = torch.tensor([1.3, 2.7, 9], dtype=torch.float64, requires_grad=True)
+
+    def answers():
+        result = rb.project(model, x, p=values, **options)
+        return result.status, result.y[:2], torch.autograd.grad(result.y[:2].square().sum(), (x, values))
+
+    expected = answers()
+    request.getfixturevalue("broken_search")
+    monkeypatch.setattr(precise, "MAX_WORK", 0)
+    monkeypatch.setattr(interior, "ACCEPTABLE", 0.0)
+    torch.testing.assert_close(answers(), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("norm", ["l2", "l1"])
+def test_a_hull_far_from_zero(norm):
+    def project(now):
+        model = rb.DisjunctiveModel(3)
+        y = model.outputs - now
+        model.add([y.sum() <= 2, *(rb.all_of(y >= -1, y[k] <= 0) | rb.all_of(y >= 0.2, y[k] >= 1) for k in (0, 1))])
+        x = np.random.default_rng(0).normal(size=(4, 3)) * 2
+        return rb.project(model, x + now, formulation="cnf", norm=norm).distance
+
+    np.testing.assert_allclose(project(1.7e9), project(0), atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -26,7 +26,7 @@ def entries_of(vector: Affine) -> list[Entry]:
 def add_sides(program: Program, builder: TableBuilder) -> Sides:
     """Add a row for each equality, and for each other finite bound of a variable or row."""
     m, n = program.shape
-    terms: list[dict[int, Entry]] = [*({j: 1.0} for j in range(n)), *({} for _ in range(m))]
+    terms: list[dict[int, Entry]] = [{place: 1.0} if place < n else {} for place in range(n + m)]
     for i, j, entry in zip(program.rows.tolist(), program.columns.tolist(), entries_of(program.entries), strict=True):
         terms[n + i][j] = entry
     found = []

@@ -10,12 +10,12 @@ from rulebound.modeling.precision import SINGLE, UNIFORM
 from rulebound.programs.as_table import program_of
 from rulebound.programs.program import Affine, Hessian, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
-from rulebound.solvers.search.batch import STATUS_BITS
 from rulebound.projection.audit import Audit
 from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections
 from rulebound.projection.numeric import NumericModel
-from rulebound.solvers.search.solver import Projections
 from rulebound.solvers.interior.batch import LaneProgram
+from rulebound.solvers.search.batch import STATUS_BITS
+from rulebound.solvers.search.solver import Projections
 
 # Given an origin and a sample's inputs: the program in `(y − origin) / scale`, and which of its columns are zero.
 Lift = Callable[[np.ndarray, np.ndarray], tuple[LaneProgram, np.ndarray]]
@@ -36,7 +36,11 @@ class Fallback:
             found.statuses[b] = INFEASIBLE
         elif solution.status[0] <= (OPTIMAL if has_point else FEASIBLE):
             answer = as_projections(self._points(solution.x, origin), self._model, batch.is_single)
-            found.points[b], found.rounded[b], found.statuses[b] = answer.points[0], answer.rounded[0], solution.status[0]
+            found.points[b], found.rounded[b], found.statuses[b] = (
+                answer.points[0],
+                answer.rounded[0],
+                solution.status[0],
+            )
             found.faces[b], self.has_answered = BY_FALLBACK, True
 
     def pull_back(self, inputs: np.ndarray, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -17,8 +17,8 @@ from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
 from rulebound.projection.recovery import CheckedSearch
+from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
 
 if TYPE_CHECKING:
     from rulebound.projection.hulls.checked import CheckedHull

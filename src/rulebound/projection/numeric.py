@@ -18,9 +18,9 @@ from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
 from rulebound.projection.parameters import Parameters
 from rulebound.projection.statement import ModelStatement
-from rulebound.solvers.search.units import find_units
 from rulebound.solvers.search import breach
 from rulebound.solvers.search.rows import Units
+from rulebound.solvers.search.units import find_units
 
 _SENSES = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
 _SIGNS = {code: sign for sign, code in _SENSES.items()}

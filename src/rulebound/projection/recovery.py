@@ -1,12 +1,9 @@
 """The exact search with its answers checked, and the further ways in which a sample is solved when one fails."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.modeling.precision import data_rounding
 from rulebound.programs.margins import DOUBLE_ROUNDING, SINGLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, Table
@@ -15,9 +12,9 @@ from rulebound.projection.audit import Audit
 from rulebound.projection.batches import BY_FALLBACK, Batch, keep_predictions, replace_samples, round_inside, settle
 from rulebound.projection.fallback import Fallback
 from rulebound.projection.hulls.lifted import Lifter
+from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.interior.batch import LaneProgram
-from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS, UNLIMITED
 from rulebound.solvers.search.rows import Tolerances
 from rulebound.solvers.search.solver import Attempt, ExactSolver, Projections
@@ -60,14 +57,19 @@ class CheckedSearch:
             for margin in _THINNER_MARGINS:
                 self._try_where_unsolved(batch, found, margin=margin)
         if self._fallback is not None:
-            for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL):
+            for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL).tolist():
                 inputs = np.append(features[b], predictions[b])
                 self._fallback.solve(batch, found, b, inputs, np.clip(0.0, self._model.lower, self._model.upper))
         settle(found)
         return found, not found.statuses.any()
 
     def pull_back(
-        self, predictions: np.ndarray, features: np.ndarray, found: Projections, gradients: np.ndarray, to_features: bool
+        self,
+        predictions: np.ndarray,
+        features: np.ndarray,
+        found: Projections,
+        gradients: np.ndarray,
+        to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradients in the predictions and, if asked for, the features; zero where a sample has no point."""
         pulled = self._solver.pull_back(predictions, features, found, gradients, to_features=to_features)

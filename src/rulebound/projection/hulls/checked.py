@@ -10,14 +10,14 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import EQUAL, Table, TableBuilder, residuals
 from rulebound.programs.tree import Node
 from rulebound.projection.audit import Audit
+from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections, keep_predictions, replace_samples, settle
+from rulebound.projection.fallback import Fallback
 from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.hulls.direct import copy_closed
 from rulebound.projection.hulls.solver import LiftedSolver
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.projection.recovery import CheckedSearch
-from rulebound.projection.fallback import Fallback
-from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections, keep_predictions, replace_samples, settle
 from rulebound.solvers.search.batch import DOUBTFUL, STATUS_BITS
 from rulebound.solvers.search.rows import ROW_TOLERANCE
 from rulebound.solvers.search.solver import Projections

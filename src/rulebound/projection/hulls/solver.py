@@ -7,11 +7,11 @@ import numpy as np
 
 from rulebound.programs.status import Status
 from rulebound.programs.table import Table, residuals
-from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
+from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.solvers.interior.solver import InteriorMethod
 from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
@@ -76,7 +76,9 @@ class LiftedSolver:
         )
         faces[:, : self._num_groups] = sizes
         states = faces[:, self._num_groups :]
-        points, is_solved = self._interior.solve(np.flatnonzero(statuses == Status.OPTIMAL), inputs, sizes, states, np.empty((len(inputs), 0)))
+        points, is_solved = self._interior.solve(
+            np.flatnonzero(statuses == Status.OPTIMAL), inputs, sizes, states, np.empty((len(inputs), 0))
+        )
         statuses[(statuses == Status.OPTIMAL) & ~is_solved] = Status.UNKNOWN
         near = _ON_BOUND * np.minimum(sizes[:, :1] * model.units.scale, model.upper - model.lower)
         points = self._origin + points * model.units.scale

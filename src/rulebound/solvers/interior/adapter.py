@@ -56,7 +56,12 @@ class InteriorSolver(Solver):
         np.add.at(duals.T, sides.place, -(multipliers[:, sides.row] * sides.sign).T)
         stiffness = np.where((duals != 0) | (program.lower == program.upper), np.inf, 0.0)
         answers = [
-            Answer(status=OPTIMAL if is_solved[b] else UNKNOWN, x=x[b], duals=duals[b, x.shape[1] :], stiffness=stiffness[b])
+            Answer(
+                status=OPTIMAL if is_solved[b] else UNKNOWN,
+                x=x[b],
+                duals=duals[b, x.shape[1] :],
+                stiffness=stiffness[b],
+            )
             for b in range(count)
         ]
         return gather(self.task, theta, answers, self.task.instances(theta))

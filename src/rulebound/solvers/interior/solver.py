@@ -8,8 +8,6 @@ import numpy as np
 from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
-from rulebound.programs.program import Instance
-from rulebound.programs.status import INFEASIBLE
 from rulebound.programs.table import EQUAL
 from rulebound.solvers.interior.batch import LaneProgram, LaneWorkspace, Places, pull_batch, solve_batch
 from rulebound.solvers.interior.ldl import LANES, analyse

@@ -34,7 +34,9 @@ class SearchSolver(Solver):
         if program.rules is not None:
             rules = program.rules.table
             for row in np.flatnonzero(rules.sense < FIRST_PIECE):
-                builder.add(rules.linear(row), rules.sense[row], [list(map(rules.linear, own)) for own in rules.maxima(row)])
+                builder.add(
+                    rules.linear(row), rules.sense[row], [list(map(rules.linear, own)) for own in rules.maxima(row)]
+                )
         self._sides = add_sides(program, builder)
         # A further feature shifts each bound, so that the backward pass gives the duals too.
         table = builder.build().with_shifts(self._sides.row, len(task.nominal))
@@ -77,7 +79,9 @@ class SearchSolver(Solver):
         features = np.hstack([theta, np.zeros((len(theta), len(self._sides.row)))])
         return predictions, features, self._solver.solve(predictions, features, self._attempt, False)
 
-    def _adjoint(self, predictions: np.ndarray, features: np.ndarray, found: Projections, cotangent: np.ndarray) -> Adjoint:
+    def _adjoint(
+        self, predictions: np.ndarray, features: np.ndarray, found: Projections, cotangent: np.ndarray
+    ) -> Adjoint:
         found = found._replace(statuses=found.statuses & STATUS_BITS)
         pulled = self._solver.pull_back(predictions, features, found, np.ascontiguousarray(cotangent), to_features=True)
         bounds = np.zeros((len(features), len(self.task.program.lower)))

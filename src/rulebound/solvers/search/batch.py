@@ -18,15 +18,15 @@ from rulebound.solvers.search.face import RELATIVE_TOLERANCE
 from rulebound.solvers.search.nodes import Search, explore
 from rulebound.solvers.search.plan import SearchPlan
 from rulebound.solvers.search.rows import (
-    ROW_TOLERANCE,
     RIVAL_ROUNDING,
-    rival_accuracy,
+    ROW_TOLERANCE,
     Sample,
     bound_leeway,
     has_whole_sum,
     is_interval,
     margin_for,
     normalise,
+    rival_accuracy,
     weigh_data,
 )
 from rulebound.solvers.search.state import require, undo
@@ -253,7 +253,14 @@ def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
 
 @kernel(_nrt=False)
 def configure(
-    worker: Worker, rounding: float, margin: float, is_tight: bool, grain: float, forgiveness: float, noise: float, least_floor: float
+    worker: Worker,
+    rounding: float,
+    margin: float,
+    is_tight: bool,
+    grain: float,
+    forgiveness: float,
+    noise: float,
+    least_floor: float,
 ) -> None:
     """Set a worker's `Tolerances`. `noise` is the largest of any coefficient that is a feature, and `least_floor`
     the least of the outputs' floors over their scales."""

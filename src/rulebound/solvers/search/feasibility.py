@@ -14,7 +14,7 @@ from rulebound.programs.tree import offsets
 from rulebound.solvers.search.active_set import INFEASIBLE, SOLVED, solve
 from rulebound.solvers.search.domains import crosses
 from rulebound.solvers.search.face import Face, new_face, reset, transfer
-from rulebound.solvers.search.rows import Sample, Units, is_interval, new_sample, normalise
+from rulebound.solvers.search.rows import RIVAL_ROUNDING, Sample, Units, is_interval, new_sample, normalise
 from rulebound.solvers.vectors import copy
 
 # A disjunct that is empty only by rounding is kept: its rows may be off by these shares of their terms and floors.
@@ -131,5 +131,5 @@ class Feasibility:
         face.leeway[:] = self._units.leeway / self._units.scale
         snapshot = np.empty(4 + 3 * width + rank * (3 + 2 * width + rank))
         sample = new_sample(table, self._units, table.column)
-        sample.tolerances.margin = 0.0  # Hulls are closed.
+        face.least_share = RIVAL_ROUNDING * sample.has_strict_rows
         return Struct(_Probe(sample=sample, face=face, base=self._base, box=np.zeros((2, width)), snapshot=snapshot))

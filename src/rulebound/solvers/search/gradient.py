@@ -136,7 +136,12 @@ def _pull_through_rows(adjoint: BackwardSpace, offset: int, prediction: np.ndarr
 
 @step
 def _pull_sample(
-    adjoint: BackwardSpace, prediction: np.ndarray, point: np.ndarray, face: np.ndarray, to_data: bool, result: np.ndarray
+    adjoint: BackwardSpace,
+    prediction: np.ndarray,
+    point: np.ndarray,
+    face: np.ndarray,
+    to_data: bool,
+    result: np.ndarray,
 ) -> None:
     table, basis, pins = adjoint.table, adjoint.basis, face[0]
     for k in range(len(adjoint.parts)):

@@ -22,7 +22,7 @@ from rulebound.solvers.search.lagrangian import new_dual
 from rulebound.solvers.search.nodes import PENDING, Search
 from rulebound.solvers.search.plan import make_plan
 from rulebound.solvers.search.precise import PreciseAnswer, PreciseSearch
-from rulebound.solvers.search.rows import ROW_TOLERANCE, Tolerances, Units, new_sample
+from rulebound.solvers.search.rows import Tolerances, Units, new_sample
 from rulebound.solvers.search.separable import MAX_MULTIPLIERS
 from rulebound.solvers.search.state import CHANGE, NodeState
 
