@@ -28,7 +28,7 @@ def random_program(rng, hessian):
         entries=Affine.of(matrix.ravel()),
         lower=-reach,
         upper=reach,
-        shift=Affine.of(np.zeros(N + M), [(N + i, N + i, 0.01) for i in range(M)]),
+        shift=Affine.of(np.zeros(N + M), [(N + i, N + i, 0.001) for i in range(M)]),
         cost=Affine.of(np.zeros(N), [(j, j, 1.0) for j in range(N)]),
         integer=np.zeros(N, bool),
         hessian=Hessian(*places, Affine.of(hessian[places])),
@@ -67,7 +67,7 @@ def test_the_search_takes_rules_and_pulls_a_gradient_back():
     bounds, cost = solver.pull_back(theta, solution, weights)
     steps = 1e-6 * np.eye(N + M)
     slopes = [((solver.solve(theta + h).x - solver.solve(theta - h).x) * weights).sum(1) / 2e-6 for h in steps]
-    expected = np.hstack([cost * units[:N] / objective, 0.01 * (bounds / units)[:, N:]])
+    expected = np.hstack([cost * units[:N] / objective, 0.001 * (bounds / units)[:, N:]])
     np.testing.assert_allclose(expected, np.transpose(slopes), atol=1e-6)
-    theta[0, N] = 1e4
+    theta[0, N] = 1e5
     assert solver.solve(theta).status[0] == INFEASIBLE

@@ -33,7 +33,7 @@ class SearchSolver(Solver):
         (m, n), self._curvature = program.shape, _diagonal(program)
         if program.rules is not None:
             rules = program.rules.table
-            for row in np.flatnonzero(rules.sense < FIRST_PIECE):
+            for row in np.flatnonzero(rules.sense < FIRST_PIECE).tolist():
                 builder.add(
                     rules.linear(row), rules.sense[row], [list(map(rules.linear, own)) for own in rules.maxima(row)]
                 )
