@@ -9,7 +9,8 @@ from rulebound.modeling.check import TOLERANCE, Check, Checklist, check_batch
 from rulebound.modeling.formulas import Formula, Row, conjuncts
 from rulebound.modeling.terms import has_decisions
 from rulebound.programs.status import FEASIBLE, UNKNOWN
-from rulebound.projection.numeric import NumericModel
+from rulebound.programs.table import Table
+from rulebound.projection.numeric import NumericModel, row_of
 from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS
 from rulebound.solvers.search.rows import FIRST_TOLERANCE
 from rulebound.solvers.search.solver import Projections
@@ -20,12 +21,17 @@ _LAST_DIGITS = 1e-15
 
 
 class Audit:
-    """Checks points against the whole model; or with `is_hull`, against its bounds and its closed constraints."""
+    """Checks points against the whole model. Given the `rows` of `hull` that its rules come to on the outputs,
+    it checks those, the bounds and the closed constraints."""
 
-    def __init__(self, model: NumericModel, *, is_hull: bool = False) -> None:
+    def __init__(self, model: NumericModel, hull: Table | None = None, rows: Iterable[int] = ()) -> None:
         written = model.statement
         formulas = list(written.constraints.values())
-        formulas = _closed(formulas) if is_hull else formulas + list(written.rules.values())
+        if hull is None:
+            formulas += written.rules.values()
+        else:
+            symbols = list(written.outputs)[: model.num_outputs], model.parameters.terms
+            formulas = [*_closed(formulas), *(row_of(hull, row, *symbols) for row in rows)]
         domain = written.lower, written.upper, written.integer
         self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
         floor, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)

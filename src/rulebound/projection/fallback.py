@@ -10,6 +10,7 @@ from rulebound.modeling.precision import SINGLE, UNIFORM
 from rulebound.programs.as_table import program_of
 from rulebound.programs.program import Affine, Hessian, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
+from rulebound.programs.table import residuals
 from rulebound.projection.audit import Audit
 from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections
 from rulebound.projection.numeric import NumericModel
@@ -19,6 +20,8 @@ from rulebound.solvers.search.solver import Projections
 
 # Given an origin and a sample's inputs: the program in `(y − origin) / scale`, and which of its columns are zero.
 Lift = Callable[[np.ndarray, np.ndarray], tuple[LaneProgram, np.ndarray]]
+
+_ACTIVE = 1e-13  # Of a row's terms.
 
 
 class Fallback:
@@ -59,15 +62,28 @@ class Fallback:
             self._audit.mark(found, sample.features, sample.precision)
             return found.statuses <= FEASIBLE
 
-        chain = Chain(lower(*self._lift(origin, inputs)), inputs)
+        chain = Chain(lower(*self._lift(origin, inputs), self._detail(origin, inputs)), inputs)
         return chain, chain.solve(inputs[None], check)
+
+    def _detail(self, origin: np.ndarray, inputs: np.ndarray) -> float:
+        """A length, in scales, that is typical of the rows about the origin. Loose limits do not sway it."""
+        table, scale = self._model.table, self._model.units.scale
+        terms = np.abs(table.at(inputs)[: len(table.column)]) * scale[table.column]
+        lengths = np.bincount(np.repeat(table.owners(), np.diff(table.start)), terms, table.num_rows)
+        rows = np.flatnonzero(lengths)
+        off, sizes = np.abs(residuals(table, rows, origin[None].copy(), inputs[None].copy())[:, 0])
+        distances = np.sort((off / lengths[rows])[off > _ACTIVE * sizes])
+        return float(distances[len(distances) // 4]) if len(distances) else 1.0
 
     def _points(self, x: np.ndarray, origin: np.ndarray) -> np.ndarray:
         return np.clip(origin + x[:, : len(origin)] * self._model.units.scale, self._model.lower, self._model.upper)
 
 
-def lower(lanes: LaneProgram, is_zero: np.ndarray) -> Program:
-    program = program_of(lanes.table, len(lanes.group))
+def lower(lanes: LaneProgram, is_zero: np.ndarray, length: float) -> Program:
+    """The `Lifter` puts the weights of pieces in the even groups. All other columns are about `length` in size."""
+    program, is_weight = program_of(lanes.table, len(lanes.group)), (lanes.group > 0) & (lanes.group % 2 == 0)
+    sizes = np.append(np.where(is_weight, 1.0, np.minimum(length, lanes.cap)), np.zeros(program.shape[0]))
+    program = dataclasses.replace(program, sizes=sizes)
     program.lower[np.flatnonzero(is_zero)] = program.upper[np.flatnonzero(is_zero)] = 0.0
     if not len(lanes.hessian_value):
         return program

@@ -1,4 +1,4 @@
-"""The one place that chooses a solver for a model and its options."""
+"""What a model and its options come to: rules for the search, or a lifted program for the interior-point method."""
 
 from __future__ import annotations
 
@@ -89,5 +89,5 @@ def make_solver(model: NumericModel, options: Options) -> tuple[CheckedSearch | 
 
         return CheckedHull(model, options, lifted, builder.build()), problem
     rows = [copy_closed(model.table, row, builder) for row in model.always.rows]
-    root = Node([*rows, *itertools.chain(*filter(None, direct))])
-    return CheckedSearch(model, builder.build(), root, Audit(model, is_hull=True)), problem
+    table, own = builder.build(), [*itertools.chain(*filter(None, direct))]
+    return CheckedSearch(model, table, Node([*rows, *own]), Audit(model, table, own)), problem

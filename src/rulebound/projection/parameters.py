@@ -27,7 +27,11 @@ class Parameters:
     @functools.cached_property
     def names(self) -> list[str]:
         """Of each feature."""
-        return [format_term(Term({atom: 1.0})) for atom in self._atoms]
+        return list(map(format_term, self.terms))
+
+    @functools.cached_property
+    def terms(self) -> list[Term]:
+        return [Term({atom: 1.0}) for atom in self._atoms]
 
     def check_names(self, values: Mapping[str, Any]) -> None:
         if values.keys() != self.shapes.keys():

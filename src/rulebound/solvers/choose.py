@@ -1,4 +1,8 @@
-"""The one place where solvers are chosen."""
+"""The one place where solvers are chosen.
+
+A projection's first attempt goes straight to the kernel of "search", or for a lifted hull of "interior", since a
+`Chain` costs more than a small sample's solve. A convex sample that they leave open comes here.
+"""
 
 import pkgutil
 from collections.abc import Iterator
@@ -10,8 +14,10 @@ from rulebound.solvers.interface import Solver
 SOLVERS = {
     "simplex": "rulebound.solvers.simplex.batch:SimplexSolver",
     "highs": "rulebound.solvers.libraries.highs_solver:HighsSolver",
+    "search": "rulebound.solvers.search.adapter:SearchSolver",
     "barrier": "rulebound.solvers.barrier.solver:BarrierSolver",
     "piqp": "rulebound.solvers.libraries.interior_solvers:PiqpSolver",
+    "interior": "rulebound.solvers.interior.adapter:InteriorSolver",
     "clarabel": "rulebound.solvers.libraries.interior_solvers:ClarabelSolver",
     "ipopt": "rulebound.solvers.libraries.ipopt_solver:IpoptSolver",
 }

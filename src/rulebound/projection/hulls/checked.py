@@ -30,7 +30,7 @@ class CheckedHull:
     """Has the interface of `CheckedSearch`. A sample's face ends with the shift of each row that has parameters."""
 
     def __init__(self, model: NumericModel, options: Options, blocks: Sequence[HullBlock], direct: Table) -> None:
-        self._model, self._audit = model, Audit(model, is_hull=True)
+        self._model, self._audit = model, Audit(model, direct, np.unique(direct.owners()).tolist())
         self._keeps_obedient = not options.regularises_copies
         self._shifted = np.array([row for row in model.table.varying_rows() if model.table.columns_of(row)], np.int64)
         table = model.table.with_shifts(self._shifted, model.parameters.width + model.num_outputs)
@@ -102,6 +102,7 @@ class CheckedHull:
             sizes = np.maximum(np.abs(rough), self._model.units.size) / scale
             is_near = (np.abs(mended.points - rough) / scale).max(axis=1) <= _MOST_MENDED * sizes.max(axis=1)
             replace_samples(found, samples, mended._replace(faces=found.faces[samples]), is_near)
+            self._audit.mark(found, batch.features, batch.precision)
 
     def _forgive(self, batch: Batch, found: Projections, search: CheckedSearch) -> None:
         """Where `search` finds a point only within the data's rounding, shift the rows to it, and solve again."""
@@ -110,12 +111,13 @@ class CheckedHull:
             return
         some = batch.some(samples)
         witness = search.solve(*some._replace(is_single=False))[0]
-        off, terms = residuals(self._model.table, self._shifted, witness.points, some.features)
-        off = np.where(self._model.table.sense[self._shifted] == EQUAL, off, np.maximum(off, 0.0))
-        least = residuals(
-            self._model.table, self._shifted, np.tile(self._model.units.floor, (len(off), 1)), some.features
-        )
-        allowed = (ROW_TOLERANCE + some.noise().max()) * terms + ROW_TOLERANCE * least[1]
+        table = self._model.table
+        off = residuals(table, self._shifted, witness.points, some.features)[0]
+        off = np.where(table.sense[self._shifted] == EQUAL, off, np.maximum(off, 0.0))
+        sizes, rounding = np.abs(witness.points) + self._model.units.floor, np.abs(some.features) * some.noise()
+        data_alone = table._replace(data=np.zeros(len(table.data)), weight=np.abs(table.weight))
+        allowed = residuals(data_alone, self._shifted, sizes, rounding)[1]
+        allowed += ROW_TOLERANCE * residuals(table, self._shifted, sizes, some.features)[1]
         shifts = np.where(np.abs(off) <= allowed, off, 0.0)
         is_shifted = (witness.statuses <= FEASIBLE) & shifts.any(axis=1)
         if is_shifted.any():
@@ -135,4 +137,5 @@ class CheckedHull:
     def _base_search(self) -> CheckedSearch:
         builder = TableBuilder()
         rows = [copy_closed(self._model.table, row, builder) for row in self._model.always.rows]
-        return CheckedSearch(self._model, builder.build(), Node(rows), self._audit)
+        table = builder.build()
+        return CheckedSearch(self._model, table, Node(rows), Audit(self._model, table))

@@ -17,7 +17,7 @@ from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
 
 _ON_BOUND = 1e-14  # An output this near a bound, as a share of the point's size, is put on it.
-_BLURRED = 1e-4  # Of a row's distance from the origin.
+_BLURRED = 1e-3  # Of a row's distance from the origin.
 _ACTIVE = 1e-13  # Of a row's terms.
 
 
@@ -39,7 +39,8 @@ class LiftedSolver:
         self._block_start = np.cumsum([0, *(len(block.pieces) for block in blocks[:-1])])
         self._feasibility = Feasibility(model.table, model.units, model.always.rows)
         self._num_groups = 1 + 2 * len(pieces)
-        self._rows_with_outputs = np.unique(np.repeat(model.table.owners(), np.diff(model.table.start)))
+        owners = np.repeat(model.table.owners(), np.diff(model.table.start))
+        self._rows, self._row_of_entry = np.unique(owners, return_inverse=True)
         self.face_size = self._num_groups + self._interior.size
 
     def _lift(self, origin: np.ndarray) -> LaneProgram:
@@ -57,13 +58,16 @@ class LiftedSolver:
         return program, self._group_sizes(inputs[None])[0, program.group] == 0
 
     def is_far_off(self, inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Whether most rows pass so near each point, beside its distance from the origin, that their detail is lost."""
-        table, rows = self._model.table, self._rows_with_outputs
-        off, terms = residuals(table, rows, points, inputs)
-        from_origin = residuals(table, rows, np.tile(self._origin, (len(points), 1)), inputs)[0]
-        is_near = np.abs(off) < _BLURRED * np.abs(from_origin)
-        is_active = np.abs(off) <= _ACTIVE * terms
-        return 2 * (is_near & ~is_active).sum(axis=1) > (~is_active).sum(axis=1)
+        """Whether most of some output's rows pass so near a point, beside the origin, that their detail is lost."""
+        table = self._model.table
+        off, terms = np.abs(residuals(table, self._rows, points, inputs))
+        from_origin = np.abs(residuals(table, self._rows, np.tile(self._origin, (len(points), 1)), inputs)[0])
+        is_slack = off > _ACTIVE * terms
+        is_blurred, result = is_slack & (off < _BLURRED * from_origin), np.zeros(len(points), bool)
+        for b in np.flatnonzero(is_blurred.any(axis=1)):
+            votes = 2.0 * is_blurred[b] - is_slack[b]
+            result[b] = (np.bincount(table.column, votes[self._row_of_entry]) > 0).any()
+        return result
 
     def solve(self, inputs: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points and the statuses. Fills in `faces`, and clears the inputs that are not valid."""

@@ -7,6 +7,7 @@ from rulebound.solvers.search.rows import Units
 
 _LEEWAY, _WHOLE_LEEWAY = 1e-10, 1e-3  # An output is never off by more than this share of its bounds, or if whole, of 1.
 _IMBALANCE = 1e3  # In any row, no output's size counts for more than this many times another's.
+_OUTLIER = 10  # A limit this many times an output's median one is loose, and says nothing of its size.
 _LEAST_FLOOR = 1e-4  # Of the scale. The only limit in a model may be one that was meant to be zero.
 
 
@@ -56,7 +57,10 @@ def _extents(table: Table, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sides, own = np.abs(table.data[len(table.column) :]), np.zeros(len(scale))
     lengths = np.bincount(rows, weights * scale[columns], table.num_rows)
     shared = (sides[lengths > 0] / lengths[lengths > 0]).max(initial=0) or 1.0
-    np.maximum.at(own, columns, sides[rows] / weights)
+    limits, outputs = (sides[rows] / weights)[sides[rows] > 0], columns[sides[rows] > 0]
+    limits, counts = limits[np.lexsort((limits, outputs))], np.bincount(outputs, minlength=len(scale))
+    last, counts = np.cumsum(counts)[counts > 0] - 1, counts[counts > 0]
+    own[np.unique(outputs)] = np.minimum(limits[last], _OUTLIER * limits[last - counts // 2])
     is_varying = np.isin(np.repeat(table.owners(), np.diff(table.start)), table.varying_rows())
     own[table.column[is_varying]] = 0.0
     return np.where(own > 0, own, np.inf), shared * scale
