@@ -9,6 +9,7 @@ import pytest
 import rulebound as rb
 from rulebound import multistage as ms
 from tests.multistage.random_trees import RandomTree
+from tests.multistage.small_problems import CASES
 
 KINDS = {
     "plain": {},
@@ -41,6 +42,11 @@ def test_random_trees_agree_with_their_extensive_forms(kind, seed):
     assert_solved(RandomTree(seed, ["joint", "markov", "paths"][seed % 3], **KINDS[kind]))
 
 
+@pytest.mark.parametrize("seed", [15, 18])
+def test_a_fall_that_only_later_stages_stop_is_not_called_unbounded(seed):
+    assert_solved(RandomTree(seed, free=True, stages=3 + seed % 2))
+
+
 @pytest.mark.parametrize("kind", ["feasibility cuts", "no starting bound", "binary"])
 @pytest.mark.parametrize("seed", range(2))
 def test_highs_gives_the_same(kind, seed):
@@ -56,6 +62,41 @@ def test_an_unfinished_bound_is_valid_at_every_state(kind):
         bound = ms.lower_bound(tree.problem(), max_iterations=iterations)
         assert np.all(bound.cost_to_go(1, states) <= exact[0] + 1e-8)
         assert bound.cost_to_go(3, states) == pytest.approx(exact[1])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_once_converged_the_policy_is_optimal_however_ties_fall(name):
+    problem = CASES[name].problem()
+    bound, optimum = ms.lower_bound(problem), CASES[name].optimum()
+    cost = ms.evaluate(problem, bound.policy(), CASES[name].tree()).cost
+    assert (bound.value, cost) == pytest.approx((optimum, optimum), rel=3e-6)
+
+
+@pytest.mark.parametrize("cycle", [None, 0])
+def test_rules_on_the_incoming_state_and_the_outcome(cycle):
+    stage = ms.Stage()
+    stock, demand = stage.state("stock", lower=0, upper=6, integer=True), stage.uncertainty("demand")
+    order, fee = stage.variable("order", lower=0), stage.variable("fee", lower=0, upper=5)
+    stage.add([stock.outgoing == stock.incoming + order - demand, (demand * order <= 0) | (fee >= 5)])
+    stage.add(rb.implies(demand >= 3, (stock.incoming >= 2) | (fee >= 5)))
+    stage.minimize(fee + order + stock.outgoing)
+    values, (have, kept, demands) = np.zeros(7), np.ix_(range(7), range(7), [1, 3])
+    orders = kept + demands - have
+    costs = np.where(orders < 0, np.inf, 5 * ((orders > 0) | ((demands >= 3) & (have < 2))) + orders + kept)
+    for _ in range(3 if cycle is None else 99):
+        values = (costs + 0.6 * values[kept]).min(1).mean(1)
+    problem = ms.Problem([stage] * 3, [0], ms.JointSampler([[1, 3]] * 3), discount=0.6, cycle=cycle)
+    assert -1e-5 < ms.lower_bound(problem).value / values[0] - 1 < 1e-9
+
+
+def test_a_regulator_with_free_states_has_riccatis_cost():
+    stage = ms.Stage()
+    x, u = stage.state("x"), stage.variable("u")
+    stage.add(x.outgoing == x.incoming + u + stage.uncertainty("w"))
+    stage.minimize(x.outgoing**2 + u**2)
+    gains = 1 / 2, 3 / 5, 8 / 13
+    bound = ms.lower_bound(ms.Problem([stage] * 3, [2], ms.JointSampler([[-1, 1]] * 3)))
+    assert -1e-5 < bound.value - (4 * gains[-1] + sum(gains)) < 0
 
 
 @pytest.fixture(scope="module")

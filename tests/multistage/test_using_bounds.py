@@ -100,6 +100,13 @@ def test_the_gap_is_unbiased_and_far_surer_than_the_cost(monkeypatch, solves):
     assert abs(report.gap - exact) < 3 * report.gap_stderr < report.stderr / bound.value * 3
 
 
+def test_nodes_that_look_alike_leave_the_gap_uncorrected():
+    problem = reservoir(ms.MarkovSampler([[6, 6], [2, 10]], [[[0.5, 0.5]], [[1, 0], [0, 1]]]))
+    bound = ms.lower_bound(problem)
+    report = ms.evaluate(problem, bound.policy(), problem.sample(50, seed=0), bound=bound)
+    assert (report.gap, report.gap_stderr) == pytest.approx((report.cost / 10 - 1, report.stderr / 10))
+
+
 def test_the_cuts_own_gap_has_a_small_error(cascade):
     problem, bound = cascade
     report = ms.evaluate(problem, bound.policy(), problem.sample(200, seed=0), bound=bound)

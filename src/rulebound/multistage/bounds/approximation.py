@@ -87,6 +87,16 @@ class Approximation:
         """The stage at each of `nodes` `[B]` from `states` `[B, size]`, with cuts for the rest."""
         return self.solvers[layer].solve(self.future(layer), self.tasks(layer, nodes, states, whole), self.radius)
 
+    def decide(self, layer: int, tasks: Tasks) -> Answers:
+        """As the cuts' policy does: ties fall one way whatever was solved before. The cuts must stay as they are."""
+        solver, future = self.solvers[layer], self.future(layer)
+        if layer not in self._settled:
+            points = self.pools[layer].listed()[1]
+            typical = points[-1:] if len(points) else self.bits.spelled(self.problem.initial_state[None])
+            solver.given.settle(future, self.tasks(layer, np.array([len(self.data[layer]) // 2]), typical, False))
+            self._settled.add(layer)
+        return solver.solve(future, tasks, self.radius)
+
     def find_floors(self) -> None:
         """Bound each fork's cost by letting every stage choose the incoming state that suits it best."""
         last = len(self.pools) - 1
@@ -158,7 +168,7 @@ class Approximation:
         return other
 
     def _make_solvers(self) -> None:
-        pairs = list(zip(self._models, self.boxes, strict=True))
+        pairs, self._settled = list(zip(self._models, self.boxes, strict=True)), set[int]()
         self.solvers = [StageSolver(*pair) for pair in pairs]
         self.distances = [StageSolver(*pair, distance=True) for pair in pairs]
 

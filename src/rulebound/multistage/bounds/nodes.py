@@ -53,10 +53,13 @@ def nearest(layer: Layer, forks: np.ndarray, seen: np.ndarray) -> Match:
 
 
 def trace(graph: Graph, scenarios: np.ndarray) -> list[Step]:
-    """One step for each stage of `scenarios` `[B, T, W]`."""
+    """One step for each stage of `scenarios` `[B, T, W]`. After a tie, any node may come."""
     steps, place, forks = [], 0, np.zeros(len(scenarios), np.int64)
+    unsure = np.zeros(len(scenarios), bool)
     for seen in scenarios.transpose(1, 0, 2):
         layer = graph.layers[place]
-        steps.append((place, forks, match := nearest(layer, forks, seen)))
+        match = nearest(layer, np.where(unsure, -1, forks), seen)
+        steps.append((place, forks, match))
+        unsure = unsure | match.tied
         place, forks = graph.after(place) or 0, layer.leads_to[match.nodes]
     return steps

@@ -63,8 +63,13 @@ class Passes:
         states = self.model.bits.spelled(self.model.problem.initial_state[None])
         return Trial(0, np.zeros(1, np.int64), states, np.ones(1))
 
-    def forward(self, start: Trial, width: int, length: int, deadline: float) -> tuple[list[Trial], bool]:
-        """Follow `width` paths for `length` stages. Also returns whether those were all the paths that there are."""
+    def forward(
+        self, start: Trial, width: int, length: int, deadline: float, policy: Approximation | None = None
+    ) -> tuple[list[Trial], bool]:
+        """Follow `width` paths for `length` stages. Also returns whether those were all the paths that there are.
+
+        `policy` is a copy of the model that decides in its place.
+        """
         model, trials, exhaustive = self.model, [start], True
         while len(trials) < length:
             if time.perf_counter() > deadline:
@@ -81,7 +86,10 @@ class Passes:
                 owner, nodes, weights, exhaustive = owner[drawn], nodes[drawn], np.full(width, edges[-1] / width), False
             else:
                 weights = weights[owner] * chances
-            answers = model.solve(place, nodes, states[owner], self.whole)
+            if policy is None:
+                answers = model.solve(place, nodes, states[owner], self.whole)
+            else:
+                answers = policy.decide(place, model.tasks(place, nodes, states[owner], True))
             alive = answers.status <= FEASIBLE
             if not alive.any():
                 return trials, False

@@ -31,7 +31,6 @@ class CutPolicy(Policy):
     def __init__(self, model: Approximation) -> None:
         super().__init__()
         self._model = model
-        self._settled: set[int] = set()
         self._adapted: tuple[Problem, Problem] | None = None
 
     def adapt(self, problem: Problem) -> Problem:
@@ -62,13 +61,8 @@ class CutPolicy(Policy):
             nodes[lost] = nearest(layer, np.full(len(lost), -1), seen[lost]).nodes
             parameters[lost] = model.parameters(stage, seen[lost])
 
-        solver, future, forks = model.solvers[stage], model.future(stage), layer.leads_to[nodes]
-        if stage not in self._settled:
-            points = model.pools[stage].listed()[1]
-            typical = points[-1:] if len(points) else model.bits.spelled(model.problem.initial_state[None])
-            solver.given.settle(future, model.tasks(stage, np.array([len(layer.outcomes) // 2]), typical, False))
-            self._settled.add(stage)
-        answers = solver.solve(future, Tasks.at(parameters, forks, model.bits.spelled(states), True), model.radius)
+        forks = layer.leads_to[nodes]
+        answers = model.decide(stage, Tasks.at(parameters, forks, model.bits.spelled(states), True))
         if (answers.status == UNKNOWN).any():
             raise SolverError(f"stage {stage} with its cuts was not solved; check the scale of the data")
         # Where no decision is feasible for ever, the stage itself says whether it still has one.
@@ -81,10 +75,10 @@ class CutPolicy(Policy):
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         self._model.load({name: tensor.cpu().numpy() for name, tensor in state.items()}, "the state_dict")
-        self._settled, self._adapted = set(), None
+        self._adapted = None
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_model": self._model.problem, "_settled": set(), "_adapted": None}
+        fresh = {"_model": self._model.problem, "_adapted": None}
         return vars(self) | fresh | {"cuts": self._model.arrays()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
