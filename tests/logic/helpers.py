@@ -13,8 +13,8 @@ LAYERS = {"iwp": logic.InputWiseGateLayer, "op": logic.OriginalParametrizationLa
 TRUTH = torch.tensor(list(itertools.product([0, 1], repeat=4)))  # Row f is function f at 00, 01, 10, 11.
 
 
-def omega(weight, hard=False):
-    if weight.shape[-1] == 4:
+def omega(weight, parametrization, hard=False):
+    if parametrization == "iwp":
         soft = 0.5 + 0.5 * weight.sin()
         return soft.round() if hard else soft
     return TRUTH[weight.argmax(-1)].to(weight.dtype) if hard else weight.softmax(-1) @ TRUTH.to(weight.dtype)
@@ -25,8 +25,21 @@ def gate(w, p, q):
 
 
 def table(layer, dtype, hard):
-    soft, rounded = omega(layer.weight.to(dtype)), omega(layer.weight.detach(), True).to(dtype)
+    soft, rounded = (
+        omega(layer.weight.to(dtype), layer.parametrization),
+        omega(layer.weight.detach(), layer.parametrization, True).to(dtype),
+    )
     return rounded + (soft - soft.detach()) if hard or layer.straight_through else soft
+
+
+def dense(layer, x, w):
+    """The sum over the table's entries of each times the chance that the inputs are its corner."""
+    pins = x[..., layer.wiring]
+    if layer.learns_wiring:
+        mixture = (x.detach()[..., layer.candidates] * layer.preferences.double().softmax(-1)).sum(-1)
+        pins = pins + (mixture - mixture.detach())
+    corners = torch.tensor(list(itertools.product([False, True], repeat=layer.inputs)))
+    return sum(w[:, entry] * torch.where(corner, pins, 1 - pins).prod(-1) for entry, corner in enumerate(corners))
 
 
 def convolution(layer, x, w):
@@ -55,7 +68,7 @@ def reference(model, x, hard=False):
         return (x.flatten(1)[..., None].double() > thresholds.double()).flatten(1).double()
     x = x.double()
     if isinstance(model, logic.GateLayer):
-        return gate(table(model, x.dtype, hard), x[..., model.wiring[:, 0]], x[..., model.wiring[:, 1]])
+        return dense(model, x, table(model, x.dtype, hard))
     if isinstance(model, logic.ConvGateLayer):
         return convolution(model, x, table(model, x.dtype, hard))
     if isinstance(model, logic.GroupSum):

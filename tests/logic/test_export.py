@@ -38,6 +38,12 @@ def case(name, dtype="uint8"):
         net = logic.LogicNet(13, [4], 2)
         net.layers[0].weight.data[:] = torch.tensor([-1, -1, 1, -1])[:, None]
         return net, bits
+    if name == "tables":
+        net = nn.Sequential(
+            *(logic.InputWiseGateLayer(40, width, "gaussian", inputs=k) for width, k in [(13, 6), (40, 2), (40, 4)])
+        )
+        net[0].wiring[:20, 3:] = net[0].wiring[:20, 1:4].clone()
+        return net.append(logic.GroupSum(2)), bits
     if name == "wires":
         return nn.Sequential(logic.InputWiseGateLayer(3, 13)), bits
     return random_net(classes=1 if name == "single" else 4, parametrization="op"), bits
@@ -57,7 +63,7 @@ def build(circuit, folder, *flags, **options):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, "uint8") for name in ("bits", "single", "constant", "wires", "conv")]
+    [(name, "uint8") for name in ("bits", "single", "constant", "wires", "conv", "tables")]
     + [("thresholds", dtype) for dtype in ("float32", "float64", "uint8", "int8", "int64", "uint64")],
 )
 def test_c_equals_the_hardened_network(tmp_path, name, dtype):
@@ -123,7 +129,7 @@ def simulate(path, module, x, classes):
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
-        *((name, "uint8", {}) for name in ("bits", "single", "constant", "wires", "conv")),
+        *((name, "uint8", {}) for name in ("bits", "single", "constant", "wires", "conv", "tables")),
         ("thresholds", "uint8", {"feature_bits": 8}),
         ("thresholds", "int8", {"feature_bits": 8, "signed": True}),
         ("thresholds", "int16", {"feature_bits": 15, "signed": True}),
@@ -259,3 +265,37 @@ def test_an_outlier_is_not_other_units(tmp_path):
     assert call_c(library, "predict", 255 * x, 40, np.int32) is None
     x[3, 3] = np.nan
     assert call_c(library, "predict", x, 40, np.int32) is None
+
+
+@pytest.mark.parametrize("name", ["thresholds", "single", "constant", "tables"])
+def test_blif_equals_the_hardened_network(tmp_path, name):
+    model, x = case(name)
+    circuit = logic.to_circuit(model)
+    module = circuit.to_blif(tmp_path / "model.blif", assume_format=True)
+    run("yosys-abc", "-c", "read_blif model.blif; strash", cwd=tmp_path)
+    run("yosys", "-q", "-p", "read_blif -wideports model.blif; write_verilog model.v", cwd=tmp_path)
+    counts, predictions = simulate(tmp_path / "model.v", module, x[:40], circuit.num_classes)
+    np.testing.assert_array_equal(counts, hard_counts(model, x[:40]))
+    np.testing.assert_array_equal(predictions, circuit.predict(x[:40]))
+
+
+def test_a_test_bench_fails_on_another_circuit(tmp_path):
+    (model, x), other = case("bits"), logic.to_circuit(case("bits")[0])
+    logic.to_circuit(model).to_testbench(tmp_path / "bench.v", other.to_verilog(tmp_path / "model.v"), x[:9])
+    run("iverilog", "-o", "bench", "model.v", "bench.v", cwd=tmp_path)
+    result = subprocess.run(["vvp", "bench"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode and "FAIL" in result.stdout and "PASS" not in result.stdout
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 6, 7, 11, 12, 17, 63, 64, 200, 700])
+def test_the_compressor_tree_counts_any_number_of_votes(tmp_path, size):
+    layer = logic.InputWiseGateLayer(2 * size, size)  # Wires, some of them inverted or several times in a class.
+    layer.weight.data[::3] *= -1
+    layer.wiring[size:, 0] = torch.randint(size, (size,))
+    model = nn.Sequential(layer, logic.GroupSum(2))
+    x = (torch.rand(30, size) < torch.linspace(0, 1, 30)[:, None]).numpy()
+    x[:, layer.wiring[:size:3, 0]] ^= True  # So that the first count goes from none to all.
+    module = logic.to_circuit(model).to_verilog(tmp_path / "model.v")
+    counts, predictions = simulate(tmp_path / "model.v", module, x, 2)
+    np.testing.assert_array_equal(counts, hard_counts(model, x))
+    np.testing.assert_array_equal(predictions, counts.argmax(1))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from rulebound import ModelError, logic
-from rulebound.logic.kernels import choose, formula
+from rulebound.logic.kernels import choose
 from tests.logic.helpers import LAYERS, TRUTH, assert_matches_reference, random_conv_net, random_net, reference
 
 both = pytest.mark.parametrize("kind", ["iwp", "op"])
@@ -54,10 +54,10 @@ def test_gradients_match_finite_differences(kind):
 @pytest.mark.parametrize("straight_through", [False, True])
 def test_path_for_other_devices_matches_the_formula(kind, straight_through):
     net = random_conv_net(parametrization=kind, straight_through=straight_through).double()
-    layers, planes = [layer.unpack() for layer in net.layers], nn.Sequential(*net.steps()[2:])
+    layers, planes = [part for layer in net.layers for part in layer.unpack()], nn.Sequential(*net.steps()[2:])
     x = torch.rand(5, 6, 7, 6, dtype=torch.float64, requires_grad=True)
     assert_matches_reference(
-        planes, x, lambda x: net.head.scores(choose.run_one_by_one(x, layers, 3, formula.gates), 30)
+        planes, x, lambda x: net.head.scores(choose.run_one_by_one(x, layers, 3, choose.PLAIN), 30)
     )
 
 

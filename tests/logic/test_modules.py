@@ -24,6 +24,7 @@ MODELS = {  # With the width of their input.
     "net": lambda: (random_net(), 13),
     "encoded": lambda: (random_net(encoder=logic.ThermometerEncoder.fit(torch.randn(40, 13), 3)), 13),
     "sequential": lambda: (nn.Sequential(*random_net(encoder=logic.ThermometerEncoder([[-1, 0.5]] * 13)).steps()), 13),
+    "learned": lambda: (random_net(inputs=4, wiring="learned"), 13),
     "conv": lambda: (logic.ConvLogicNet((1, 4, 5), [3], [12], 3, init="gaussian"), 20),
 }
 every_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)

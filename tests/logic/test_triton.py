@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from rulebound import logic
-from rulebound.logic.kernels import choose, formula
-from rulebound.logic.kernels.gpu.operator import triton_gates
+from rulebound.logic.kernels import choose
 from tests.logic.helpers import LAYERS, assert_matches_reference, random_net
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
@@ -22,8 +21,9 @@ if DEVICE == "cpu":
 
 def through_triton(layers, groups=0):
     def run(x):
-        moved = [(spec, weight.to(DEVICE), wiring.to(DEVICE)) for spec, weight, wiring in (m.unpack() for m in layers)]
-        return choose.run_one_by_one(x.to(DEVICE), moved, groups, triton_gates).cpu()
+        parts = [part for layer in layers for part in layer.unpack()]
+        moved = [(spec, weight.to(DEVICE), wiring.to(DEVICE)) for spec, weight, wiring in parts]
+        return choose.run_one_by_one(x.to(DEVICE), moved, groups, choose.TRITON).cpu()
 
     return run
 
@@ -37,8 +37,9 @@ def test_layer_matches_the_formula(kind, dtype, batch, features, gates):
     assert_matches_reference(layer, x, through_triton([layer]))
 
 
-def test_network_matches_the_formula():
-    net = random_net(tau=1)
+@pytest.mark.parametrize(("inputs", "wiring"), [(2, "random"), (3, "learned"), (6, "random")])
+def test_network_matches_the_formula(inputs, wiring):
+    net = random_net(widths=[10, 6], tau=1, inputs=inputs, wiring=wiring)
     assert_matches_reference(net, torch.rand(20, 13), through_triton(net.layers, 3))
 
 
@@ -58,9 +59,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from rulebound.logic.kernels.gpu import kernels
 
-for kernel, dtype, samples in zip([kernels.forward, *[kernels.backward] * 2], ["fp32", "fp32", "fp64"], [128, 128, 1]):
-    constants = {"GATES": 1024 // samples, "SAMPLES": samples, "TO_INPUT": True}
-    kinds = {"wiring": "*i64", "samples": "i32", "features": "i32", "gates": "i32"}
+for kernel, dtype, samples, inputs in [
+    (kernels.forward, "fp32", 128, 6),
+    (kernels.backward, "fp32", 128, 4),
+    (kernels.backward, "fp64", 1, 2),
+    (kernels.correlate, "fp32", 128, 2),
+]:
+    constants = {"GATES": 1024 // samples, "SAMPLES": samples, "TO_INPUT": True, "INPUTS": inputs}
+    kinds = dict.fromkeys(["samples", "features", "gates", "pins", "count"], "i32")
+    kinds |= {"wiring": "*i64", "candidates": "*i64"}
     kinds |= dict.fromkeys(constants, "constexpr")
     signature = {name: kinds.get(name, "*" + dtype) for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
@@ -90,7 +97,7 @@ def test_where_triton_cannot_run_the_formula_does_with_one_warning(monkeypatch, 
     monkeypatch.setenv("CC", compiler)
     x = types.SimpleNamespace(is_cuda=True, device=object())
     with pytest.warns(UserWarning, match=lack) as warned:
-        assert choose._device_gates(x) is choose._device_gates(x) is formula.gates
+        assert choose._device_backend(x) is choose._device_backend(x) is choose.PLAIN
     assert len(warned) == 1
 
 
@@ -99,4 +106,4 @@ def test_where_triton_can_run_it_does(monkeypatch, tmp_path):
     monkeypatch.setattr("sysconfig.get_path", lambda name: tmp_path)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setenv("CC", sys.executable)
-    assert choose._device_gates(types.SimpleNamespace(is_cuda=True, device=object())) is triton_gates
+    assert choose._device_backend(types.SimpleNamespace(is_cuda=True, device=object())) is choose.TRITON

@@ -16,11 +16,15 @@ from rulebound.logic.circuits import storage
 from rulebound.logic.circuits.engine import Engine, PackedBits
 from rulebound.logic.circuits.kernels import first_largest
 from rulebound.logic.circuits.netlist import GATE_NAMES, LUT3, Netlist, gate_depths
+from rulebound.logic.encoding.columns import encode_columns
+from rulebound.logic.export.blif import blif_source
 from rulebound.logic.export.c import c_source, choose_dtype
 from rulebound.logic.export.formats import choose_formats, default_formats
 from rulebound.logic.export.luts import LutCount, count_luts
+from rulebound.logic.export.module import VerilogModule
 from rulebound.logic.export.names import export_name
-from rulebound.logic.export.verilog import VerilogModule, verilog_source
+from rulebound.logic.export.testbench import testbench_source
+from rulebound.logic.export.verilog import verilog_source
 from rulebound.logic.inputs import batch_shape, to_array
 from rulebound.logic.layers.harden import harden
 from rulebound.logic.sizes import check_size
@@ -53,11 +57,11 @@ class CircuitSummary:
 
 
 class Circuit:
-    """A hardened, simplified network with its thresholds. Get one from `to_circuit` or `Circuit.load`.
+    """A hardened, simplified network with its thresholds. Get one from `fit`, `to_circuit` or `Circuit.load`.
 
     Its input is `[..., in_features]`, or a batch of images: raw features if the network had an encoder, else 0 and 1.
-    It may be a tensor, which gives tensors on its device, or an array or `PackedBits`, which give arrays. Several
-    threads may use one circuit at once.
+    It may be a tensor, which gives tensors on its device, or an array or `PackedBits`, which give arrays. A circuit
+    that was fitted on a data frame takes one, and matches its columns by name. Several threads may use one at once.
     """
 
     __module__ = "rulebound.logic"
@@ -67,11 +71,14 @@ class Circuit:
             raise ModelError("Get a Circuit from to_circuit(model) or Circuit.load(path).")
         self._netlist, self._engine = netlist, Engine(netlist)
 
-    def __getstate__(self) -> bytes:
-        return storage.to_bytes(self._netlist)  # A pickle holds the file, which is versioned and checked.
+    def __getstate__(self) -> tuple[bytes, np.ndarray | None]:
+        """The file, which is versioned and checked, and the labels, which may be any objects."""
+        interface = self._netlist.interface
+        return storage.to_bytes(self._netlist._replace(interface=interface._replace(labels=None))), interface.labels
 
-    def __setstate__(self, state: bytes) -> None:
-        Circuit.__init__(self, storage.from_bytes(state, "The pickled circuit"))
+    def __setstate__(self, state: tuple[bytes, np.ndarray | None]) -> None:
+        netlist = storage.from_bytes(state[0], "The pickled circuit")
+        Circuit.__init__(self, netlist._replace(interface=netlist.interface._replace(labels=state[1])))
 
     def __repr__(self) -> str:
         return f"Circuit(in_features={self.in_features}, num_gates={self.num_gates}, num_classes={self.num_classes})"
@@ -83,6 +90,17 @@ class Circuit:
     @property
     def num_classes(self) -> int:
         return len(self._netlist.outputs)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """What `predict` returns for each class."""
+        labels = self._netlist.interface.labels
+        return np.arange(max(self.num_classes, 2)) if labels is None else labels.copy()
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """The features' names, if the circuit was fitted on a data frame."""
+        return [column.name for column in self._netlist.interface.columns] or None
 
     @property
     def num_gates(self) -> int:
@@ -109,9 +127,21 @@ class Circuit:
             return self._engine.count_packed(x)
         if isinstance(x, Tensor) and x.dtype == torch.bfloat16:
             return self._for_bfloat16._counts(x.float())
-        array = to_array(x, "The circuit's input")
-        batch = batch_shape(array.shape, self.in_features, "This circuit", self._netlist.interface.image)
-        return self._engine.count(array.reshape(math.prod(batch), self.in_features)).reshape(*batch, self.num_classes)
+        features = self.encode(x)
+        batch = features.shape[:-1]
+        return self._engine.count(features.reshape(math.prod(batch), self.in_features)).reshape(
+            *batch, self.num_classes
+        )
+
+    def encode(self, x: Any) -> np.ndarray:
+        """The features as the exports take them, `[..., in_features]`: categories and missing values become numbers."""
+        interface = self._netlist.interface
+        array = encode_columns(interface.columns, x) if interface.columns else to_array(x, "The circuit's input")
+        if array.ndim == 2 and array.shape[1] == interface.features:
+            return array
+        return array.reshape(
+            *batch_shape(array.shape, interface.features, "This circuit", interface.image), interface.features
+        )
 
     @functools.cached_property
     def _for_bfloat16(self) -> "Circuit":
@@ -129,6 +159,14 @@ class Circuit:
         return _like(x, scores if str(getattr(x, "dtype", "")).endswith("float64") else scores.astype(np.float32))
 
     def predict(self, x: Any) -> Any:
+        """The label of `predict_index`'s class: `[...]`. Labels that are not numbers always come as an array."""
+        classes, labels = self.predict_index(x), self._netlist.interface.labels
+        if labels is None:
+            return classes
+        found = labels[to_array(classes, "classes").reshape(-1)].reshape(classes.shape)
+        return _like(x, found) if labels.dtype.kind in "biuf" else found
+
+    def predict_index(self, x: Any) -> Any:
         """The first class with the largest count, or with one output whether the score is above 0: int64 `[...]`."""
         counts = self._counts(x)
         classes = np.empty(counts.shape[:-1], np.int64)
@@ -194,6 +232,47 @@ class Circuit:
         source, module = verilog_source(self._netlist, name, formats, levels)
         write_file(path, source.encode("ascii"))
         return module
+
+    def to_blif(
+        self,
+        path: PathLike,
+        *,
+        name: str | None = None,
+        feature_bits: int | None = None,
+        signed: bool | None = None,
+        divisor: float | None = None,
+        assume_format: bool = False,
+    ) -> VerilogModule:
+        """Write the combinational module of `to_verilog` as BLIF, for ABC and Yosys, and return its formats."""
+        formats = choose_formats(self._netlist, feature_bits, signed, divisor, assume_format)
+        source, module = blif_source(self._netlist, export_name(name, path), formats)
+        write_file(path, source.encode("ascii"))
+        return module
+
+    def to_testbench(self, path: PathLike, module: VerilogModule, x: Any) -> None:
+        """Write a Verilog test bench that feeds samples to a module from `to_verilog`, and checks every result.
+
+        The samples are rounded to the module's formats, and the expected results are this circuit's on those values.
+        """
+        if not isinstance(module, VerilogModule) or len(module.formats) != self.in_features:
+            raise ModelError("module must be what this circuit's to_verilog returned.")
+        if not self._counts(x).size:  # Also checks the samples.
+            raise ModelError("A test bench needs at least one sample.")
+        samples = self.encode(x).reshape(-1, self.in_features)
+        rounded = np.array(
+            [
+                [form.encode(value) / form.divisor for form, value in zip(module.formats, row, strict=True)]
+                for row in samples.tolist()
+            ]
+        )
+        source = testbench_source(module, samples, self.counts(rounded), self.predict_index(rounded))
+        write_file(path, source.encode("ascii"))
+
+
+def netlist_of(circuit: Circuit) -> Netlist:
+    if not isinstance(circuit, Circuit):
+        raise ModelError(f"This needs a Circuit, not a {type(circuit).__name__}. Harden a network with to_circuit.")
+    return circuit._netlist
 
 
 def _like(x: Any, result: np.ndarray) -> Any:

@@ -7,6 +7,7 @@ from rulebound.errors import ModelError
 
 MAX_GATES = 2**26  # In a layer, a tile or a circuit. Keeps indices in 32 bits, and one such object within about 4 GB.
 MAX_INPUTS = 6  # Of a gate: the width of an FPGA's LUT, and of a table that fits one word.
+CHOICE = "choice"
 
 
 class ConvWindow(NamedTuple):
@@ -37,13 +38,17 @@ class ConvWindow(NamedTuple):
 
 
 class LayerSpec(NamedTuple):
-    """A layer. `inputs` and `outputs` count features and gates, or the channels of a convolution."""
+    """A layer. `inputs` and `outputs` count features and gates, or the channels of a convolution.
+
+    Learned wiring is a layer of its own, whose `parametrization` is `CHOICE`: each output is one of `arity` candidates.
+    """
 
     parametrization: str
     hard: bool
     inputs: int
     outputs: int
     window: ConvWindow | None
+    arity: int  # The inputs of each gate.
 
 
 def check_size(name: str, value: Any, least: int = 1, most: int = MAX_GATES) -> int:

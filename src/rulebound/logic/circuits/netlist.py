@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import kernel
+from rulebound.logic.encoding.columns import Column
 from rulebound.logic.encoding.thresholds import Limits
 
 AND, AND_NOT, NOR, XOR = range(4)  # With inverted outputs folded into their readers, these are all that is left.
@@ -28,6 +29,8 @@ class Interface(NamedTuple):
     tau: float
     bias: float
     domains: np.ndarray | None = None  # [features, 3], if they are known: see `encoding.domains`.
+    columns: tuple[Column, ...] = ()  # One for each feature, if the circuit was fitted on a data frame.
+    labels: np.ndarray | None = None  # Of the classes, unless those are their numbers.
 
 
 class Netlist(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from rulebound._runtime.files import PathLike
 from rulebound.errors import ModelError
+from rulebound.logic.circuits.names import names_to_bytes, with_names
 from rulebound.logic.circuits.netlist import GATE_NAMES, LUT3, Interface, Netlist
 from rulebound.logic.encoding.domains import are_domains
 from rulebound.logic.encoding.thresholds import Limits
@@ -25,7 +26,10 @@ _DTYPES = ("<i4", "<f8", "u1", "<i4", "<i4", "<u8", "<f8", "u1")  # Of a netlist
 def to_bytes(netlist: Netlist) -> bytes:
     """The file, in the earliest version that holds the circuit."""
     interface = netlist.interface
-    domains, names = np.empty(0) if interface.domains is None else interface.domains, np.empty(0)
+    domains, names = (
+        np.empty(0) if interface.domains is None else interface.domains,
+        np.frombuffer(names_to_bytes(interface), np.uint8),
+    )
     extension = len(netlist.tables), len(domains), len(names)
     sizes = interface.features, interface.levels, *(interface.image or (0, 0, 0)), len(netlist.bits), len(netlist.kinds)
     version = 2 if any(extension) else 1
@@ -73,7 +77,7 @@ def from_bytes(data: bytes, source: str) -> Netlist:
     for dtype, shape, length in zip(_DTYPES, shapes, lengths, strict=True):
         arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).astype(dtype.lstrip("<")).reshape(shape))
         offset += length
-    *arrays, domains, _ = arrays
+    *arrays, domains, names = arrays
     interface = Interface(
         features=features,
         levels=levels,
@@ -83,7 +87,7 @@ def from_bytes(data: bytes, source: str) -> Netlist:
         bias=fields[15],
         domains=domains if known else None,
     )
-    netlist = Netlist(interface, *arrays)
+    netlist = Netlist(with_names(interface, names.tobytes(), classes, source), *arrays)
     if wrong := [part for part, right in _checks(netlist).items() if not right]:
         raise ModelError(f"{source} is not a valid circuit: it has wrong {' and '.join(wrong)}.")
     return netlist

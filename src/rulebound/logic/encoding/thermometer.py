@@ -1,6 +1,7 @@
 """Thermometer encoding: a real feature becomes one bit for each threshold that it exceeds."""
 
 import functools
+import json
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -14,6 +15,14 @@ from rulebound._runtime import ops, simd
 from rulebound._runtime.devices import move
 from rulebound._runtime.jit import kernel
 from rulebound.errors import ModelError
+from rulebound.logic.encoding.columns import (
+    Column,
+    columns_from_json,
+    describe_columns,
+    encode_columns,
+    is_frame,
+    is_named,
+)
 from rulebound.logic.encoding.domains import are_domains, find_domains
 from rulebound.logic.encoding.thresholds import UNIFORM_LIMITS, Limits, check_range, fit_thresholds, limits_for
 from rulebound.logic.inputs import batch_shape, check_tensor, to_array
@@ -94,6 +103,11 @@ def _fake_bits(inputs: Sequence[Tensor], count: int) -> list[Tensor]:
     return [x.new_empty((x.shape[0], x.shape[1] * count), dtype=_bit_dtype(x))]
 
 
+def _read_settings(values: list[float]) -> tuple[tuple[Column, ...], np.ndarray]:
+    end = 1 + int(values[0])
+    return columns_from_json(json.loads(bytes(map(int, values[1:end])))), np.reshape(values[end:], (-1, 3))
+
+
 _levels_op = ops.define("thermometer_levels", _checked_levels, None, _levels)
 _bits_op = ops.define("thermometer_bits", _bits, None, _fake_bits, per_sample=1)
 
@@ -129,6 +143,8 @@ class ThermometerEncoder(SavedModule):
     thresholds: Tensor  # [k] or [features, k]. Stays float64, so that casting a model cannot move a threshold.
     limits: Tensor
     domains: Tensor | None = None  # What `fit` saw of the features, for the exports: see `find_domains`. On the CPU.
+    columns: tuple[Column, ...] = ()  # If it was fitted on a data frame.
+    distinct: Tensor | None = None  # Then, on the CPU, the bits that it gives of the `features·k`.
 
     def __init__(self, num_thresholds: Any = None, *, thresholds: Any = None, check_range: bool = True) -> None:
         super().__init__()
@@ -154,8 +170,15 @@ class ThermometerEncoder(SavedModule):
 
         A value that fills more than a bin, like an image's background, gets one bin, and the rest share the others.
         With `per_feature=False` all features share their thresholds, which suits convolutions.
+
+        A data frame may also hold flags, categories, text and missing values. The encoder then matches columns by name,
+        and gives each only as many bits as it has distinct thresholds.
         """
-        count, data = check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS), to_array(x, "x")
+        count, columns = (
+            check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS),
+            describe_columns(x) if is_frame(x) else (),
+        )
+        data = encode_columns(columns, x) if columns else to_array(x, "x")
         if data.ndim == 0 or data.size == 0:
             raise ModelError(f"fit needs data of shape [samples, ...], not {list(data.shape)}.")
         data = data.reshape(len(data), -1)
@@ -166,9 +189,26 @@ class ThermometerEncoder(SavedModule):
         thresholds = np.array([fit_thresholds(column, count) for column in (data.T if per_feature else [data])])
         encoder = cls(thresholds=thresholds if per_feature else thresholds[0], check_range=False)
         encoder.domains = torch.from_numpy(find_domains(data if per_feature else data.reshape(-1, 1)))
+        encoder._name_columns(columns)
         if check_range:
             encoder.limits.copy_(torch.tensor(limits_for(low, high)))
         return encoder
+
+    def _name_columns(self, columns: tuple[Column, ...]) -> None:
+        self.columns, self.distinct = columns, None
+        if columns and self.thresholds.ndim == 2:
+            self.distinct = torch.from_numpy(np.flatnonzero(np.diff(self.thresholds.numpy(force=True), prepend=np.nan)))
+
+    def num_bits(self, features: int) -> int:
+        """The output's width for that many features."""
+        return features * self.num_thresholds if self.distinct is None else len(self.distinct)
+
+    def features(self, x: Any) -> Tensor:
+        """A data frame as the float64 features that the encoder also takes, for a training loop to index."""
+        if not self.columns or not is_named(x):
+            check_tensor(x)
+            return x
+        return _on_device(torch.from_numpy(encode_columns(self.columns, x)), self.thresholds.device)
 
     @property
     def num_thresholds(self) -> int:
@@ -183,7 +223,9 @@ class ThermometerEncoder(SavedModule):
         """Check `[samples, features]`, and return the thresholds `[1 or features, k]` as it is compared with them."""
         return _levels_op([x.detach(), torch.atleast_2d(self.thresholds), self.limits], 0)[0]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
+        if not isinstance(x, Tensor):
+            return self.forward(self.features(x)).to(torch.get_default_dtype())
         check_tensor(x)
         if self.num_features is None:
             batch = tuple(x.shape[:1]) if x.ndim > 1 else ()
@@ -192,7 +234,9 @@ class ThermometerEncoder(SavedModule):
         features = math.prod(x.shape[len(batch) :])
         inputs = [x.detach().reshape(math.prod(batch), features), torch.atleast_2d(self.thresholds), self.limits]
         (bits,) = _bits_op(inputs, self.num_thresholds)
-        return bits.reshape(*batch, features * self.num_thresholds)
+        if self.distinct is not None:
+            bits = bits.index_select(1, self.distinct.to(bits.device))
+        return bits.reshape(*batch, self.num_bits(features))
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def apply(tensor: Tensor) -> Tensor:
@@ -204,13 +248,26 @@ class ThermometerEncoder(SavedModule):
         return super()._apply(apply, recurse)
 
     def _settings(self) -> list[float]:
-        return [] if self.domains is None else self.domains.flatten().tolist()
+        """The length of the columns' JSON, its bytes, and the domains."""
+        text = json.dumps(self.columns).encode("ascii")
+        return [len(text), *text, *([] if self.domains is None else self.domains.flatten().tolist())]
 
     def _settings_fit(self, values: list[float]) -> bool:
-        return len(values) % 3 == 0 and are_domains(np.reshape(values, (-1, 3)))
+        try:
+            return are_domains(_read_settings(values)[1])
+        except (ValueError, TypeError, IndexError, OverflowError):
+            return False
 
     def _restore(self, values: list[float]) -> None:
-        self.domains = torch.tensor(values, dtype=torch.float64, device="cpu").view(-1, 3) if values else None
+        columns, domains = _read_settings(values)
+        self.domains = torch.from_numpy(domains) if len(domains) else None
+        self._name_columns(columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"columns": json.dumps(self.columns)}  # A pickle names no private class.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"columns": columns_from_json(json.loads(state.get("columns", "[]")))})
 
     def _check_tensors(self, state: dict[str, Any], prefix: str) -> None:
         """Shared thresholds may replace those for each feature, and the reverse."""
@@ -229,7 +286,7 @@ class ThermometerEncoder(SavedModule):
         if isinstance(given := state.get(prefix + "thresholds"), Tensor):
             if given.shape != self.thresholds.shape:
                 self.thresholds = self.thresholds.new_empty(given.shape)
-            self.domains = None  # They belong to the old thresholds.
+            self.domains, self.columns = None, ()  # They belong to the old thresholds.
         for key in (prefix + "thresholds", prefix + "limits"):
             if isinstance(state.get(key), Tensor) and state[key].is_mps:
                 state[key] = state[key].cpu()  # Torch would copy it to float64 in one step.

@@ -12,6 +12,7 @@ from rulebound.logic.circuits.netlist import Netlist
 from rulebound.logic.circuits.schedule import BitTests, Schedule, make_bit_tests
 from rulebound.logic.encoding.thresholds import FEWEST_FAR_VALUES, UNIT_LIMITS
 from rulebound.logic.export.formats import NumberFormat, float_fault, integer_fault
+from rulebound.logic.export.legend import legend
 
 _TYPES = {"float32": "float", "float64": "double"}
 _TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -133,6 +134,7 @@ def c_source(netlist: Netlist, schedule: Schedule, name: str, dtype: np.dtype) -
     return template.substitute(
         fields,
         name=name,
+        legend=legend(interface, " *"),
         NAME=name.upper(),
         includes="#include <math.h> /* For HUGE_VAL alone. */\n" if np.isinf(thresholds).any() else "",
         feature_type=_TYPES[dtype.name],

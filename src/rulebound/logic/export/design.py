@@ -51,7 +51,7 @@ class Design:
     def table(self, inputs: Sequence[int], table: int, levels: int = 1, kept: bool = False) -> int:
         """One function. Constants are folded, and a wire needs no cell."""
         if min(inputs) <= TRUE:
-            table, used = _fold_constants(table, tuple(min(net, 2) for net in inputs))
+            table, used = fold_constants(table, tuple(min(net, 2) for net in inputs))
             inputs = [inputs[pin] for pin in used]
         if not inputs:
             return table
@@ -83,7 +83,7 @@ class Design:
 
 
 @functools.lru_cache(maxsize=4096)
-def _fold_constants(table: int, pins: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+def fold_constants(table: int, pins: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """The table of the pins that are neither 0 nor 1 and that it then depends on, and the places of those."""
     fixed = sum(1 << place for place, pin in enumerate(pins) if pin == TRUE)
 

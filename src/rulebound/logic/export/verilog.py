@@ -1,42 +1,15 @@
 """A circuit as a synthesizable Verilog-2001 module: comparators, gates, compressor trees and the choice of a class."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
 
 from rulebound.logic.circuits.netlist import FALSE, TRUE, Netlist
-from rulebound.logic.export.design import Adder, Design, Tables, add_comparators, add_gates
+from rulebound.logic.export.design import Adder, Tables
 from rulebound.logic.export.formats import NumberFormat
-from rulebound.logic.export.head import add_head
+from rulebound.logic.export.module import VerilogModule, describe_ports, whole_design
 
 _CONSTANTS = ("1'b0", "1'b1")
-
-
-@dataclasses.dataclass(frozen=True)
-class VerilogModule:
-    """What a test bench or a parent module needs to know of an exported module."""
-
-    __module__ = "rulebound.logic"
-
-    name: str
-    latency: int  # Rising clock edges from the features to their results; 0 without a pipeline.
-    feature_bits: int | None  # The width of every feature, or None if they differ.
-    count_bits: int  # Class c's count is `counts[c * count_bits +: count_bits]`.
-    prediction_bits: int
-    register_bits: int  # Flip-flops, before synthesis.
-    formats: tuple[NumberFormat, ...] = dataclasses.field(default=(), repr=False)  # Of each feature.
-
-    @property
-    def offsets(self) -> tuple[int, ...]:
-        """Feature i is `features[offsets[i] +: formats[i].bits]`. The last offset is the port's width."""
-        return (0, *itertools.accumulate(form.bits for form in self.formats))
-
-    def pack(self, sample: Sequence[float]) -> int:
-        """The `features` port for one sample's feature values, each rounded and clamped to its format."""
-        values = sample.tolist() if hasattr(sample, "tolist") else sample
-        fields = zip(self.formats, values, self.offsets[:-1], strict=True)
-        return sum(form.encode(value) % 2**form.bits << offset for form, value, offset in fields)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -111,12 +84,9 @@ class _Writer:
 def verilog_source(
     netlist: Netlist, name: str, formats: tuple[NumberFormat, ...], pipeline: int
 ) -> tuple[str, VerilogModule]:
-    design = Design(sum(form.bits for form in formats))
-    nets = add_comparators(design, netlist, formats)
-    add_gates(design, netlist, nets)
-    counts, prediction = add_head(design, netlist.outputs.tolist(), nets, netlist.cutoff)
-
-    writer, count_bits = _Writer(design.ports, pipeline), len(counts[0])
+    design, head = whole_design(netlist, formats)
+    (counts, prediction), count_bits = head, len(head.counts[0])
+    writer = _Writer(design.ports, pipeline)
     for cell in design.cells:
         writer.cell(cell)
     latency = 1 + max(writer.stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0
@@ -124,48 +94,18 @@ def verilog_source(
         place = f"[{(index + 1) * count_bits - 1}:{index * count_bits}]"
         writer.lines.append(f"assign counts{place} = {writer.number(count, latency)};")
     writer.lines.append(f"assign prediction = {writer.number(prediction, latency)};")
-    widths = {form.bits for form in formats}
-    module = VerilogModule(
-        name=name,
-        latency=latency,
-        feature_bits=widths.pop() if len(widths) == 1 else None,
-        count_bits=count_bits,
-        prediction_bits=len(prediction),
-        register_bits=len(writer.registers),
-        formats=formats,
-    )
+    module = VerilogModule.of(name, formats, head, latency, len(writer.registers))
     body = "".join(f"    {line}\n" for line in writer.lines)
     return f"{_header(netlist, module)}{body}endmodule\n", module
 
 
-def _feature_lines(module: VerilogModule) -> list[str]:
-    if len(set(module.formats)) == 1:
-        return [f"Feature i is features[{module.feature_bits}*i +: {module.feature_bits}], {module.formats[0]}."]
-    fields = enumerate(zip(module.formats, module.offsets, strict=False))
-    return [f"Feature {index} is features[{offset} +: {form.bits}], {form}." for index, (form, offset) in fields]
-
-
 def _header(netlist: Netlist, module: VerilogModule) -> str:
-    interface, classes = netlist.interface, len(netlist.outputs)
-    features = "".join(f"//             {line}\n" for line in _feature_lines(module))
-    choice = "The first class with the largest count." if classes > 1 else "Whether the score is above 0."
-    timing = "Latency: 0 cycles; the module is combinational."
-    if module.latency:
-        timing = f"Latency: {module.latency} cycles. It takes a sample on every rising edge of clk, and needs no reset."
     clock = "    input wire clk,\n" if module.latency else ""
     return f"""\
-// {module.name}: a circuit of {len(netlist.kinds)} logic gates, written by rulebound.
-//
-// features    {interface.features} features. Round each to the nearest value of its format, and clamp it to the range.
-{features}\
-// counts      {classes} classes. Class c's count is counts[{module.count_bits}*c +: {module.count_bits}], unsigned.
-//             Its score is count / {interface.tau!r} + {interface.bias!r}.
-// prediction  {choice}
-//
-// {timing}
+{describe_ports(netlist, module, "//")}\
 module {module.name} (
 {clock}    input wire [{module.offsets[-1] - 1}:0] features,
-    output wire [{classes * module.count_bits - 1}:0] counts,
+    output wire [{len(netlist.outputs) * module.count_bits - 1}:0] counts,
     output wire [{module.prediction_bits - 1}:0] prediction
 );
 """

@@ -7,6 +7,7 @@ import shutil
 import sysconfig
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +16,23 @@ from rulebound.errors import ModelError
 from rulebound.logic.kernels import formula
 from rulebound.logic.kernels.cpu.operator import gate_network
 from rulebound.logic.kernels.cpu.plan import describe
-from rulebound.logic.kernels.gpu.operator import triton_gates
-from rulebound.logic.sizes import LayerSpec
+from rulebound.logic.kernels.gpu.operator import triton_gates, triton_mixture_gradient
+from rulebound.logic.sizes import CHOICE, LayerSpec
 
 Layer = tuple[LayerSpec, Tensor, Tensor]  # With its weight and wiring.
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _LEAST_CAPABILITY = 7  # Triton generates no code for older NVIDIA GPUs.
+
+
+class DeviceBackend(NamedTuple):
+    """The two functions of `formula` that a device may do in kernels of its own."""
+
+    gates: formula.GateFunction
+    mixture_gradient: formula.GateFunction
+
+
+PLAIN = DeviceBackend(formula.gates, formula.mixture_gradient)
+TRITON = DeviceBackend(triton_gates, triton_mixture_gradient)
 
 
 def run_layers(x: Tensor, layers: list[Layer], groups: int = 0, thresholds: Tensor | None = None) -> Tensor:
@@ -47,24 +59,30 @@ def run_layers(x: Tensor, layers: list[Layer], groups: int = 0, thresholds: Tens
             inputs, levels = [x.detach(), *inputs[1:], thresholds], int(thresholds.shape[1])
         (x,) = gate_network(inputs, describe([layer[0] for layer in layers], levels, groups))
     else:
-        x = run_one_by_one(x, layers, groups, _device_gates(x))
+        x = run_one_by_one(x, layers, groups, _device_backend(x))
     return _cast(x, result_dtype)
 
 
-def run_one_by_one(x: Tensor, layers: list[Layer], groups: int, gates: formula.GateFunction) -> Tensor:
-    """`run_layers` in torch operations, with `gates` for each dense layer and each level of a tree."""
+def run_one_by_one(x: Tensor, layers: list[Layer], groups: int, backend: DeviceBackend) -> Tensor:
+    """`run_layers` in torch operations, with the back end's gates for each dense layer and each level of a tree."""
     for spec, weight, wiring in layers:
+        if spec.parametrization == CHOICE:
+            x = formula.choice(x.flatten(1), _cast(weight, x.dtype), wiring, backend.mixture_gradient)
+            continue
         table = formula.tables(_cast(weight, x.dtype), spec.parametrization, spec.hard)
-        x = formula.trees(x, table, wiring, spec.window, gates) if spec.window else gates(x.flatten(1), table, wiring)
+        if spec.window:
+            x = formula.trees(x, table, wiring, spec.window, backend.gates)
+        else:
+            x = backend.gates(x.flatten(1), table, wiring)
     return formula.group_sums(x, groups) if groups else x
 
 
-def _device_gates(x: Tensor) -> formula.GateFunction:
+def _device_backend(x: Tensor) -> DeviceBackend:
     # The Triton kernels add gradients atomically, in no fixed order.
     if not (x.is_cuda and _HAS_TRITON) or torch.are_deterministic_algorithms_enabled():
-        return formula.gates
+        return PLAIN
     # `torch.compile` cannot trace the probe, and itself needs a Triton that runs.
-    return triton_gates if torch.compiler.is_compiling() or _triton_runs(x.device) else formula.gates
+    return TRITON if torch.compiler.is_compiling() or _triton_runs(x.device) else PLAIN
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch.nn import functional
 from rulebound.logic.sizes import ConvWindow
 
 GateFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
-PARAMETERS = {"iwp": 4, "op": 16}  # For each gate.
+PARAMETERS = {"iwp": 4, "op": 16}  # For each two-input gate, or each four entries of a wider one.
 
 
 def _truth_tables(functions: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def _truth_tables(functions: Tensor) -> Tensor:
 
 
 def soft_tables(weight: Tensor, parametrization: str) -> Tensor:
-    """Each gate's output probability at inputs 00, 01, 10 and 11: `[..., 4 or 16] -> [..., 4]`."""
+    """Each gate's output probability at each entry: `[..., 2**k] -> [..., 2**k]`, or for OP `[..., 16] -> [..., 4]`."""
     if parametrization == "iwp":
         return 0.5 + 0.5 * torch.sin(weight)
     # A matrix product would lose precision under autocast and TF32.
@@ -26,7 +26,7 @@ def soft_tables(weight: Tensor, parametrization: str) -> Tensor:
 
 
 def hard_tables(weight: Tensor, parametrization: str) -> Tensor:
-    """Each gate's truth table after hardening, as booleans `[..., 4]`."""
+    """Each gate's truth table after hardening, as booleans in the shape of `soft_tables`."""
     if parametrization == "iwp":
         return soft_tables(weight.to(torch.promote_types(weight.dtype, torch.float32)), "iwp") > 0.5
     return _truth_tables(weight.argmax(-1)).bool()
@@ -39,11 +39,35 @@ def tables(weight: Tensor, parametrization: str, hard: bool) -> Tensor:
 
 
 def gates(x: Tensor, table: Tensor, wiring: Tensor) -> Tensor:
-    """Interpolate each gate's table bilinearly: `[batch, features], [gates, 4], [gates, 2] -> [batch, gates]`."""
-    a, b = x.T.index_select(0, wiring[:, 0]), x.T.index_select(0, wiring[:, 1])
-    t00, t01, t10, t11 = table.unsqueeze(-1).unbind(1)
-    low, high = t00 + b * (t01 - t00), t10 + b * (t11 - t10)
-    return (low + a * (high - low)).T
+    """Interpolate each gate's table multilinearly: `[batch, features], [gates, 2**k], [gates, k] -> [batch, gates]`.
+
+    The first input is the highest bit of an entry's number.
+    """
+    values = table.unsqueeze(-1)
+    for wires in reversed(wiring.unbind(1)):
+        low, high = values.unflatten(1, (-1, 2)).unbind(2)
+        values = low + x.T.index_select(0, wires).unsqueeze(1) * (high - low)
+    return values.squeeze(1).T
+
+
+def chosen(preferences: Tensor, candidates: Tensor) -> Tensor:
+    """The first most preferred of the candidates along the last axis."""
+    return candidates.gather(-1, preferences.argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def mixture_gradient(x: Tensor, shares: Tensor, candidates: Tensor) -> Tensor:
+    """Zeros `[batch, pins]`, through which `shares` `[pins, k]` get the gradient of `Σ shares · x[:, candidates]`."""
+    return (x.T[candidates] * (shares - shares.detach()).unsqueeze(-1)).sum(1).T
+
+
+def choice(x: Tensor, preferences: Tensor, candidates: Tensor, mixture: GateFunction) -> Tensor:
+    """Learned wiring, `[batch, features] -> [batch, pins]`: a hard choice, with the gradient of a softmax.
+
+    After Bacellar et al., "Differentiable Weightless Neural Networks" (2024), with few candidates for each pin.
+    """
+    preferences, candidates = preferences.flatten(0, -2), candidates.flatten(0, -2)
+    picked = x.T.index_select(0, chosen(preferences, candidates)).T
+    return picked + mixture(x.detach(), preferences.softmax(-1), candidates) if preferences.requires_grad else picked
 
 
 def trees(x: Tensor, table: Tensor, wiring: Tensor, window: ConvWindow, apply: GateFunction) -> Tensor:

@@ -12,8 +12,9 @@ from rulebound.errors import ModelError
 from rulebound.logic.inputs import check_tensor
 from rulebound.logic.kernels import formula
 from rulebound.logic.kernels.choose import Layer, run_layers
-from rulebound.logic.layers.gates import Gates, shuffled
+from rulebound.logic.layers.gates import Gates
 from rulebound.logic.layers.recorder import Recorder
+from rulebound.logic.layers.wiring import shuffled
 from rulebound.logic.sizes import ConvWindow, check_size
 from rulebound.logic.state import SavedModule
 
@@ -89,20 +90,18 @@ class ConvGateLayer(Gates):
         # Channels are used evenly, also by the first leaves, which residual trees pass on.
         channels = shuffled(trees * leaves, inputs).view(leaves, trees).T
         wiring = channels * area + shuffled(trees * leaves, area).view(trees, leaves)
-        super().__init__(wiring.contiguous(), patch, parametrization, init, straight_through)
+        super().__init__((trees, leaves - 1), 2, patch, parametrization, init, straight_through)
+        self.register_buffer("wiring", wiring.contiguous())
         self.in_channels, self.out_channels, self.window = inputs, trees, window
 
-    def _gate_shape(self, wiring: Tensor) -> tuple[int, ...]:
-        return wiring.shape[0], wiring.shape[1] - 1
-
-    def unpack(self) -> Layer:
+    def unpack(self) -> list[Layer]:
         """The layer as the back ends take it."""
-        return self._layer(self.in_channels, self.out_channels, self.window)
+        return [(self._spec(self.in_channels, self.out_channels, self.window), self.weight, self.wiring)]
 
     def forward(self, x: Tensor) -> Tensor:
         images = _as_images(x, self, self.in_channels)
         size = self.window.output_size(x.shape[-2], x.shape[-1])
-        return run_layers(images, [self.unpack()]).reshape(*x.shape[:-3], self.out_channels, *size)
+        return run_layers(images, self.unpack()).reshape(*x.shape[:-3], self.out_channels, *size)
 
     def harden(self, nodes: Tensor, recorder: Recorder) -> Tensor:
         images, window = _as_images(nodes, self, self.in_channels), self.window

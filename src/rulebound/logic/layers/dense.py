@@ -3,58 +3,98 @@
 import torch
 from torch import Tensor, nn
 
+from rulebound._runtime.arguments import check_choice
 from rulebound.errors import ModelError
 from rulebound.logic.inputs import check_tensor
+from rulebound.logic.kernels import formula
 from rulebound.logic.kernels.choose import Layer, run_layers
-from rulebound.logic.layers.gates import Gates, shuffled
+from rulebound.logic.layers.gates import Gates
 from rulebound.logic.layers.recorder import Recorder
-from rulebound.logic.sizes import check_size
+from rulebound.logic.layers.wiring import random_candidates, random_wiring
+from rulebound.logic.sizes import CHOICE, MAX_INPUTS, LayerSpec, check_size
 
-
-def _random_wiring(gates: int, inputs: int) -> Tensor:
-    """Use the inputs evenly, also as first inputs, which residual gates pass on. No gate reads one input twice."""
-    first, second = shuffled(2 * gates, inputs).view(2, gates)
-    other = (first + torch.randint(1, max(inputs, 2), (gates,))) % inputs
-    return torch.stack([first, torch.where(first == second, other, second)], 1)
+_CANDIDATES = 32  # For each learned input: a whole number of vectors. A step's time grows with it.
+_PREFERENCE_NOISE = 0.1
 
 
 class GateLayer(Gates):
-    """A dense layer of soft two-input gates: `[..., in_features] -> [..., num_gates]`.
+    """A dense layer of soft gates: `[..., in_features] -> [..., num_gates]`.
 
-    A gate with table ω and inputs p and q gives `ω00 (1-p)(1-q) + ω01 (1-p) q + ω10 p (1-q) + ω11 p q`.
+    A gate with table ω and inputs p and q gives `ω00 (1-p)(1-q) + ω01 (1-p) q + ω10 p (1-q) + ω11 p q`, and one with
+    more inputs interpolates its table in the same way.
 
     Args:
         num_gates: the output width.
         in_features: the input width, to which gates are wired at random under torch's seed. If None, the input is
-            `2 * num_gates` wide and gate g reads columns 2g and 2g + 1.
+            `inputs * num_gates` wide and each gate reads the next `inputs` columns.
         init: "residual" starts each gate near passing its first input on; "gaussian" draws standard normal weights.
+        inputs: of each gate, from 2 to 6. More than two is for IWP alone.
+        wiring: "random" stays as it is. With "learned", each input of a gate is the most preferred of 32 random
+            candidates, and the `preferences` get the gradient that a softmax over the candidates would have.
         straight_through: compute with the hardened gates, and give the weights the gradient of the soft ones.
     """
 
     __module__ = "rulebound.logic"
 
     parametrization: str
+    learns_wiring = False
+    candidates: Tensor
 
     def __init__(
-        self, num_gates: int, in_features: int | None = None, init: str = "residual", *, straight_through: bool = False
+        self,
+        num_gates: int,
+        in_features: int | None = None,
+        init: str = "residual",
+        *,
+        inputs: int = 2,
+        wiring: str = "random",
+        straight_through: bool = False,
     ) -> None:
         if not hasattr(self, "parametrization"):
             raise ModelError("GateLayer is a base class. Use InputWiseGateLayer or OriginalParametrizationLayer.")
-        gates = check_size("num_gates", num_gates)
-        inputs = 2 * gates if in_features is None else check_size("in_features", in_features)
-        wiring = torch.arange(inputs).view(gates, 2) if in_features is None else _random_wiring(gates, inputs)
-        super().__init__(wiring, inputs, self.parametrization, init, straight_through)
-        self.num_gates, self.in_features = gates, inputs
+        gates, inputs = check_size("num_gates", num_gates), check_size("inputs", inputs, 2, MAX_INPUTS)
+        features = inputs * gates if in_features is None else check_size("in_features", in_features)
+        is_learned = check_choice(wiring, "wiring", ("random", "learned")) == "learned"
+        check_size("num_gates times 2**inputs / 4", gates << (inputs - 2))
+        if is_learned:
+            check_size(f"num_gates times inputs times {_CANDIDATES} candidates", gates * inputs * _CANDIDATES)
+        wires = (
+            torch.arange(features).view(gates, inputs)
+            if in_features is None
+            else random_wiring(gates, features, inputs)
+        )
+        super().__init__((gates,), inputs, features, self.parametrization, init, straight_through)
+        self.num_gates, self.in_features = gates, features
+        if is_learned:
+            self.preferences = nn.Parameter(
+                -_PREFERENCE_NOISE * torch.rand(gates, inputs, _CANDIDATES).index_fill(-1, torch.tensor(0), 0)
+            )
+            self.register_buffer("candidates", random_candidates(wires, features, _CANDIDATES))
+            self.learns_wiring = True
+        else:
+            self.register_buffer("wiring", wires)
 
-    def unpack(self) -> Layer:
+    @property
+    def wiring(self) -> Tensor:  # type: ignore[override]
+        """`[num_gates, inputs]`. Learned wiring is the present choice, and editing it has no effect."""
+        if self.learns_wiring:
+            return formula.chosen(self.preferences, self.candidates)
+        return self.__getattr__("wiring")  # type: ignore[return-value]
+
+    def unpack(self) -> list[Layer]:
         """The layer as the back ends take it."""
-        return self._layer(self.in_features, self.num_gates, None)
+        if not self.learns_wiring:
+            return [(self._spec(self.in_features, self.num_gates), self.weight, self.wiring)]
+        pins = self.num_gates * self.inputs
+        choice = LayerSpec(CHOICE, False, self.in_features, pins, None, self.candidates.shape[-1])
+        in_order = torch.arange(pins, device=self.candidates.device).view(self.num_gates, self.inputs)
+        return [(choice, self.preferences, self.candidates), (self._spec(pins, self.num_gates), self.weight, in_order)]
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(x, self.in_features, self)
         if x.ndim == 2:
-            return run_layers(x, [self.unpack()])
-        return run_layers(x.reshape(-1, self.in_features), [self.unpack()]).reshape(*x.shape[:-1], self.num_gates)
+            return run_layers(x, self.unpack())
+        return run_layers(x.reshape(-1, self.in_features), self.unpack()).reshape(*x.shape[:-1], self.num_gates)
 
     def harden(self, nodes: Tensor, recorder: Recorder) -> Tensor:
         check_width(nodes, self.in_features, self)
@@ -64,11 +104,12 @@ class GateLayer(Gates):
         return {"in_features": (self.in_features,)}
 
     def extra_repr(self) -> str:
-        return f"num_gates={self.num_gates}, in_features={self.in_features}"
+        wiring = "learned" if self.learns_wiring else "random"
+        return f"num_gates={self.num_gates}, in_features={self.in_features}, inputs={self.inputs}, wiring={wiring!r}"
 
 
 class InputWiseGateLayer(GateLayer):
-    """Gates with four weights each, one for each pair of inputs: `ω = 0.5 + 0.5 sin(weight)`. See `GateLayer`.
+    """Gates with a weight for each entry of their table: `ω = 0.5 + 0.5 sin(weight)`. See `GateLayer`.
 
     >>> InputWiseGateLayer(num_gates=128)(torch.rand(5, 256)).shape
     torch.Size([5, 128])

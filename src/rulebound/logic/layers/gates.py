@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from rulebound._runtime.arguments import check_choice
 from rulebound.errors import ModelError
 from rulebound.logic.kernels import formula
-from rulebound.logic.kernels.choose import Layer
 from rulebound.logic.sizes import ConvWindow, LayerSpec
 from rulebound.logic.state import SavedModule, StateDictError
 
@@ -17,29 +16,28 @@ _RESIDUAL_ANGLE, _RESIDUAL_NOISE, _RESIDUAL_LOGIT, _FIRST_INPUT = 1.2, 0.25, 5.0
 
 
 class Gates(SavedModule):
-    """Learned gates with fixed wiring: the base of the dense and convolutional layers."""
+    """Learned gates: the base of the dense and convolutional layers, which add the wiring."""
 
     wiring: Tensor
+    inputs = 2  # Of each gate.
 
-    def __init__(self, wiring: Tensor, limit: int, parametrization: str, init: str, straight_through: bool) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], inputs: int, limit: int, parametrization: str, init: str, straight_through: bool
+    ) -> None:
         super().__init__()
         check_choice(parametrization, "parametrization", formula.PARAMETERS)
         check_choice(init, "init", ("residual", "gaussian"))
+        if inputs > 2 and parametrization == "op":
+            raise ModelError(
+                f'OP gates have two inputs, not {inputs}, which would take {2**2**inputs:,} weights each. Use "iwp".'
+            )
         self.parametrization, self.init, self.straight_through = parametrization, init, straight_through
-        self.wire_limit = limit  # Wires are numbers below this.
-        self.weight = nn.Parameter(torch.empty(*self._gate_shape(wiring), formula.PARAMETERS[parametrization]))
-        self.register_buffer("wiring", wiring)
+        self.inputs, self.wire_limit = inputs, limit  # Wires are numbers below the limit.
+        self.weight = nn.Parameter(torch.empty(*shape, formula.PARAMETERS[parametrization] << (inputs - 2)))
         self.reset_parameters()
 
-    def _gate_shape(self, wiring: Tensor) -> tuple[int, ...]:
-        return (len(wiring),)
-
-    def _layer(self, inputs: int, outputs: int, window: ConvWindow | None) -> Layer:
-        return (
-            LayerSpec(self.parametrization, bool(self.straight_through), inputs, outputs, window),
-            self.weight,
-            self.wiring,
-        )
+    def _spec(self, features: int, outputs: int, window: ConvWindow | None = None) -> LayerSpec:
+        return LayerSpec(self.parametrization, bool(self.straight_through), features, outputs, window, self.inputs)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -47,21 +45,21 @@ class Gates(SavedModule):
         if self.init == "gaussian":
             self.weight.normal_()
         elif self.parametrization == "iwp":
-            self.weight.normal_(_RESIDUAL_ANGLE, _RESIDUAL_NOISE)[..., :2].neg_()
+            self.weight.normal_(_RESIDUAL_ANGLE, _RESIDUAL_NOISE)[..., : 2 ** (self.inputs - 1)].neg_()
         else:
             self.weight.zero_()[..., _FIRST_INPUT] = _RESIDUAL_LOGIT
 
     def tables(self) -> Tensor:
-        """Each gate's soft output at inputs 00, 01, 10 and 11, as `[..., 4]`; differentiable."""
+        """Each gate's soft output at inputs 00, 01, 10, 11 and so on, as `[..., 2**inputs]`; differentiable."""
         return formula.soft_tables(self.weight, self.parametrization)
 
     def truth_tables(self) -> Tensor:
-        """Each gate's output at inputs 00, 01, 10 and 11 after hardening, as booleans `[..., 4]`."""
+        """`tables` after hardening, as booleans."""
         return formula.hard_tables(self.weight.detach(), self.parametrization)
 
     def _hardened(self) -> tuple[Tensor, Tensor]:
         """The truth tables and the wiring, checked and on the CPU."""
-        if not self.weight.isfinite().all():
+        if not all(weight.isfinite().all() for weight in (self.weight, *self.parameters())):
             raise ModelError("Its weights are NaN or infinite. Train again with a lower learning rate.")
         wiring = self.wiring.cpu().long()
         if not 0 <= wiring.min() <= wiring.max() < self.wire_limit:
@@ -78,28 +76,23 @@ class Gates(SavedModule):
         self.straight_through = bool(values[0])
 
     def _check_tensors(self, state: dict[str, Any], prefix: str) -> None:
-        for name in ("weight", "wiring"):
-            own, given = getattr(self, name), state.get(prefix + name)
-            if isinstance(given, Tensor) and given.shape != own.shape:
+        own_tensors = dict(self.named_parameters(recurse=False)) | dict(self.named_buffers(recurse=False))
+        for name in ("weight", "wiring", "candidates", "preferences"):
+            own, given = own_tensors.get(name), state.get(prefix + name)
+            if not isinstance(given, Tensor):
+                continue
+            if own is None and name != "weight":
+                kind = "random" if name == "wiring" else "learned"
+                raise StateDictError(f'The checkpoint has "{prefix}{name}". Build the layer with wiring="{kind}".')
+            if own is not None and given.shape != own.shape:
                 raise StateDictError(
                     f'size mismatch for "{prefix}{name}": the checkpoint has {tuple(given.shape)} and this '
                     f"{self.parametrization.upper()} layer {tuple(own.shape)}. Build the layer with the checkpoint's "
-                    "sizes and parametrization (IWP has 4 weights a gate, OP 16)."
+                    "sizes, inputs and parametrization (IWP has 4 weights a two-input gate, OP 16)."
                 )
-        wiring = state.get(prefix + "wiring")
-        if (
-            isinstance(wiring, Tensor)
-            and not wiring.is_meta
-            and not 0 <= wiring.min() <= wiring.max() < self.wire_limit
-        ):
-            raise StateDictError(
-                f'"{prefix}wiring" reads inputs {int(wiring.min())} to {int(wiring.max())}, but this layer has '
-                f"{self.wire_limit}. Build the layer with the checkpoint's input size."
-            )
-
-
-def shuffled(count: int, inputs: int) -> Tensor:
-    """`count` input numbers in random order, in which none comes again before all have come."""
-    if count <= inputs:
-        return torch.randperm(inputs)[:count]
-    return torch.rand(-(-count // inputs), inputs, dtype=torch.float64).argsort(1).flatten()[:count]
+            is_wires = name in ("wiring", "candidates") and not given.is_meta
+            if is_wires and not 0 <= given.min() <= given.max() < self.wire_limit:
+                raise StateDictError(
+                    f'"{prefix}{name}" reads inputs {int(given.min())} to {int(given.max())}, but this layer has '
+                    f"{self.wire_limit}. Build the layer with the checkpoint's input size."
+                )

@@ -73,6 +73,8 @@ def harden(model: nn.Module, input_shape: Sequence[int] | None) -> Netlist:
     recorder = Recorder(check_size("The number of input bits", features * max(levels, 1)))
 
     nodes = torch.arange(1, recorder.nodes, dtype=torch.float64).view(1, *((-1,) if encoder else shape))
+    if encoder and encoder.distinct is not None:
+        nodes = nodes[:, encoder.distinct]
     for index, step in enumerate(steps, bool(encoder)):
         try:
             nodes = _harden_step(step, nodes, recorder)
@@ -86,7 +88,9 @@ def harden(model: nn.Module, input_shape: Sequence[int] | None) -> Netlist:
     if encoder:
         thresholds = encoder.thresholds.numpy(force=True).astype(np.float64)
         domains = None if encoder.domains is None else np.broadcast_to(encoder.domains.numpy(), (features, 3)).copy()
-        interface = interface._replace(limits=Limits(*encoder.limits.tolist()), domains=domains)
+        interface = interface._replace(
+            limits=Limits(*encoder.limits.tolist()), domains=domains, columns=encoder.columns
+        )
     return simplify(
         interface,
         np.broadcast_to(thresholds, (features, max(levels, 1))),

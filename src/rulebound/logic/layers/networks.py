@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -47,7 +48,7 @@ def _is_fusible(module: nn.Module) -> bool:
 
 
 class LogicNet(SavedModule):
-    """An encoder if any, randomly wired gate layers and a `GroupSum`: `[..., in_features] -> [..., num_classes]`.
+    """An encoder if any, dense gate layers and a `GroupSum`: `[..., in_features] -> [..., num_classes]`.
 
     Args:
         in_features: raw features if there is an encoder, else bits. A batch of images need not be flattened.
@@ -55,7 +56,7 @@ class LogicNet(SavedModule):
         num_classes, tau, bias: as in `GroupSum`.
         parametrization: "iwp" or "op".
         encoder: turns features into bits, and goes into the circuit.
-        init, straight_through: as in `GateLayer`.
+        init, inputs, wiring, straight_through: as in `GateLayer`.
 
     >>> LogicNet(784, [2000, 2000], 10, encoder=ThermometerEncoder(3))(torch.rand(5, 28, 28)).shape
     torch.Size([5, 10])
@@ -76,6 +77,8 @@ class LogicNet(SavedModule):
         tau: float | None = None,
         bias: float | None = None,
         init: str = "residual",
+        inputs: int = 2,
+        wiring: str = "random",
         straight_through: bool = False,
     ) -> None:
         super().__init__()
@@ -92,21 +95,21 @@ class LogicNet(SavedModule):
         self.layers = nn.ModuleList()
         self.head = GroupSum(num_classes, tau, bias)
         self.head.scale(sizes[-1])
-        inputs = self._add_first_layers(encoder.num_thresholds if encoder else 1, parametrization, init)
-        check_size("The number of bits that the first dense layer reads", inputs)
+        width = self._add_first_layers(encoder.num_thresholds if encoder else 1, parametrization, init)
+        check_size("The number of bits that the first dense layer reads", width)
         for index, gates in enumerate(sizes):
-            layer = _DENSE_LAYERS[parametrization](gates, inputs, init)
-            if index and gates == inputs:
+            layer = _DENSE_LAYERS[parametrization](gates, width, init, inputs=inputs, wiring=wiring)
+            if index and gates == width and not layer.learns_wiring:
                 # The layer below is in random order already, so this one may take its first inputs in sequence. The
                 # network is no less random, and half of its memory accesses become consecutive.
-                layer.wiring = layer.wiring[layer.wiring[:, 0].argsort()]
+                layer.wiring.copy_(layer.wiring[layer.wiring[:, 0].argsort()])
             self.layers.append(layer)
-            inputs = gates
+            width = gates
         self.straight_through = straight_through
 
     def _add_first_layers(self, levels: int, parametrization: str, init: str) -> int:
         """Add what comes before the dense layers, and return its width."""
-        return self.in_features * levels
+        return self.encoder.num_bits(self.in_features) if self.encoder else self.in_features
 
     @property
     def straight_through(self) -> bool:
@@ -136,7 +139,9 @@ class LogicNet(SavedModule):
             steps += [nn.Flatten(), layer] if flatten else [layer]
         return [*steps, self.head]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
+        if self.encoder is not None and not isinstance(x, Tensor):
+            return self.forward(self.encoder.features(x)).to(torch.get_default_dtype())
         check_tensor(x)
         if x.ndim == 2 and x.shape[1] == self.in_features:
             return self._scores(x)
@@ -150,9 +155,9 @@ class LogicNet(SavedModule):
             for step in self.steps():
                 x = step(x)
             return x
-        layers, levels = [module.unpack() for module in modules], None
+        layers, levels = [layer for module in modules for layer in module.unpack()], None
         head.scale(gates := layers[-1][0].outputs)
-        if encoder is not None and x.is_cpu and x.dtype in KERNEL_DTYPES:
+        if encoder is not None and encoder.distinct is None and x.is_cpu and x.dtype in KERNEL_DTYPES:
             levels = encoder.levels(x)
         elif encoder is not None:
             x = encoder(x)
@@ -169,7 +174,7 @@ class ConvLogicNet(LogicNet):
         channels: the trees in each convolution. Each is padded by half its kernel and followed by OR-pooling.
         widths, num_classes: the dense layers and the groups that follow.
         kernel_size, depth, pool: as in `ConvGateLayer`. A list gives a value for each convolution.
-        **options: the other arguments of `LogicNet`.
+        **options: the other arguments of `LogicNet`. `inputs` and `wiring` are for the dense layers.
     """
 
     __module__ = "rulebound.logic"
@@ -198,6 +203,10 @@ class ConvLogicNet(LogicNet):
         assert self.image_shape
         channels, height, width = self.image_shape
         channels *= levels
+        if self.encoder and self.encoder.distinct is not None:
+            raise ModelError(
+                "Convolutions need as many bits for each pixel. Fit the encoder on an array, not a data frame."
+            )
         for trees, kernel, depth, pool in self._convolutions:
             padding = [side // 2 for side in pair("kernel_size", kernel)]
             layer = ConvGateLayer(

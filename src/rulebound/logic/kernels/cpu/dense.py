@@ -1,4 +1,4 @@
-"""A dense gate layer on one tile.
+"""A dense layer of two-input gates on one tile.
 
 Gradient rows are zero between uses: a layer adds to those of its inputs, and clears its own as it reads them.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from rulebound._runtime import simd
 from rulebound._runtime.jit import step
-from rulebound.logic.kernels.cpu.gate import accumulate, input_gradients, output, read_table, table_gradients
+from rulebound.logic.kernels.cpu.gate import accumulate, input_gradients, output, read_table, table_gradients, take
 
 AHEAD = 16  # Gates whose inputs are already being fetched. `links` has room for that many more at its end.
 
@@ -66,13 +66,6 @@ def _differentiate(layer: _Layer, by_table: np.ndarray, gate: int, grad: Any, to
     simd.add_sums(by_table, 4 * gate, g00, g01, g10, g11)
 
 
-@step(forceinline=True)
-def _take(grads: np.ndarray, row: int) -> Any:
-    grad = simd.load(grads, row)
-    simd.store(grads, row, simd.splat(grads, 0))
-    return grad
-
-
 @step
 def dense_backward(
     stage: Any, tables: np.ndarray, links: np.ndarray, rows: np.ndarray, by_table: np.ndarray, to_input: bool
@@ -84,9 +77,9 @@ def dense_backward(
     grads, size = rows[stage.target_grad * lanes :], stage.gates // stage.outputs
     if size == 1:
         for gate in range(stage.gates):
-            _differentiate(layer, own, gate, _take(grads, gate), to_input)
+            _differentiate(layer, own, gate, take(grads, gate), to_input)
         return
     for group in range(stage.outputs):
-        grad = _take(grads, group)
+        grad = take(grads, group)
         for gate in range(group * size, (group + 1) * size):
             _differentiate(layer, own, gate, grad, to_input)

@@ -40,3 +40,10 @@ def table_gradients(a: Any, b: Any, grad: Any) -> Any:
 @step(forceinline=True)
 def accumulate(rows: np.ndarray, row: int, value: Any) -> None:
     simd.store(rows, row, simd.load(rows, row) + value)
+
+
+@step(forceinline=True)
+def take(grads: np.ndarray, row: int) -> Any:
+    grad = simd.load(grads, row)
+    simd.store(grads, row, simd.splat(grads, 0))
+    return grad

@@ -11,10 +11,12 @@ import numpy as np
 from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.team import spread
+from rulebound.logic.kernels.cpu.choice import choice_backward, choice_forward, choice_gradient, choose
 from rulebound.logic.kernels.cpu.dense import dense_backward, dense_forward
-from rulebound.logic.kernels.cpu.plan import ENCODE, TREES
+from rulebound.logic.kernels.cpu.plan import CHOOSE, ENCODE, TREES, WIDE
 from rulebound.logic.kernels.cpu.tables import iwp_gradient, iwp_tables, op_gradient, op_tables
 from rulebound.logic.kernels.cpu.trees import trees_backward, trees_forward
+from rulebound.logic.kernels.cpu.wide import wide_backward, wide_forward
 from rulebound.logic.kernels.tiles import Matrix, clear_rows, load_tile, store_tile
 
 STAGED_GATES = 256  # Tables are computed this many at a time, in L1.
@@ -26,7 +28,7 @@ class FusedNetwork(NamedTuple):
     addresses: np.ndarray  # Of each layer's weight and wiring in turn, both contiguous.
     gradients: np.ndarray  # The address of each weight's gradient, or 0 if it is not wanted.
     miswired: np.ndarray  # One number: a stage with a wire out of range, or -1.
-    tables: np.ndarray  # Flat, four numbers for each gate.
+    tables: np.ndarray  # Flat, four numbers for each two-input gate.
     links: np.ndarray  # The wiring in 32 bits, flat.
     thresholds: np.ndarray  # Flat, one for each encoded bit.
     staged: np.ndarray  # [threads, 4·STAGED_GATES]
@@ -61,9 +63,13 @@ def _tabulate(thread: int, threads: int, network: FusedNetwork) -> None:
     """Fill in the tables, and copy and check the wiring, so that the passes need check nothing."""
     for index in range(_first_layer(network), len(network.stages)):
         stage, layer = network.stages[index], index - _first_layer(network)
-        gates, wires = stage.gates * (stage.leaves - 1), stage.gates * stage.leaves
+        gates, wires = stage.quads, stage.gates * stage.leaves
         weights = simd.array_at(network.addresses[2 * layer], gates * stage.parameters, network.tables)
-        start, stop = _share(gates, STAGED_GATES, thread, threads)
+        all_wiring = simd.array_at(network.addresses[2 * layer + 1], wires, network.addresses)
+        if stage.kind == CHOOSE:
+            start, stop = _share(stage.gates, simd.lanes(network.links), thread, threads)
+            choose(stage, weights, all_wiring, network.links, start, stop)
+        start, stop = _share(0 if stage.kind == CHOOSE else gates, STAGED_GATES, thread, threads)
         for first in range(start, stop, STAGED_GATES):
             count = min(STAGED_GATES, stop - first)
             weight = weights[first * stage.parameters : (first + count) * stage.parameters]
@@ -74,7 +80,7 @@ def _tabulate(thread: int, threads: int, network: FusedNetwork) -> None:
                 op_tables(weight, stage.hard != 0, tables, network.rows[thread])
             _update(network.tables[4 * (stage.gate + first) :], tables)
         start, stop = _share(wires, simd.lanes(network.links), thread, threads)
-        wiring = simd.array_at(network.addresses[2 * layer + 1], wires, network.addresses)[start:stop]
+        wiring = all_wiring[start:stop]
         _update(network.links[stage.link + start :], wiring)
         largest = np.uint64(0)
         for wire in range(len(wiring)):
@@ -101,7 +107,13 @@ def _run_stages(network: FusedNetwork, rows: np.ndarray, for_backward: bool) -> 
             _encode(stage, network.thresholds, rows)
         elif stage.kind == TREES:
             trees_forward(stage, network.tables, network.links, network.maps, rows, for_backward)
-        elif not for_backward or index < len(network.stages) - 1:  # No gradient depends on the last layer's output.
+        elif stage.kind == CHOOSE:
+            choice_forward(stage, network.links, rows)
+        elif for_backward and index == len(network.stages) - 1:
+            break  # No gradient depends on the last layer's output.
+        elif stage.kind == WIDE:
+            wide_forward(stage, network.tables, network.links, rows)
+        else:
             dense_forward(stage, network.tables, network.links, rows)
 
 
@@ -138,6 +150,10 @@ def _backward(thread: int, threads: int, job: tuple[FusedNetwork, Matrix, Matrix
             stage, to_input = stages[index], index > lowest or by_input.features > 0
             if stage.kind == TREES:
                 trees_backward(stage, network.tables, network.links, network.maps, rows, by_table, to_input)
+            elif stage.kind == CHOOSE:
+                choice_backward(stage, network.links, rows, by_table, to_input)
+            elif stage.kind == WIDE:
+                wide_backward(stage, network.tables, network.links, rows, by_table, to_input)
             else:
                 dense_backward(stage, network.tables, network.links, rows, by_table, to_input)
         if by_input.features:
@@ -152,8 +168,8 @@ def _pull_back(thread: int, threads: int, network: FusedNetwork) -> None:
         if not network.gradients[layer]:
             continue
         stage = network.stages[layer + _first_layer(network)]
-        gates = stage.gates * (stage.leaves - 1)
-        start, stop = _share(gates, simd.lanes(network.tables), thread, threads)
+        gates, unit = stage.quads, stage.leaves if stage.kind == CHOOSE else simd.lanes(network.tables)
+        start, stop = _share(gates, unit, thread, threads)
         tables = slice(4 * (stage.gate + start), 4 * (stage.gate + stop))
         by_table = network.by_table[thread][tables]
         for other in range(threads):
@@ -163,7 +179,9 @@ def _pull_back(thread: int, threads: int, network: FusedNetwork) -> None:
         own = slice(start * stage.parameters, stop * stage.parameters)
         weight = simd.array_at(network.addresses[2 * layer], gates * stage.parameters, by_table)[own]
         gradient = simd.array_at(network.gradients[layer], gates * stage.parameters, by_table)[own]
-        if stage.parameters == 4:
+        if stage.kind == CHOOSE:
+            choice_gradient(weight, by_table, gradient, stage.leaves)
+        elif stage.parameters == 4:
             iwp_gradient(weight, by_table, gradient)
         else:
             op_gradient(weight, by_table, gradient, network.rows[thread])

@@ -9,10 +9,12 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.logic.kernels.formula import PARAMETERS
-from rulebound.logic.sizes import MAX_GATES, ConvWindow, LayerSpec
+from rulebound.logic.sizes import CHOICE, MAX_GATES, ConvWindow, LayerSpec
 
 RUN = 16  # Positions that go through a gate tree together. A tree of depth 3 then needs 30 kB, and stays in L1.
-ENCODE, DENSE, TREES = range(3)
+ENCODE, DENSE, TREES, WIDE, CHOOSE = range(5)
+_WIDE_ROWS = 34  # The scratch space of gates with more than two inputs.
+_FLOAT_LANES = 16
 
 STAGE = np.dtype(
     [
@@ -25,19 +27,20 @@ STAGE = np.dtype(
             "target",  # The first row written.
             "source_grad",  # The first rows of their gradients.
             "target_grad",
-            "gate",  # The layer's first table.
+            "gate",  # The layer's first table, counted in fours of entries,
+            "quads",  # and how many fours it has.
             "link",  # Its first wire.
-            "gates",  # For TREES, the number of trees.
-            "leaves",  # Of a tree; 2 for a dense layer.
+            "gates",  # For TREES, the number of trees; for CHOOSE, of pins.
+            "leaves",  # Of a tree; the inputs of a dense gate; or the candidates of a pin.
             "limit",  # Wires must be below this.
-            "parameters",  # For each gate: 4 for IWP, 16 for OP.
+            "parameters",  # For each four entries: 4 for IWP, 16 for OP.
             "hard",
+            "nodes",  # The first row of the scratch space of TREES and WIDE.
             # The rest is for TREES alone.
             "padded",  # The first row of the padded image.
             "pixels",  # Its rows.
             "winners",  # The first row that says which position won each pool.
             "padded_grad",
-            "nodes",  # The first row of the trees' scratch space.
             "pool",  # Positions in a pool.
             "pixel_map",  # Places in `MemoryPlan.maps`: the source row of each padded pixel, or -1,
             "patch_map",  # the offset in the padded image of each element of a patch,
@@ -66,7 +69,7 @@ def describe(specs: list[LayerSpec], levels: int, groups: int) -> str:
     text = f"{levels}, {groups}"
     for spec in specs:
         window = f"{(*spec.window,)}" if spec.window else "None"
-        text += f", ('{spec.parametrization}', {spec.hard}, {spec.inputs}, {spec.outputs}, {window})"
+        text += f", ('{spec.parametrization}', {spec.hard}, {spec.inputs}, {spec.outputs}, {window}, {spec.arity})"
     return text
 
 
@@ -114,6 +117,8 @@ def _place_rows(stages: list[dict[str, Any]], backward: bool) -> int:
     for index, stage in enumerate(stages):
         stage.update(source=values[index], target=values[index + 1])
         stage.update(source_grad=grads[index], target_grad=grads[index + 1])
+        if stage["kind"] == WIDE:
+            stage.update(nodes=take(_WIDE_ROWS))
         if stage["kind"] == TREES:
             stage.update(padded=take(stage["pixels"]), nodes=take(4 * stage["leaves"] * RUN))
             if backward:
@@ -133,27 +138,34 @@ def make_plan(description: str, shape: tuple[int, ...], backward: bool) -> Memor
     adjacent = max(levels, 1)
     if levels:
         stages.append({"kind": ENCODE, "inputs": math.prod(shape), "outputs": math.prod(shape) * levels})
-    for parametrization, hard, inputs, outputs, geometry in entries:
+    for parametrization, hard, inputs, outputs, geometry, arity in entries:
         window = ConvWindow(*geometry) if geometry else None
         size = math.prod(shape) * adjacent
         if inputs != (found := shape[0] * adjacent if window else size):
             raise ModelError(f"Gate layer {len(sizes) // 2} takes {inputs} inputs, but is given {found}.")
-        stage = {"kind": DENSE, "inputs": size, "gate": gate, "link": link, "gates": outputs}
-        leaves, limit = 2, inputs
-        if window:
+        stage = {"kind": DENSE if arity == 2 else WIDE, "inputs": size, "gate": gate, "link": link, "gates": outputs}
+        leaves, limit, quads, links = arity, inputs, outputs * 2**arity // 4, outputs * arity
+        if parametrization == CHOICE:
+            if arity % _FLOAT_LANES:
+                raise ModelError(f"Learned wiring needs a multiple of {_FLOAT_LANES} candidates, not {arity}.")
+            stage["kind"], quads, links = CHOOSE, outputs * arity // 4, outputs * (arity + 1)
+        elif window:
             _check_rows(outputs * math.prod(window.output_size(*shape[1:])))
             for name, values in _image_maps(shape, adjacent, window).items():
                 stage[name] = sum(map(len, maps))
                 maps.append(values.astype(np.int32).ravel())
             leaves, limit = 2**window.depth, inputs * math.prod(window.kernel)
+            quads, links = outputs * (leaves - 1), outputs * leaves
             stage.update(kind=TREES, pixels=len(maps[-4]), pool=math.prod(window.pool))
         shape, adjacent = (outputs, *(window.output_size(*shape[1:]) if window else ())), 1
-        parameters = PARAMETERS[parametrization]
-        stage.update(outputs=math.prod(shape), leaves=leaves, limit=limit, parameters=parameters, hard=hard)
+        parameters = PARAMETERS.get(parametrization, 4)
+        stage.update(
+            outputs=math.prod(shape), leaves=leaves, quads=quads, limit=limit, parameters=parameters, hard=hard
+        )
         stages.append(stage)
-        sizes += [outputs * (leaves - 1) * parameters, outputs * leaves]
-        gate, link = gate + outputs * (leaves - 1), link + outputs * leaves
-        work += math.prod(shape) * (leaves - 1) * stage.get("pool", 1)
+        sizes += [quads * parameters, outputs * leaves]
+        gate, link = gate + quads, link + links
+        work += math.prod(shape[1:]) * quads * stage.get("pool", 1)
     if groups:
         stages[-1]["outputs"] = groups
         shape = (groups,)

@@ -1,4 +1,4 @@
-"""The Triton kernels as a torch operator. Triton itself is imported on first use."""
+"""The Triton kernels as torch operators. Triton itself is imported on first use."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ def _forward(inputs: Sequence[Tensor], argument: int) -> list[Tensor]:
     if out.numel():
         down, across, shape = _blocks(*out.shape)
         with torch.cuda.device_of(out):
-            kernels.forward[(down * across,)](*_arguments(inputs), out, **shape)
+            kernels.forward[(down * across,)](*_arguments(inputs), out, INPUTS=inputs[2].shape[1], **shape)
     return [out]
 
 
@@ -47,19 +47,57 @@ def _backward(
     x, grad = inputs[0], grads[0]
     down, across, shape = _blocks(*grad.shape)
     by_input = x.new_zeros((x.shape[1], x.shape[0]) if needed[0] else (1, 1))
-    by_table = x.new_empty((across, grad.shape[1], 4))
+    by_table = x.new_empty((across, *inputs[1].shape))
     if grad.numel():
         with torch.cuda.device_of(x):
             kernels.backward[(down * across,)](
-                *_arguments(inputs), grad.T.contiguous(), by_input, by_table, TO_INPUT=needed[0], **shape
+                *_arguments(inputs),
+                grad.T.contiguous(),
+                by_input,
+                by_table,
+                TO_INPUT=needed[0],
+                INPUTS=inputs[2].shape[1],
+                **shape,
             )
     by_table = by_table[0] if across == 1 else by_table.sum(0)
     return [by_input.T if needed[0] else None, by_table if needed[1] else None, None]
 
 
+def _zeros(inputs: Sequence[Tensor], argument: int) -> list[Tensor]:
+    return [_fake(inputs, argument)[0].zero_()]
+
+
+def _correlate(
+    grads: Sequence[Tensor], inputs: Sequence[Tensor], _: Sequence[Tensor], argument: int, needed: Sequence[bool]
+) -> list[Tensor | None]:
+    from rulebound.logic.kernels.gpu import kernels
+
+    (x, shares, candidates), grad = inputs, grads[0]
+    down, across, shape = _blocks(len(x), shares.numel())
+    by_share = x.new_empty((across, *shares.shape))
+    if grad.numel():
+        with torch.cuda.device_of(x):
+            kernels.correlate[(down * across,)](
+                x.T.contiguous(),
+                candidates.contiguous(),
+                *x.shape,
+                *shares.shape,
+                grad.T.contiguous(),
+                by_share,
+                **shape,
+            )
+    return [None, by_share.sum(0), None]
+
+
+_mixture = ops.define("triton_mixture_gradient", _zeros, _correlate, _fake, per_sample=1, saves_outputs=False)
 _gates = ops.define("triton_gates", _forward, _backward, _fake, per_sample=1, saves_outputs=False)
 
 
 def triton_gates(x: Tensor, table: Tensor, wiring: Tensor) -> Tensor:
     """`formula.gates` on a CUDA device."""
     return _gates([x, table, wiring], 0)[0]
+
+
+def triton_mixture_gradient(x: Tensor, shares: Tensor, candidates: Tensor) -> Tensor:
+    """`formula.mixture_gradient` on a CUDA device, without a copy of every candidate's values."""
+    return _mixture([x, shares, candidates], 0)[0]

@@ -1,0 +1,128 @@
+"""The input bits that the search may read: thresholds at round numbers, which take few LUTs to compare with."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rulebound.logic.encoding.domains import BYTE_DOMAIN
+from rulebound.logic.encoding.thresholds import fit_thresholds, in_dtype
+from rulebound.logic.export.formats import NumberFormat, holding
+from rulebound.logic.sizes import MAX_INPUTS
+
+_COARSE, _FINEST = 12, 127  # Thresholds for a feature: few, which can be rounder, and in narrow tables also many.
+_ALL_FINE = 4096  # Fine thresholds of all features together.
+_SAMPLES = 20_000  # Of a feature, from which its thresholds are chosen.
+_MAX_BITS = 50  # With the half step that a threshold adds, a format's values are then exact in float64.
+
+
+class Candidates(NamedTuple):
+    thresholds: np.ndarray  # [features, levels], ascending. A feature with fewer repeats its last.
+    domains: np.ndarray  # [features, 3]
+    codes: np.ndarray  # uint8 [features, samples]: how many of its thresholds each value exceeds.
+    features: np.ndarray  # For each bit that varies. Neighbouring pixels' bits are close together.
+    levels: np.ndarray  # Likewise: its place among the feature's thresholds,
+    luts: np.ndarray  # and what its comparator takes.
+
+
+class _Scale(NamedTuple):
+    """One feature's format, and the bounds b of its bits `integer >= b`."""
+
+    form: NumberFormat
+    bounds: list[int]
+
+
+def _roundest(low: int, high: int) -> int:
+    """The number with the most trailing zeros that is above `low` and at most `high`."""
+    if low < 0 <= high:
+        return 0
+    shift = (low ^ high).bit_length() - 1
+    return high >> shift << shift
+
+
+def _comparator_luts(form: NumberFormat, bound: int) -> int:
+    """The first LUT reads six bits, and each later one five. One bit is a wire."""
+    unsigned = bound - form.least
+    return math.ceil((form.bits - (unsigned & -unsigned).bit_length()) / (MAX_INPUTS - 1))
+
+
+def _windows(values: np.ndarray, counts: list[int]) -> np.ndarray:
+    """`[windows, 2]`: pairs of values between which a threshold should lie, each around a quantile."""
+    distinct, windows = np.unique(values), [np.empty((0, 2))]
+    for count in counts if len(distinct) > 1 else ():
+        cuts = np.unique(np.searchsorted(distinct, fit_thresholds(values, count), "right")) - 1
+        room = np.diff(cuts, prepend=-1, append=len(distinct) - 1) - 1
+        windows.append(np.column_stack([distinct[cuts - room[:-1] // 2], distinct[cuts + 1 + room[1:] // 2]]))
+    return np.concatenate(windows).astype(np.float64)
+
+
+def _real_format(windows: np.ndarray) -> NumberFormat:
+    """Fixed point with some steps in every window. Values beyond the windows are clamped."""
+    if not len(windows):
+        return NumberFormat(1)
+    finest = 2 - math.floor(math.log2((windows[:, 1] / 2 - windows[:, 0] / 2).min() or 2.0**-900) + 1)
+    exponent = min(finest, _MAX_BITS - math.frexp(abs(windows).max())[1], 900)
+    return holding(math.floor(windows.min() * 2.0**exponent), math.ceil(windows.max() * 2.0**exponent), 2**exponent)
+
+
+def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> _Scale:
+    values = column.reshape(-1)
+    windows = _windows(values[:: -(-len(values) // _SAMPLES) | 1], counts)
+    low, high = values.min().item(), values.max().item()
+    if low < high and not len(windows):  # The few that differ were not among those looked at.
+        windows = np.array([[low, high]], np.float64)
+    if (
+        form is None
+        and max(-low, high) < 2**_MAX_BITS
+        and (values.dtype.kind != "f" or (values == np.rint(values)).all())
+    ):
+        form = holding(int(low), int(high))
+    form = form or _real_format(windows)
+    ends = [(form.encode(lower), form.encode(upper)) for lower, upper in [*windows.tolist(), (low, high)]]
+    return _Scale(form, sorted({_roundest(lower, upper) for lower, upper in ends if lower < upper}))
+
+
+def _byte_format(data: np.ndarray, is_image: bool) -> NumberFormat | None:
+    """The format of features that are bytes, or of pixels that were divided by 255."""
+    if data.max() <= 1 and data.dtype.kind != "f":
+        return None
+    if data.dtype == np.uint8:
+        return NumberFormat(8)
+    if is_image and data.min() >= 0 and data.max() <= BYTE_DOMAIN[1]:
+        divisor = 255 if data.max() <= 1 else 1
+        scaled = data[:100].astype(np.float64) * divisor
+        return NumberFormat(8, False, divisor) if abs(scaled - np.rint(scaled)).max() < 1e-3 else None
+    return None
+
+
+def _in_tiles(image: tuple[int, ...]) -> np.ndarray:
+    """The pixels along Morton's Z-order curve."""
+    _, row, column = np.indices(image).reshape(3, -1)
+    key = sum((2 * (row >> bit & 1) + (column >> bit & 1)) << 2 * bit for bit in range(max(image).bit_length()))
+    return np.argsort(key, kind="stable")
+
+
+def find_candidates(data: np.ndarray, image: tuple[int, ...]) -> Candidates:
+    """For finite `[samples, features]`. The pixels of one channel of an `image` share their thresholds."""
+    data = data.view(np.uint8) if data.dtype.kind == "b" else data
+    by_feature, form = np.ascontiguousarray(data.T), _byte_format(data, bool(image))
+    parts = by_feature.reshape(image[0] if image else len(by_feature), -1, len(data))
+    fine = min(_ALL_FINE // len(by_feature), _FINEST)
+    scales = [_scale(part, [_COARSE, fine] if fine > _COARSE else [_COARSE], form) for part in parts]
+
+    width = max(1, *(len(scale.bounds) for scale in scales))
+    thresholds, luts = np.zeros((len(parts), width)), np.full((len(parts), width), -1)
+    codes, domains = np.zeros(parts.shape, np.uint8), np.empty((len(parts), 3))
+    for index, (own, bounds) in enumerate(scales):
+        domains[index] = own.least / own.divisor, own.most / own.divisor, own.divisor
+        for level, bound in enumerate(bounds):
+            thresholds[index, level:], luts[index, level] = (bound - 0.5) / own.divisor, _comparator_luts(own, bound)
+            limit = in_dtype(thresholds[index, level : level + 1], data.dtype)[0]
+            codes[index] += parts[index] > (limit if data.dtype.kind == "f" else int(limit))
+    thresholds, luts, domains = (array.repeat(parts.shape[1], 0) for array in (thresholds, luts, domains))
+    flat, steps = codes.reshape(len(by_feature), -1), np.arange(width)
+
+    order = _in_tiles(image) if image else np.arange(len(flat))
+    varies = (flat.min(1)[:, None] <= steps) & (steps < flat.max(1)[:, None])
+    places, levels = np.nonzero(varies[order])
+    return Candidates(thresholds, domains, flat, order[places], levels, luts[order[places], levels])

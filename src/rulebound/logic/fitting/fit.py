@@ -1,0 +1,183 @@
+"""From samples to a circuit in one call: short searches choose a recipe on held-out data, and a long one follows it."""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from rulebound._runtime.arguments import check_count, check_positive
+from rulebound.errors import ModelError
+from rulebound.logic.circuit import Circuit
+from rulebound.logic.encoding.columns import NUMBER
+from rulebound.logic.export.formats import default_formats
+from rulebound.logic.export.head import head_luts
+from rulebound.logic.export.luts import count_luts
+from rulebound.logic.fitting.candidates import find_candidates
+from rulebound.logic.fitting.distortions import STRENGTHS
+from rulebound.logic.fitting.draw import BLOCK, Pool
+from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read_training_set, sample_weights
+from rulebound.logic.fitting.search import Effort, Recipe, Search, Task
+
+MAX_LUTS = 100_000
+_MARGIN = 0.03  # Of the budget, left for synthesis to differ from the estimate.
+_LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
+_HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
+_TRIAL, _FINAL = Effort(rounds=30, samples=40_000), Effort(rounds=130, samples=256_000)  # For up to 1,000 LUTs.
+_FEWEST_ROUNDS = 12
+_TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
+_CLEAR_GAIN = 0.005  # Of the held-out loss. Less is chance.
+# Each setting's values, in the order in which they are tried.
+_CHOICES: dict[str, list[Any]] = {
+    "strength": list(STRENGTHS),
+    "price": [0.1, 0.03],
+    "caution": [1.0, 6.0, 24.0],
+    "hidden_share": [0.0, 0.22],
+    "temperature": [0.5, 0.8, 1.3],
+}
+
+
+def _pool(task: Task, training: TrainingSet, weights: np.ndarray, samples: np.ndarray) -> Pool:
+    padded = np.resize(samples, -(-len(samples) // BLOCK) * BLOCK)
+    targets = np.arange(len(training.labels))[:, None] == training.classes[padded]
+    own = np.where(np.arange(len(padded)) < len(samples), weights[padded], 0)
+    return Pool(task.candidates.codes.take(padded, 1), targets.astype(np.float32), own.astype(np.float32))
+
+
+def _split(classes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The samples to train on and to hold out, with each class in proportion. A rare class is all trained on."""
+    share, is_held = min(_HELD_OUT, _MOST_HELD_OUT / len(order)), np.zeros(len(order), np.bool_)
+    for group in np.unique(classes):
+        members = np.flatnonzero(classes[order] == group)
+        is_held[members[: int(share * len(members))]] = True
+    return order[~is_held], order[is_held]
+
+
+def _draw_sizes(effort: Effort) -> np.ndarray:
+    return (effort.samples * 4 ** (np.linspace(0, 1, effort.rounds) ** 2 - 1)).astype(np.int64)
+
+
+def _run(search: Search, deadline: float, bar: tqdm) -> None:
+    """If the rounds would not end by the deadline, skip some, and at the last shrink the draws."""
+    sizes = _draw_sizes(search.effort)
+    done, last = 0, len(sizes) - 1
+    longest_skip, rate = max(last // _FEWEST_ROUNDS, 1), math.inf
+    while done <= last:
+        start, reach = time.monotonic(), max(deadline - time.monotonic(), 1e-9) * rate  # In samples.
+        lag = max(sizes[done:].sum() / reach, 1)
+        skip = min(round(lag), longest_skip)
+        samples = max(int(sizes[done] * min(skip / lag, 1)), 4 * BLOCK) if lag > longest_skip else int(sizes[done])
+        search.step(done / last, samples)
+        rate = samples / (time.monotonic() - start + 1e-9) if done else math.inf  # The first round may compile.
+        following = last + 1 if done == last else min(done + skip, last)
+        bar.update(sizes[done:following].sum())
+        done = following
+
+
+def _choose_recipe(
+    task: Task, pools: tuple[Pool, Pool], effort: Effort, seed: int, deadline: float, bar: tqdm
+) -> Recipe:
+    """Raise each setting in turn while that lowers the held-out loss."""
+
+    def loss(recipe: Recipe) -> float:
+        _run(search := Search(task, pools[0], recipe, effort, seed), deadline, bar)
+        return search.held_out_loss(pools[1])
+
+    best = Recipe()
+    least = loss(best)
+    for name, values in _CHOICES.items():
+        for value in values[1:]:
+            if time.monotonic() > deadline:
+                return best
+            trial = dataclasses.replace(best, **{name: value})
+            if (found := loss(trial)) > least * (1 - _CLEAR_GAIN):
+                break
+            best, least = trial, found
+    return best
+
+
+def _fewest_luts(classes: int) -> int:
+    """For one voter and one comparator a class."""
+    return 3 if classes == 2 else 2 * classes + head_luts([[2 * group + 2] for group in range(classes)], 0)
+
+
+def _within_budget(search: Search, training: TrainingSet, luts: int) -> Circuit:
+    while True:
+        netlist = search.model.netlist(training.interface)
+        if count_luts(netlist, default_formats(netlist)) <= luts:
+            return Circuit(netlist)
+        search.model.drop_voters(1)
+
+
+def fit(
+    x: Any,
+    labels: Any,
+    *,
+    max_luts: int,
+    max_seconds: float | None = None,
+    seed: int | None = None,
+    increasing: Any = None,
+    decreasing: Any = None,
+    class_weight: Any = None,
+    progress: bool = True,
+) -> Circuit:
+    """Find an accurate classifier whose comparators, logic and head together fit in `max_luts` 6-input LUTs.
+
+    Args:
+        x: `[samples, features]`, images `[samples, channels, height, width]`, or a data frame, whose columns may also
+            hold flags, categories, text and missing values.
+        labels: one for each sample, of any type. `predict` returns them.
+        max_luts: the most that `summary().luts` may be.
+        max_seconds: cut the search short so that it ends in about this time. The result then depends on the clock.
+        seed: fixes the result, whatever the number of threads. By default it is drawn from torch's generator.
+        increasing, decreasing: for two classes, features by name or place. Raising an increasing one can only move the
+            prediction towards the later label in sorted order, and raising a decreasing one towards the earlier.
+        class_weight: "balanced", or a dictionary from labels to the weights of their samples.
+        progress: show a progress bar.
+    """
+    start, max_luts = time.monotonic(), check_count(max_luts, "max_luts", 1, MAX_LUTS)
+    seconds = math.inf if max_seconds is None else check_positive(max_seconds, "max_seconds")
+    rng = np.random.default_rng(
+        int(torch.randint(2**62, (), device="cpu")) if seed is None else check_count(seed, "seed", 0)
+    )
+    training = read_training_set(x, labels)
+    weights, directions = sample_weights(training, class_weight), feature_directions(training, increasing, decreasing)
+    if max_luts < (fewest := _fewest_luts(len(training.labels))):
+        raise ModelError(f"{len(training.labels)} classes need max_luts of at least {fewest}, not {max_luts}.")
+    interface, samples = training.interface, len(training.data)
+    task = Task(
+        candidates=find_candidates(training.data, interface.image),
+        image=interface.image,
+        is_number=np.array([column.kind == NUMBER for column in interface.columns] or [True] * interface.features),
+        directions=directions,
+        luts=min(math.ceil(max_luts * (1 - _MARGIN)), 2 * fewest + _LUTS_PER_SAMPLE * samples),
+    )
+    if not len(task.candidates.luts):
+        raise ModelError("Every feature has the same value in all samples, so there is nothing to learn from.")
+
+    order = rng.permutation(samples)
+    kept, held_out = _split(training.classes, order)
+    trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
+    trials = (sum(map(len, _CHOICES.values())) - len(_CHOICES) + 1) * (len(held_out) >= _FEWEST_HELD_OUT)
+    trial_work, recipe = trials * _draw_sizes(trial).sum(), Recipe()
+    total, layout = trial_work + _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
+        if trials:
+            pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
+            recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, bar)
+            bar.update(trial_work - bar.n)
+        search = Search(task, _pool(task, training, weights, order), recipe, final, int(rng.integers(2**62)))
+        _run(search, start + 0.95 * seconds, bar)
+    return _within_budget(search, training, max_luts)
+
+
+def _scaled(effort: Effort, luts: int, samples: int) -> Effort:
+    """Larger circuits get fewer rounds, and so do tiny training sets."""
+    share = min(math.sqrt(1000 / luts), math.sqrt(samples / 4000), 1)
+    return Effort(
+        max(round(effort.rounds * share), _FEWEST_ROUNDS),
+        min(effort.samples, 16 * BLOCK + effort.samples * samples // 50_000),
+    )

@@ -1,0 +1,264 @@
+"""One node's step: choose one of its six inputs again, and refit its table.
+
+Given each sample's gradient and curvature by the node's output, an entry's best value has a closed form, as a leaf's
+has in gradient boosting (Chen and Guestrin, "XGBoost", 2016). Entries lie from -0.5 to 0.5, and stand for the mean of a
+bit. Rounding one adds the loss `curvature · (0.25 - entry²) / 2`. The search counts a growing share of that, which
+hardens the tables by degrees (graduated non-convexity: Blake and Zisserman, "Visual Reconstruction", 1987).
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rulebound._runtime import simd
+from rulebound._runtime.jit import step
+from rulebound.logic.fitting.draw import uniform
+from rulebound.logic.sizes import MAX_INPUTS
+
+ENTRIES = 2**MAX_INPUTS
+_LANES = 16  # Of float32.
+_POOLING_SWEEPS = 8
+
+
+class Terms(NamedTuple):
+    """What a step minimises, beside the loss. All are in units of the loss summed over the training set."""
+
+    softness: float  # 1 less the share of the rounding loss that counts.
+    shrinkage: float  # The curvature that pulls an entry towards that of the table without the input in question.
+    inertia: float  # What a new input must gain.
+    is_hard: bool  # Whether entries must be ±0.5.
+
+
+class Market(NamedTuple):
+    """For each slot."""
+
+    prices: np.ndarray  # What its first reader pays; infinite if it must get no new one.
+    readers: np.ndarray
+    directions: np.ndarray  # 1 if a table must not fall with it, -1 if it must not rise, else 0.
+
+
+class Residuals(NamedTuple):
+    """For each sample, with the node's output at 0."""
+
+    places: np.ndarray  # uint32: its place in the columns.
+    entries: np.ndarray  # uint8: the entry of the table that it reads.
+    gradients: np.ndarray
+    curvatures: np.ndarray
+
+
+class Bench(NamedTuple):
+    """Scratch space, in float32."""
+
+    totals: np.ndarray  # [2, 64]: the gradient and the curvature of each entry.
+    split: np.ndarray  # [64·4·16]: for each entry, those two of the samples in which each slot of a column is set.
+    parents: np.ndarray  # [64]: the table without the input in question.
+    losses: np.ndarray  # [32]: for each slot of a column.
+    best: np.ndarray  # [2, 64]: `totals` with the best slot so far.
+    trial: np.ndarray  # [64]: a table.
+    powers: np.ndarray  # uint32 [32]: 1, 2, 4, ...
+    state: np.ndarray  # uint64 [1], for `uniform`.
+
+
+def make_bench(seed: int) -> Bench:
+    shapes = (2, ENTRIES), 4 * ENTRIES * _LANES, ENTRIES, 32, (2, ENTRIES), ENTRIES
+    arrays = [simd.aligned(int(np.prod(shape)), np.float32).reshape(shape) for shape in shapes]
+    return Bench._make([*arrays, 1 << np.arange(32, dtype=np.uint32), np.array([seed], np.uint64)])
+
+
+@step
+def find_entries(words: np.ndarray, pins: np.ndarray, entries: np.ndarray) -> None:
+    """The entry that each sample reads."""
+    for sample in range(len(entries)):
+        entries[sample] = 0
+    for pin in range(0, MAX_INPUTS, 2):
+        low, high = words[pins[pin] >> 5], words[pins[pin + 1] >> 5]
+        low_bit, high_bit = np.uint32(1 << (pins[pin] & 31)), np.uint32(1 << (pins[pin + 1] & 31))
+        low_value, high_value, zero = np.uint8(1 << pin), np.uint8(2 << pin), np.uint8(0)
+        for sample in range(len(entries)):
+            first = low_value if np.uint32(low[sample] & low_bit) else zero
+            entries[sample] |= first | (high_value if np.uint32(high[sample] & high_bit) else zero)
+
+
+@step(forceinline=True)
+def _fitted(gradient: float, curvature: float, parent: float, terms: Terms) -> tuple[float, float]:
+    """An entry's best value, and its loss."""
+    pull, stiffness = terms.shrinkage * parent - gradient, terms.softness * curvature + terms.shrinkage
+    value = (0.5 if pull > 0 else -0.5) if terms.is_hard else min(max(pull / stiffness, -0.5), 0.5)
+    return value, value * (0.5 * stiffness * value - pull) + 0.5 * terms.shrinkage * parent * parent
+
+
+@step(forceinline=True)
+def _vector_loss(gradient: Any, curvature: Any, parent: float, terms: Terms) -> Any:
+    """`_fitted`'s loss for a vector of entries."""
+    half, least = simd.splat(gradient, 0.5), simd.splat(gradient, -0.5)
+    pull = simd.splat(half, terms.shrinkage * parent) - gradient
+    stiffness = simd.splat(half, terms.softness) * curvature + simd.splat(half, terms.shrinkage)
+    value = simd.where(pull > simd.splat(half, 0), half, least) if terms.is_hard else pull / stiffness
+    value = simd.where(value > half, half, simd.where(value > least, value, least))
+    return value, value * (half * stiffness * value - pull) + simd.splat(half, 0.5 * terms.shrinkage * parent * parent)
+
+
+@step
+def _without(totals: np.ndarray, bit: int, terms: Terms, parents: np.ndarray) -> float:
+    """Fit the table that ignores one input, and return its loss."""
+    loss = 0.0
+    for entry in range(ENTRIES):
+        if not entry & bit:
+            gradient, curvature = totals[0, entry] + totals[0, entry | bit], totals[1, entry] + totals[1, entry | bit]
+            value, part = _fitted(gradient, curvature, 0.0, terms)
+            parents[entry] = parents[entry | bit] = value
+            loss += part
+    return loss
+
+
+@step(forceinline=True)
+def _price(market: Market, slot: int, own: int) -> float:
+    """Of a slot for a pin that now reads `own`."""
+    if slot == own:
+        return market.prices[slot] if market.readers[slot] == 1 and market.prices[slot] < np.inf else 0.0
+    return market.prices[slot] if not market.readers[slot] or market.prices[slot] == np.inf else 0.0
+
+
+@step
+def _choose_pin(pins: np.ndarray, market: Market, terms: Terms, bench: Bench) -> int:
+    """The input that is missed least, or as often any one."""
+    choice, least = int(uniform(bench.state) * MAX_INPUTS), np.inf
+    if uniform(bench.state) < 0.5:
+        for pin in range(MAX_INPUTS):
+            loss = _without(bench.totals, 1 << pin, terms, bench.parents) - _price(market, pins[pin], pins[pin])
+            if loss < least:
+                choice, least = pin, loss
+    return choice
+
+
+@step
+def _split(column: np.ndarray, residuals: Residuals, bit: int, bench: Bench) -> None:
+    """The search spends most of its time here."""
+    split, (places, entries, gradients, curvatures) = bench.split, residuals
+    low_powers, high_powers, zero = simd.load(bench.powers, 0), simd.load(bench.powers, 1), simd.splat(split, 0)
+    for row in range(4 * ENTRIES):
+        simd.store(split, row, zero)
+    for sample in range(len(places)):
+        word, row = simd.splat(column, column[places[sample]]), 4 * (entries[sample] & ~bit)
+        low, high = word & low_powers == low_powers, word & high_powers == high_powers
+        gradient, curvature = simd.splat(split, gradients[sample]), simd.splat(split, curvatures[sample])
+        simd.store(split, row, simd.load(split, row) + simd.where(low, gradient, zero))
+        simd.store(split, row + 1, simd.load(split, row + 1) + simd.where(high, gradient, zero))
+        simd.store(split, row + 2, simd.load(split, row + 2) + simd.where(low, curvature, zero))
+        simd.store(split, row + 3, simd.load(split, row + 3) + simd.where(high, curvature, zero))
+
+
+@step
+def _score_column(directions: np.ndarray, bit: int, terms: Terms, bench: Bench) -> None:
+    """The loss with each of the column's slots as the input. A split against a slot's direction gains nothing."""
+    split, totals = bench.split, bench.totals
+    for side in range(2):
+        loss = zero = simd.splat(split, 0)
+        for entry in range(ENTRIES):
+            if not entry & bit:
+                gradient = simd.splat(split, totals[0, entry] + totals[0, entry | bit])
+                curvature = simd.splat(split, totals[1, entry] + totals[1, entry | bit])
+                set_gradient, set_curvature = simd.load(split, 4 * entry + side), simd.load(split, 4 * entry + 2 + side)
+                rest, parent = curvature - set_curvature, bench.parents[entry]
+                yes, yes_loss = _vector_loss(set_gradient, set_curvature, parent, terms)
+                no, no_loss = _vector_loss(gradient - set_gradient, simd.where(rest > zero, rest, zero), parent, terms)
+                is_allowed = (yes - no) * simd.load(directions, side) >= zero
+                loss += simd.where(is_allowed, yes_loss + no_loss, _vector_loss(gradient, curvature, parent, terms)[1])
+        simd.store(bench.losses, side, loss)
+
+
+@step
+def _keep_split(lane: int, bit: int, bench: Bench) -> None:
+    for kind in range(2):
+        for entry in range(ENTRIES):
+            if not entry & bit:
+                part = bench.split[(4 * entry + 2 * kind) * _LANES + lane]
+                bench.best[kind, entry | bit] = part
+                bench.best[kind, entry] = bench.totals[kind, entry] + bench.totals[kind, entry | bit] - part
+    for entry in range(ENTRIES):
+        bench.best[1, entry] = max(bench.best[1, entry], 0)  # The difference may round to below 0.
+
+
+@step
+def _make_monotone(
+    table: np.ndarray, curvatures: np.ndarray, pins: np.ndarray, directions: np.ndarray, terms: Terms
+) -> None:
+    """Pool adjacent violators along each constrained input, and then raise what still violates, which is exact."""
+    for sweep in range(_POOLING_SWEEPS + 1):
+        for pin in range(MAX_INPUTS):
+            direction, bit = directions[pins[pin]], 1 << pin
+            for entry in range(ENTRIES if direction else 0):
+                upper = entry ^ bit
+                if (upper > entry) == (direction > 0) and table[upper] < table[entry]:
+                    if sweep < _POOLING_SWEEPS:
+                        weight, other = curvatures[entry] + terms.shrinkage, curvatures[upper] + terms.shrinkage
+                        table[entry] = (weight * table[entry] + other * table[upper]) / (weight + other)
+                    table[upper] = table[entry]
+
+
+@step
+def _fit_table(
+    totals: np.ndarray, pins: np.ndarray, market: Market, terms: Terms, parents: np.ndarray, table: np.ndarray
+) -> float:
+    """Return its loss."""
+    soft = Terms(terms.softness, terms.shrinkage, terms.inertia, False)
+    for entry in range(ENTRIES):
+        table[entry] = _fitted(totals[0, entry], totals[1, entry], parents[entry], soft)[0]
+    _make_monotone(table, totals[1], pins, market.directions, terms)
+    loss = 0.0
+    for entry in range(ENTRIES):
+        if terms.is_hard:
+            table[entry] = 0.5 if table[entry] > 0 else -0.5  # Rounding keeps a table monotone.
+        value = table[entry]
+        loss += value * (totals[0, entry] + 0.5 * terms.softness * totals[1, entry] * value)
+        loss += 0.5 * terms.shrinkage * (value - parents[entry]) ** 2
+    return loss
+
+
+@step
+def rewire(
+    words: np.ndarray,
+    columns: np.ndarray,
+    residuals: Residuals,
+    pins: np.ndarray,
+    table: np.ndarray,
+    market: Market,
+    terms: Terms,
+    bench: Bench,
+) -> bool:
+    """Give one pin the best slot of `columns`, if that beats its own, and refit the table. Return whether it did.
+
+    `bench.totals` are left as those of the new entries.
+    """
+    totals = bench.totals
+    for entry in range(ENTRIES):
+        totals[0, entry] = totals[1, entry] = 0
+    for sample in range(len(residuals.places)):
+        totals[0, residuals.entries[sample]] += residuals.gradients[sample]
+        totals[1, residuals.entries[sample]] += residuals.curvatures[sample]
+    pin = _choose_pin(pins, market, terms, bench)
+    own, bit = pins[pin], 1 << pin
+    _without(totals, bit, terms, bench.parents)
+    to_beat = _fit_table(totals, pins, market, terms, bench.parents, table) + _price(market, own, own) - terms.inertia
+    choice, least = own, to_beat
+    for column in columns:
+        _split(words[column], residuals, bit, bench)
+        _score_column(market.directions[32 * column :], bit, terms, bench)
+        for lane in range(32):
+            slot = 32 * column + lane
+            loss = bench.losses[lane] + _price(market, slot, own)
+            if loss < least and slot != own:
+                choice, least = slot, loss
+                _keep_split(lane, bit, bench)
+    if choice == own:
+        return False
+    pins[pin] = choice
+    if _fit_table(bench.best, pins, market, terms, bench.parents, bench.trial) + _price(market, choice, own) >= to_beat:
+        pins[pin] = own  # The other inputs' constraints took the gain away.
+        return False
+    market.readers[own] -= 1
+    market.readers[choice] += 1
+    for entry in range(ENTRIES):
+        table[entry] = bench.trial[entry]
+        totals[0, entry], totals[1, entry] = bench.best[0, entry], bench.best[1, entry]
+    return True

@@ -1,0 +1,1 @@
+"""Proofs of what a circuit does on all inputs of a kind, by a SAT solver."""
