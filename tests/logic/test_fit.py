@@ -45,7 +45,7 @@ def test_held_out_data_decides_on_shifts(rng, monkeypatch, position_matters):
     """The class is a stroke's direction, or whether its row is odd, which any shift spoils."""
     chosen, choose = [], fitting._choose_recipe
     monkeypatch.setattr(fitting, "_choose_recipe", lambda *given: chosen.append(choose(*given)) or chosen[0])
-    monkeypatch.setattr(fitting, "_CHOICES", {"strength": [0, 2]})
+    monkeypatch.setattr(fitting, "_LADDERS", [("strength", [2])])
     images, rows, is_upright = np.zeros((400, 1, 12, 12), np.float32), rng.integers(8, size=400), rng.random(400) < 0.5
     for image, row, column, upright in zip(images, rows, rng.integers(8, size=400), is_upright, strict=True):
         image[
@@ -142,5 +142,5 @@ def test_mistakes_get_clear_errors(change, message):
 
 def test_the_estimator_passes_scikit_learns_checks(monkeypatch):
     checks = pytest.importorskip("sklearn.utils.estimator_checks")
-    monkeypatch.setattr(fitting, "_CHOICES", {})
+    monkeypatch.setattr(fitting, "_LADDERS", [])
     checks.check_estimator(logic.CircuitClassifier(max_luts=60), on_skip=None)

@@ -21,7 +21,7 @@ class Tables(NamedTuple):
     inputs: tuple[int, ...]
     tables: tuple[int, ...]
     levels: int  # What the cell adds to a path's length: 0 if it is only the first part of a step.
-    kept: bool  # Whether synthesis should keep its output as a net.
+    merges: bool  # Whether it fits into the LUT that it feeds.
 
     @property
     def width(self) -> int:
@@ -45,10 +45,12 @@ class Design:
         self.ports, self.nets = ports, 2 + ports
         self.cells: list[Tables | Adder] = []
 
-    def tables(self, inputs: Sequence[int], tables: tuple[int, ...], levels: int = 1, kept: bool = False) -> list[int]:
-        return self._add(Tables(self.nets, tuple(inputs), tables, levels, kept))
+    def tables(
+        self, inputs: Sequence[int], tables: tuple[int, ...], levels: int = 1, merges: bool = False
+    ) -> list[int]:
+        return self._add(Tables(self.nets, tuple(inputs), tables, levels, merges))
 
-    def table(self, inputs: Sequence[int], table: int, levels: int = 1, kept: bool = False) -> int:
+    def table(self, inputs: Sequence[int], table: int, levels: int = 1, merges: bool = False) -> int:
         """One function. Constants are folded, and a wire needs no cell."""
         if min(inputs) <= TRUE:
             table, used = fold_constants(table, tuple(min(net, 2) for net in inputs))
@@ -57,7 +59,7 @@ class Design:
             return table
         if len(inputs) == 1 and table != NOT:
             return inputs[0] if table == 0b10 else table & 1
-        self.cells.append(Tables(self.nets, tuple(inputs), (table,), levels, kept))
+        self.cells.append(Tables(self.nets, tuple(inputs), (table,), levels, merges))
         self.nets += 1
         return self.nets - 1
 

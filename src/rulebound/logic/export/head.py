@@ -52,7 +52,7 @@ def _running_sum(design: Design, bits: list[int], results: Columns, column: int)
             break
         carry, *counted = _take(bits, MAX_INPUTS)
         # The sum is one vector and the count three wires. Yosys then feeds the sum to the chain, and merges the count.
-        count = [design.tables(counted, (table,), levels=0)[0] for table in _counter((1,) * len(counted))]
+        count = [design.tables(counted, (table,), levels=0, merges=True)[0] for table in _counter((1,) * len(counted))]
         *total, overflow = design.adder(total, count, carry, 4)
         _place(results, column + 3, [overflow])
     _place(results, column, total)
@@ -107,10 +107,10 @@ def _exceeds(width: int, has_carry: bool) -> int:
 
 def _greater(design: Design, a: list[int], b: list[int]) -> int:
     """The first LUT compares three bits, and each later one two."""
-    result = design.table(a[:3] + b[:3], _exceeds(len(a[:3]), False), levels=0, kept=True)
+    result = design.table(a[:3] + b[:3], _exceeds(len(a[:3]), False), levels=0)
     for place in range(3, len(a), 2):
         part = a[place : place + 2]
-        result = design.table([*part, *b[place : place + 2], result], _exceeds(len(part), True), levels=0, kept=True)
+        result = design.table([*part, *b[place : place + 2], result], _exceeds(len(part), True), levels=0)
     return result
 
 
@@ -122,7 +122,7 @@ def _tournament(design: Design, counts: list[list[int]]) -> list[int]:
         for (low, low_number), (high, high_number) in zip(players[::2], players[1::2], strict=False):
             upset = _greater(design, high, low)
             pairs = list(zip(low + low_number, high + high_number, strict=True))[0 if len(players) > 2 else len(low) :]
-            chosen = [design.table([*pair, upset], _CHOOSE, kept=True) for pair in pairs]
+            chosen = [design.table([*pair, upset], _CHOOSE) for pair in pairs]
             split = len(chosen) - len(low_number)
             winners.append((chosen[:split], [*chosen[split:], upset]))
         players = winners + [(count, [*number, FALSE]) for count, number in players[2 * len(winners) :]]
@@ -134,7 +134,7 @@ def add_head(design: Design, outputs: list[list[int]], nets: Sequence[int], cuto
 
     @functools.cache
     def vote(literal: int) -> int:
-        return design.table([nets[literal >> 1]], NOT, levels=0) if literal & 1 else nets[literal >> 1]
+        return design.table([nets[literal >> 1]], NOT, levels=0, merges=True) if literal & 1 else nets[literal >> 1]
 
     width = len(outputs[0]).bit_length()
     counts = [count_votes(design, list(map(vote, literals))) for literals in outputs]
@@ -153,6 +153,6 @@ def head_luts(outputs: list[list[int]], cutoff: int) -> int:
             luts += sum(net > TRUE for net in cell.b) if cell.width > 2 else cell.width
         elif len(outputs) == 1 and len(cell.inputs) == 2:
             steps += 1  # Of the comparison with the cutoff. Five fill a LUT.
-        elif cell.levels or cell.kept:  # The others merge into the LUTs that they feed.
+        elif not cell.merges:
             luts += cell.width
     return luts + -(-steps // 5)

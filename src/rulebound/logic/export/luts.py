@@ -12,6 +12,7 @@ from rulebound.logic.export.formats import NumberFormat
 from rulebound.logic.export.head import head_luts
 from rulebound.logic.sizes import MAX_INPUTS
 
+SYNTHESIS_LOSS = 1.05  # Yosys maps for depth first, and takes about this many times the LUTs that would do.
 _PASSES = 3  # Each later one knows better which nodes end up shared.
 
 
@@ -109,4 +110,5 @@ def count_luts(netlist: Netlist, formats: Sequence[NumberFormat]) -> LutCount:
     operands = np.concatenate([steps, -np.sort(-nets[netlist.operands], axis=1)]).astype(np.int32)
     is_lut = _mapped_gates(operands, first, nets[netlist.outputs >> 1])
     head = head_luts(netlist.outputs.tolist(), netlist.cutoff)
-    return LutCount(int(is_lut[: len(steps)].sum()), int(is_lut[len(steps) :].sum()), head)
+    parts = int(is_lut[: len(steps)].sum()), int(is_lut[len(steps) :].sum()), head
+    return LutCount(*(round(SYNTHESIS_LOSS * part) for part in parts))

@@ -64,18 +64,15 @@ class _Writer:
         inputs, added = (cell.inputs, cell.levels) if isinstance(cell, Tables) else ((*cell.a, *cell.b, cell.carry), 1)
         level = max([self.levels[net] for net in inputs]) + added
         stage = max(level - 1, 0) // self.pipeline if self.pipeline else 0
-        name, width, attribute = f"n{cell.net}", cell.width, ""
+        name, width = f"n{cell.net}", cell.width
         if isinstance(cell, Adder):
             value = f"{self.number(cell.a, stage)} + {self.number(cell.b, stage)}"
             value += f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
         else:
             pins = [self.delayed(net, stage) for net in inputs]
             parts = [_expression(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
-            value, attribute = parts[0] if width == 1 else f"{{{', '.join(parts)}}}", "(* keep *) " * cell.kept
-        if attribute:  # Icarus takes none on a declaration with a value.
-            self.lines.append(f"{attribute}wire {name}; assign {name} = {value};")
-        else:
-            self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
+            value = parts[0] if width == 1 else f"{{{', '.join(parts)}}}"
+        self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
         self.names += [f"{name}[{bit}]" for bit in range(width)] if width > 1 else [name]
         self.levels += [level] * width
         self.stages += [stage] * width

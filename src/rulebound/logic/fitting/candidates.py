@@ -79,7 +79,10 @@ def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> 
         form = holding(int(low), int(high))
     form = form or _real_format(windows)
     ends = [(form.encode(lower), form.encode(upper)) for lower, upper in [*windows.tolist(), (low, high)]]
-    return _Scale(form, sorted({_roundest(lower, upper) for lower, upper in ends if lower < upper}))
+    bounds = {_roundest(lower, upper) for lower, upper in ends if lower < upper}
+    unit, (least, most) = 2 ** max(form.bits - MAX_INPUTS, 0), ends[-1]  # Multiples of the unit take one LUT.
+    cheap = {-(-bound // unit) * unit for bound in bounds}
+    return _Scale(form, sorted(bounds | {bound for bound in cheap if least < bound <= most}))
 
 
 def _byte_format(data: np.ndarray, is_image: bool) -> NumberFormat | None:

@@ -15,7 +15,7 @@ from rulebound.logic.circuit import Circuit
 from rulebound.logic.encoding.columns import NUMBER
 from rulebound.logic.export.formats import default_formats
 from rulebound.logic.export.head import head_luts
-from rulebound.logic.export.luts import count_luts
+from rulebound.logic.export.luts import SYNTHESIS_LOSS, count_luts
 from rulebound.logic.fitting.candidates import find_candidates
 from rulebound.logic.fitting.distortions import STRENGTHS
 from rulebound.logic.fitting.draw import BLOCK, Pool
@@ -23,21 +23,21 @@ from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read
 from rulebound.logic.fitting.search import Effort, Recipe, Search, Task
 
 MAX_LUTS = 100_000
-_MARGIN = 0.03  # Of the budget, left for synthesis to differ from the estimate.
+_MARGIN = 0.9  # Times the root of the budget: LUTs that are left for synthesis to differ from the estimate.
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
-_TRIAL, _FINAL = Effort(rounds=30, samples=40_000), Effort(rounds=130, samples=256_000)  # For up to 1,000 LUTs.
+_TRIAL, _FINAL = Effort(rounds=30, samples=40_000), Effort(rounds=100, samples=256_000)  # For up to 1,000 LUTs.
 _FEWEST_ROUNDS = 12
 _TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
-_CLEAR_GAIN = 0.005  # Of the held-out loss. Less is chance.
-# Each setting's values, in the order in which they are tried.
-_CHOICES: dict[str, list[Any]] = {
-    "strength": list(STRENGTHS),
-    "price": [0.1, 0.03],
-    "caution": [1.0, 6.0, 24.0],
-    "hidden_share": [0.0, 0.22],
-    "temperature": [0.5, 0.8, 1.3],
-}
+# Ladders of a setting's values, which lead away from the default recipe.
+_LADDERS: list[tuple[str, list[Any]]] = [
+    ("strength", list(STRENGTHS[1:])),
+    ("price", [0.4, 1.5]),
+    ("price", [0.03]),
+    ("caution", [6.0, 24.0]),
+    ("hidden_share", [0.22]),
+    ("temperature", [0.8, 1.3]),
+]
 
 
 def _pool(task: Task, training: TrainingSet, weights: np.ndarray, samples: np.ndarray) -> Pool:
@@ -80,20 +80,25 @@ def _run(search: Search, deadline: float, bar: tqdm) -> None:
 def _choose_recipe(
     task: Task, pools: tuple[Pool, Pool], effort: Effort, seed: int, deadline: float, bar: tqdm
 ) -> Recipe:
-    """Raise each setting in turn while that lowers the held-out loss."""
+    """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
-    def loss(recipe: Recipe) -> float:
+    Distortions need only do no such harm, since the long search gains more from them than a short one.
+    """
+
+    def losses(recipe: Recipe) -> np.ndarray:
         _run(search := Search(task, pools[0], recipe, effort, seed), deadline, bar)
-        return search.held_out_loss(pools[1])
+        return search.held_out_losses(pools[1])
 
     best = Recipe()
-    least = loss(best)
-    for name, values in _CHOICES.items():
-        for value in values[1:]:
+    least = losses(best)
+    for name, values in _LADDERS:
+        for value in values if getattr(best, name) == getattr(Recipe(), name) else ():
             if time.monotonic() > deadline:
                 return best
             trial = dataclasses.replace(best, **{name: value})
-            if (found := loss(trial)) > least * (1 - _CLEAR_GAIN):
+            gains = least - (found := losses(trial))
+            error = gains.std() / math.sqrt(len(gains))
+            if gains.mean() <= (-error if name == "strength" else error):
                 break
             best, least = trial, found
     return best
@@ -153,7 +158,10 @@ def fit(
         image=interface.image,
         is_number=np.array([column.kind == NUMBER for column in interface.columns] or [True] * interface.features),
         directions=directions,
-        luts=min(math.ceil(max_luts * (1 - _MARGIN)), 2 * fewest + _LUTS_PER_SAMPLE * samples),
+        luts=min(
+            max(int((max_luts - _MARGIN * math.sqrt(max_luts)) / SYNTHESIS_LOSS), fewest),
+            2 * fewest + _LUTS_PER_SAMPLE * samples,
+        ),
     )
     if not len(task.candidates.luts):
         raise ModelError("Every feature has the same value in all samples, so there is nothing to learn from.")
@@ -161,7 +169,7 @@ def fit(
     order = rng.permutation(samples)
     kept, held_out = _split(training.classes, order)
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
-    trials = (sum(map(len, _CHOICES.values())) - len(_CHOICES) + 1) * (len(held_out) >= _FEWEST_HELD_OUT)
+    trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
     trial_work, recipe = trials * _draw_sizes(trial).sum(), Recipe()
     total, layout = trial_work + _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:

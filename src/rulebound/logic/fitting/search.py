@@ -58,7 +58,7 @@ class Recipe:
     hidden_share: float = 0.0  # Of the LUTs.
     temperature: float = 0.5  # The votes for one logit, over the root of a class's voters.
     price: float = 0.1  # What a comparator's LUT must gain, as a share of the loss over the LUTs.
-    caution: float = 1.0  # Multiplies the shrinkage.
+    caution: float = 1.0  # Multiplies the shrinkage, and its root the inertia.
 
 
 class Effort(NamedTuple):
@@ -93,8 +93,8 @@ def _probabilities(drawn: Drawn) -> np.ndarray:
     return probabilities
 
 
-def _loss(drawn: Drawn, probabilities: np.ndarray) -> float:
-    return -float((drawn.weights * np.log((probabilities * drawn.targets).sum(0) + 1e-9)).sum(dtype=np.float64))
+def _losses(drawn: Drawn, probabilities: np.ndarray) -> np.ndarray:
+    return -drawn.weights * np.log((probabilities * drawn.targets).sum(0) + 1e-9)
 
 
 class Search:
@@ -108,6 +108,7 @@ class Search:
         self._bit_directions = task.directions[task.candidates.features].astype(np.float32)
         self._wave = max(classes // 6 * 2, 1)  # Classes that step at once. More would overshoot together.
         self._benches = [make_bench(self._seed()) for _ in range(max(_PIECES, self._wave))]
+        self._inertia = _INERTIA * math.sqrt(recipe.caution)
         self._doubts, self._is_frozen = np.ones(classes), False
 
     def _seed(self) -> int:
@@ -122,18 +123,19 @@ class Search:
         drawn = self._draw(board, -(-len(signals) // 32), samples)
         probabilities = _probabilities(drawn)
         self._doubts = (probabilities * (1 - probabilities) * drawn.weights).sum(1, dtype=np.float64) + 1e-9
-        market = self._market(board, signals, _loss(drawn, probabilities))
+        market = self._market(board, signals, _losses(drawn, probabilities).sum(dtype=np.float64))
         if len(model.hidden_pins):
             self._step_hidden(drawn, board, market)
         self._step_voters(drawn, board, market, progress)
         model.read_back(board, signals)
 
-    def held_out_loss(self, pool: Pool) -> float:
+    def held_out_losses(self, pool: Pool) -> np.ndarray:
+        """Each sample's, times its weight."""
         board, starts = self.model.board(np.empty(0, np.int64))[0], np.arange(0, len(pool.weights), BLOCK)
         unchanged = Distorter(self.task.candidates, (), self.task.is_number, 0, self._rng)(starts, self._rng)
         drawn = _empty_draw(0, len(pool.targets), len(pool.weights))
-        seen = draw(pool, unchanged, board, 1.0, 1.0, 0, drawn)[1]
-        return _loss(drawn, _probabilities(drawn)) / seen
+        count = draw(pool, unchanged, board, 1.0, 1.0, 0, drawn)[0]
+        return _losses(drawn, _probabilities(drawn))[:count]
 
     def _resize(self, progress: float) -> None:
         model, luts = self.model, self.task.luts
@@ -217,7 +219,7 @@ class Search:
         # A hidden node reads no constrained bit, so that the voters' tables alone decide monotonicity.
         market = market._replace(prices=np.where(market.directions == 0, market.prices, np.inf))
         terms = Terms(
-            softness=0.0, shrinkage=_HIDDEN_SHRINKAGE * self.recipe.caution**0.7, inertia=_INERTIA, is_hard=True
+            softness=0.0, shrinkage=_HIDDEN_SHRINKAGE * self.recipe.caution**0.7, inertia=self._inertia, is_hard=True
         )
 
         def propose(place: int) -> None:
@@ -257,7 +259,7 @@ class Search:
         terms = Terms(
             softness=_FIRST_SOFTNESS * max(1 - progress / _HARD, 0.0),
             shrinkage=_SHRINKAGE * self.recipe.caution * board.scale**2,
-            inertia=_INERTIA,
+            inertia=self._inertia,
             is_hard=progress >= _HARD,
         )
         groups = self._rng.permutation(self._voting).tolist()
