@@ -7,7 +7,7 @@ import sys
 
 import torch
 from common import best_time, report
-from logic_baselines import gate_major_net, omega, plain_gate, plain_net, training_pass
+from logic_baselines import gate_major_net, omega, plain_gate, plain_net, plain_table_net, training_pass
 from torch import nn
 from torch.nn import functional
 
@@ -68,6 +68,19 @@ def compare(widths, batch, parametrization="iwp", device="cpu", targets=None):
         torch.set_num_threads(1)
 
 
+def compare_tables(widths, batch):
+    """Six-input gates on bits, which the first layer looks up, and on real values, which every layer interpolates."""
+    torch.manual_seed(0)
+    net, labels = logic.LogicNet(784, widths, 10, inputs=6), torch.randint(10, (batch,))
+    for kind, x in {"bits": torch.rand(batch, 784).round(), "real values": torch.rand(batch, 784)}.items():
+        forwards = net, functools.partial(plain_table_net, net)
+        torch.testing.assert_close(forwards[1](x), net(x), rtol=1e-4, atol=1e-4)
+        loss = functools.partial(functional.cross_entropy, target=labels)
+        ours, plain = (best_time(training_pass(net, forward, x, loss)) for forward in forwards)
+        name = f"six inputs, {len(widths)} x {widths[0]:,}, batch {batch}, {kind}"
+        report(f"{name}: vs plain formula", plain / ours, "x", at_least=25, note=f"{1e3 * ours:.3g} ms a step")
+
+
 def compare_small(layer):
     """The size of `parametrizations.py`, where all the time is overhead."""
     x = torch.rand(1, 256).round()
@@ -92,6 +105,8 @@ def main():
     torch.set_num_threads(1)
     targets = {"plain formula": 25, "torch.compile": 3, "nn.Sequential vs torch.compile": 1, "threads": 1.6}
     compare([8000] * 4, 128, targets=targets)
+    compare_tables([2000], 128)
+    compare_tables([2000] * 3, 128)
     compare_small(logic.InputWiseGateLayer(128))
     compare_small(logic.OriginalParametrizationLayer(128))
     if not quick:

@@ -34,6 +34,11 @@ SUITES = {
     "default": {"6 x 8,000, default settings": Recipe([8000] * 6, at_least=88)},
     "sizes": {f"6 x {width:,}": Recipe([width] * 6) for width in (250, 1000, 2000)}
     | {"32 trees, 2 x 8,000": Recipe([8000] * 2, {"channels": [32], **TREES}, 8000, 0.1, 0, 0.1)},
+    "learned": {
+        "8,000 gates, learned wiring": Recipe(
+            [8000], {"wiring": "learned", "init": "gaussian"}, 12000, 0.05, 0.25, 0.1, 90
+        )
+    },
     "depths": {
         f"{depth} x 2,000, {kind.upper()}, {init}": Recipe([2000] * depth, {"parametrization": kind, "init": init})
         for depth, kind, init in itertools.product((4, 20), ("iwp", "op"), ("residual", "gaussian"))
@@ -67,14 +72,15 @@ def train(recipe, x, labels):
 
 
 def run(name, recipe, data):
-    start = time.perf_counter()
+    start = time.process_time()
     net = train(recipe, data.train_images, data.train_labels)
-    seconds, circuit = time.perf_counter() - start, logic.to_circuit(net)
+    seconds, circuit = time.process_time() - start, logic.to_circuit(net)
     net.straight_through = False
     with torch.no_grad():
         predictions = net(data.test_images).argmax(1), circuit.predict(data.test_images)
     soft, hard = (100 * (classes == data.test_labels).double().mean().item() for classes in predictions)
-    note = f"{hard:.2f} hardened, {soft:.2f} soft; {circuit.num_gates:,} gates; trained in {seconds:.0f} s"
+    note = f"{hard:.2f} hardened, {soft:.2f} soft; {circuit.num_gates:,} gates, "
+    note += f"{circuit.summary().luts:,} LUTs; trained in {seconds:.0f} s of CPU time"
     report(f"{name}: accuracy", hard, "%", at_least=recipe.at_least, note=note)
 
 

@@ -37,6 +37,18 @@ def plain_net(net, x):
     return net.head(x)
 
 
+def plain_table_net(net, x):
+    """A `LogicNet` of wider IWP gates: each input in turn halves the table, with the batch as the last axis."""
+    x = x.T.contiguous()
+    for layer in net.layers:
+        values = (0.5 + 0.5 * torch.sin(layer.weight)).unsqueeze(-1)
+        for wires in layer.wiring.T:
+            low, high = values.chunk(2, 1)
+            values = low + x.index_select(0, wires).unsqueeze(1) * (high - low)
+        x = values.squeeze(1)
+    return net.head(x.T)
+
+
 def gate_major_net(net, x):
     """The fastest plain-torch form known: the batch is the last axis, and a gate is `c0 + c1 a + b (c2 + c3 a)`."""
     x = x.T.contiguous()

@@ -25,6 +25,12 @@ def test_tabular_circuit(tmp_path):
     assert accuracies["circuit"] > 0.95 > 0.7 > accuracies["commonest class"]
 
 
+@pytest.mark.skipif(not shutil.which("iverilog"), reason="Icarus Verilog is not installed")
+def test_proved_circuit(tmp_path):
+    results = runpy.run_path(ROOT / "examples" / "proved_circuit.py")["main"](output=tmp_path)
+    assert results.pop("accuracy") > 0.9 and results == {"income": True, "simulation": "PASS: 1000 samples"}
+
+
 @pytest.mark.skipif(not images.FASHION_MNIST_FOLDER.is_dir(), reason="dataset-fashion-mnist is not installed")
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_fashion_mnist(tmp_path):

@@ -299,3 +299,18 @@ def test_the_compressor_tree_counts_any_number_of_votes(tmp_path, size):
     counts, predictions = simulate(tmp_path / "model.v", module, x, 2)
     np.testing.assert_array_equal(counts, hard_counts(model, x))
     np.testing.assert_array_equal(predictions, counts.argmax(1))
+
+
+def test_the_lut_estimate_is_within_a_tenth_of_yosys(tmp_path):
+    encoder = logic.ThermometerEncoder([7, 63, 127, 200])
+    circuit = logic.to_circuit(random_net(12, [70], 5, encoder=encoder, inputs=4))
+    circuit.to_verilog(tmp_path / "model.v")
+    log = run("yosys", "-p", "read_verilog model.v; synth_xilinx -flatten -noiopad -nowidelut", cwd=tmp_path)
+    cells = re.findall(r"^ +(?:LUT\d +(\d+)|(\d+) +LUT\d)$", log.rpartition("Printing statistics")[2], re.MULTILINE)
+    assert circuit.summary().luts == pytest.approx(sum(int("".join(cell)) for cell in cells), rel=0.1)
+
+
+def test_a_comparator_reads_only_the_bits_it_needs():
+    for threshold, luts in [(127, 0), (63, 1), (3, 1), (200, 2)]:
+        model = logic.LogicNet(1, [1], 1, encoder=logic.ThermometerEncoder([threshold]))
+        assert logic.to_circuit(model).summary().luts.comparators == luts

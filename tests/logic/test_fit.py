@@ -96,7 +96,7 @@ def test_rare_classes_are_kept_and_weights_favour_them(rng):
     x = rng.normal(size=(600, 1)) + labels[:, None]
     recalls = []
     for weights in (None, "balanced", {1: 30}):
-        circuit = logic.fit(x, labels, max_luts=30, seed=0, class_weight=weights, progress=False)
+        circuit = logic.fit(x, labels, max_luts=80, seed=0, class_weight=weights, progress=False)
         recalls.append((circuit.predict(x)[labels == 1] == 1).mean())
         assert circuit.labels.tolist() == [0, 1, 2]
     assert recalls[0] < 0.4 and min(recalls[1:]) > 0.55

@@ -12,8 +12,17 @@ from rulebound.logic.export.formats import NumberFormat
 from rulebound.logic.export.head import head_luts
 from rulebound.logic.sizes import MAX_INPUTS
 
-SYNTHESIS_LOSS = 1.05  # Yosys maps for depth first, and takes about this many times the LUTs that would do.
 _PASSES = 3  # Each later one knows better which nodes end up shared.
+
+
+def has_slack(classes: int) -> bool:
+    """Whether choosing the class is the longest path between carry chains. Yosys spends LUTs to shorten that one."""
+    return classes > 4
+
+
+def synthesis_loss(classes: int) -> float:
+    """About how many LUTs Yosys takes for each that would do."""
+    return 1.05 if has_slack(classes) else 1.09
 
 
 class LutCount(int):
@@ -111,4 +120,4 @@ def count_luts(netlist: Netlist, formats: Sequence[NumberFormat]) -> LutCount:
     is_lut = _mapped_gates(operands, first, nets[netlist.outputs >> 1])
     head = head_luts(netlist.outputs.tolist(), netlist.cutoff)
     parts = int(is_lut[: len(steps)].sum()), int(is_lut[len(steps) :].sum()), head
-    return LutCount(*(round(SYNTHESIS_LOSS * part) for part in parts))
+    return LutCount(*(round(synthesis_loss(len(netlist.outputs)) * part) for part in parts))

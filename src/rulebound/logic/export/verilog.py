@@ -4,17 +4,29 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from rulebound.logic.circuits.covers import cover
 from rulebound.logic.circuits.netlist import FALSE, TRUE, Netlist
 from rulebound.logic.export.design import Adder, Tables
 from rulebound.logic.export.formats import NumberFormat
+from rulebound.logic.export.luts import has_slack
 from rulebound.logic.export.module import VerilogModule, describe_ports, whole_design
 
 _CONSTANTS = ("1'b0", "1'b1")
 
 
 @functools.lru_cache(maxsize=2**14)
+def _products(table: int, inputs: int) -> str:
+    """A sum of products, with `{0}`, `{1}`, ... for the inputs. Given slack, Yosys keeps it in one LUT."""
+    terms = [
+        " & ".join(f"{'~' * (value < 0)}{{{pin}}}" for pin, value in enumerate(cube) if value)
+        for cube in cover(table, inputs)
+    ]
+    return " | ".join(term or _CONSTANTS[1] for term in terms) or _CONSTANTS[0]
+
+
+@functools.cache
 def _expression(table: int, inputs: int) -> str:
-    """Shannon's expansion by the last input, with `{0}`, `{1}`, ... for the inputs. Yosys maps it to one LUT."""
+    """Shannon's expansion by the last input, which comes latest. It suits counters, and tables on the longest path."""
     if table in (0, 2**2**inputs - 1):
         return _CONSTANTS[table & 1]
     half, last = 2 ** (inputs - 1), f"{{{inputs - 1}}}"
@@ -37,8 +49,8 @@ def _expression(table: int, inputs: int) -> str:
 class _Writer:
     """Declares a design's wires, and registers after every `pipeline` levels."""
 
-    def __init__(self, ports: int, pipeline: int) -> None:
-        self.pipeline = pipeline
+    def __init__(self, ports: int, pipeline: int, has_slack: bool) -> None:
+        self.pipeline, self.has_slack = pipeline, has_slack
         self.lines: list[str] = []
         self.names = [*_CONSTANTS, *(f"features[{bit}]" for bit in range(ports))]
         self.levels = [0] * len(self.names)  # For each net, the steps on the longest path to it.
@@ -70,7 +82,8 @@ class _Writer:
             value += f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
         else:
             pins = [self.delayed(net, stage) for net in inputs]
-            parts = [_expression(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
+            form = _products if self.has_slack and width == 1 and not cell.merges else _expression
+            parts = [form(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
             value = parts[0] if width == 1 else f"{{{', '.join(parts)}}}"
         self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
         self.names += [f"{name}[{bit}]" for bit in range(width)] if width > 1 else [name]
@@ -83,7 +96,7 @@ def verilog_source(
 ) -> tuple[str, VerilogModule]:
     design, head = whole_design(netlist, formats)
     (counts, prediction), count_bits = head, len(head.counts[0])
-    writer = _Writer(design.ports, pipeline)
+    writer = _Writer(design.ports, pipeline, has_slack(len(counts)))
     for cell in design.cells:
         writer.cell(cell)
     latency = 1 + max(writer.stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0

@@ -15,7 +15,7 @@ from rulebound.logic.circuit import Circuit
 from rulebound.logic.encoding.columns import NUMBER
 from rulebound.logic.export.formats import default_formats
 from rulebound.logic.export.head import head_luts
-from rulebound.logic.export.luts import SYNTHESIS_LOSS, count_luts
+from rulebound.logic.export.luts import count_luts, synthesis_loss
 from rulebound.logic.fitting.candidates import find_candidates
 from rulebound.logic.fitting.distortions import STRENGTHS
 from rulebound.logic.fitting.draw import BLOCK, Pool
@@ -26,7 +26,7 @@ MAX_LUTS = 100_000
 _MARGIN = 0.9  # Times the root of the budget: LUTs that are left for synthesis to differ from the estimate.
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
-_TRIAL, _FINAL = Effort(rounds=30, samples=40_000), Effort(rounds=100, samples=256_000)  # For up to 1,000 LUTs.
+_TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=100, samples=256_000)  # For up to 1,000 LUTs.
 _FEWEST_ROUNDS = 12
 _TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
 # Ladders of a setting's values, which lead away from the default recipe.
@@ -82,7 +82,8 @@ def _choose_recipe(
 ) -> Recipe:
     """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
-    Distortions need only do no such harm, since the long search gains more from them than a short one.
+    The long search gains more from distortions than a short one. So the weakest need only do no such harm, and
+    stronger ones any good.
     """
 
     def losses(recipe: Recipe) -> np.ndarray:
@@ -98,7 +99,7 @@ def _choose_recipe(
             trial = dataclasses.replace(best, **{name: value})
             gains = least - (found := losses(trial))
             error = gains.std() / math.sqrt(len(gains))
-            if gains.mean() <= (-error if name == "strength" else error):
+            if gains.mean() <= error * (1 if name != "strength" else 0 if best.strength else -1):
                 break
             best, least = trial, found
     return best
@@ -159,7 +160,7 @@ def fit(
         is_number=np.array([column.kind == NUMBER for column in interface.columns] or [True] * interface.features),
         directions=directions,
         luts=min(
-            max(int((max_luts - _MARGIN * math.sqrt(max_luts)) / SYNTHESIS_LOSS), fewest),
+            max(int((max_luts - _MARGIN * math.sqrt(max_luts)) / synthesis_loss(len(training.labels))), fewest),
             2 * fewest + _LUTS_PER_SAMPLE * samples,
         ),
     )

@@ -103,7 +103,8 @@ class Search:
         self._rng, classes = np.random.default_rng(seed), len(pool.targets)
         self._voting = np.arange(1 if classes == 2 else 0, classes)  # Of two classes, one's count is a constant.
         voters = task.luts * (1 - recipe.hidden_share) / (VOTER_LUTS + 0.4) / len(self._voting)
-        self.model = LutModel(task.candidates, classes, 1 / (recipe.temperature * math.sqrt(max(voters, 1))))
+        spread = min(math.sqrt(voters), max(voters / 4, 0.5))  # A handful of voters must each be sure.
+        self.model = LutModel(task.candidates, classes, 1 / (recipe.temperature * spread))
         self._distorter = Distorter(task.candidates, task.image, task.is_number, recipe.strength, self._rng)
         self._bit_directions = task.directions[task.candidates.features].astype(np.float32)
         self._wave = max(classes // 6 * 2, 1)  # Classes that step at once. More would overshoot together.
