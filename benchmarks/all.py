@@ -19,7 +19,14 @@ SPEED = [
     *("multistage", "multistage_features", "stages"),
     "startup",
 ]
-QUALITY = ["projection_demo", "projection_agreement", "logic_accuracy", "multistage_quality", "stage_policies"]
+QUALITY = [
+    "guarantee",
+    "projection_demo",
+    "projection_agreement",
+    "logic_accuracy",
+    "multistage_quality",
+    "stage_policies",
+]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--quality", action="store_true")

@@ -49,11 +49,17 @@ def draw(seed):
 
     rows, centre = [], numbers(n) / 2
 
-    def row(senses):
+    def row(senses, may_touch=True):
         a = numbers(n) * (rng.random(n) < 0.7) if rng.random() < 0.6 else np.zeros(n)
         a[rng.integers(n)] += 0 if a.any() else rng.choice([-1, 1])
         sense = senses[rng.integers(len(senses))]
-        rows.append((a, a @ centre + numbers() * (sense != "==" or rng.random() < 0.5) + (sense != "=="), sense))
+        rows.append(
+            (
+                a,
+                a @ centre + numbers() * (sense != "==" or rng.random() < 0.5 or not may_touch) + (sense != "=="),
+                sense,
+            )
+        )
         return len(rows) - 1
 
     always = [row(["<=", "<=", "<=", "=="]) for _ in range(rng.integers(0, 4))]
@@ -62,9 +68,12 @@ def draw(seed):
         rows.append((*(sum(rows[i][k] for i in equalities) for k in (0, 1)), "=="))
         always.append(len(rows) - 1)
     rules, senses = [], ["<=", "<=", "<=", "==", "<=" if has_ties else "<"]
+    may_touch = dtype != torch.float32  # Rounding would decide whether such a branch has a point.
     for _ in range(rng.integers(1, 3) * is_discrete):
         shared = [row(["<="])] * (rng.random() < 0.5)
-        branches = [shared + [row(senses) for _ in range(rng.integers(1, 3))] for _ in range(rng.integers(2, 4))]
+        branches = [
+            shared + [row(senses, may_touch) for _ in range(rng.integers(1, 3))] for _ in range(rng.integers(2, 4))
+        ]
         rules.append((1 + (len(branches) > 2 and rng.random() < 0.3), branches))
 
     whole = is_discrete & (rng.random(n) < 0.15)
@@ -193,7 +202,7 @@ def judge(model, best, answer):
         return RIGHT if answer is best else WRONG
     point, is_single = answer / model.units, model.dtype == torch.float32
     # A strict margin, float32's rounding or a solver's tolerance moves each variable by about this.
-    move = (1e-4 if is_single or "<" in model.senses else 1e-8) * (1 + np.abs(best).max())
+    move = (1e-4 if is_single or "<" in model.senses else 1e-8 if model.power == 1 else 1e-6) * (1 + np.abs(best).max())
     allowed = model.weights @ (
         (np.abs(best - model.target) + move) ** model.power - np.abs(best - model.target) ** model.power
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from rulebound.programs.program import Instance
 
+_ALIKE = 4.0  # Sizes this near the median one share its unit, so that a network's matrix keeps its ones.
 _ORDINARY = 32.0  # In a curved program, a size between this and its inverse needs no unit.
 _LOOSE = 1e2  # In a curved program no row has more room than this at the origin, which a barrier would have to cross.
 _EMPTY_ROW = 2.0**-17  # Solvers hold a row to about 1e-10 of its unit, and one without variables must hold to 1e-15.
@@ -30,8 +31,10 @@ def find_scaling(instance: Instance, sizes: np.ndarray) -> Scaling:
     A row's size is the least unit that it may have, and may be zero.
     """
     n = len(instance.cost)
-    columns = _power_of_two(sizes[:n])
-    rows = np.maximum(row_sizes(instance, columns), sizes[n:])
+    is_whole = np.zeros(n, bool) if instance.integer is None else instance.integer
+    usual = _power_of_two(np.median(sizes[:n][~is_whole])) if not is_whole.all() else 1.0
+    columns = np.where(is_whole, 1.0, _power_of_two(sizes[:n] / np.clip(sizes[:n] / usual, 1 / _ALIKE, _ALIKE)))
+    rows = np.maximum(row_sizes(instance, columns), sizes[n:] / _ALIKE)
     slopes = np.abs(instance.cost) * columns
     cheapest, dearest = slopes.min(initial=np.inf, where=slopes > 0), slopes.max(initial=0.0)
     objective = max(min(np.sqrt(cheapest * dearest), cheapest / _CHEAPEST), dearest / _DEAREST) if dearest else 1.0

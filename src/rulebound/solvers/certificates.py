@@ -8,6 +8,7 @@ from rulebound.programs.status import INFEASIBLE, OPTIMAL
 from rulebound.solvers.libraries.highs import Highs
 
 _SEARCH_BUDGET = 5_000_000  # Solves times nonzeros: a few seconds. Past it, the conflict found so far will do.
+_TRIAL_NODES = 1000  # Without their bounds, whole numbers can keep a search going for ever.
 _SMALL = 1e-7
 
 
@@ -16,7 +17,7 @@ def conflict(program: Instance, kept: int = 0) -> np.ndarray:
 
     The bounds of the first `kept` variables always hold, and are not listed. Integers are respected.
     """
-    highs, n = Highs(), len(program.cost)
+    highs, n = Highs({"mip_max_nodes": _TRIAL_NODES}), len(program.cost)
     bounds = np.stack([program.lower, program.upper])
     budget = _SEARCH_BUDGET // (len(program.entries) + 100)
 

@@ -10,7 +10,7 @@ from rulebound._runtime.jit import kernel
 from rulebound.programs.program import Instance
 
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
-_CANCELLING = 1e3  # Nearly parallel rows have huge duals. Terms count only up to this times the steepest slope.
+_DUAL_SHARE = 1e-4  # Dependent rows have huge duals that cancel, and excuse little more than their round-off.
 _NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -72,11 +72,11 @@ def _errors(
         for e in range(jacobian.shape[1]):
             i, j = jacobian[0, e], jacobian[1, e]
             reduced[j] -= slopes[b, e] * duals[b, i]
-            terms[j] += abs(slopes[b, e] * duals[b, i])
+            terms[j] += _DUAL_SHARE * abs(slopes[b, e] * duals[b, i])
             row_terms[i] += abs(slopes[b, e] * x[b, j])
         error = 0.0
         for j in range(n):
-            terms[j] = max(min(terms[j], _CANCELLING * steepest), flattest) if lower[j] < upper[j] else np.inf
+            terms[j] = max(min(terms[j], steepest), flattest) if lower[j] < upper[j] else np.inf
             room = x[b, j] - lower[j] if reduced[j] > 0 else upper[j] - x[b, j]
             error = max(error, min(abs(reduced[j]) / terms[j], room / max(abs(x[b, j]), 1.0)))
         for e in range(jacobian.shape[1]):

@@ -96,7 +96,7 @@ class _Writer:
         if not row.term.degree:  # It is 1 where the condition fails, and else 0.
             self.builder.append(Row(row.term - waived, "<="), rule)
             return
-        term = row.term + self.builder.margin(row.term, LOOSE_ACCURACY) if row.sense == "<" else row.term
+        term = self.builder.tightened(row.term, LOOSE_ACCURACY) if row.sense == "<" else row.term
         for side in (term, -term) if row.sense == "==" else (term,):
             if not self._follows_from_bounds(side):
                 reach = self._reach(side, rule)

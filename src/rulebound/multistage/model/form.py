@@ -173,16 +173,20 @@ class FormBuilder:
                     self.definitions.append(row)
         return self._substitute(term)
 
-    def margin(self, term: Term, accuracy: float) -> Term:
-        """By how much `term < 0` must hold."""
-        data = Term({atom: weight for atom, weight in term.coefficients.items() if not atom.degree}, term.constant)
-        offsets = [
-            abs(weight) * max(self._domains[j].lower, -self._domains[j].upper, 0.0)
-            for atom, weight in term.coefficients.items()
-            if isinstance(atom, Symbol) and (j := self.position.get(atom)) is not None
-        ]
-        terms = apply("max", data, -data) + sum(offsets)
-        return strict_margin(size_of(term, self.sizes), terms, _ROUNDING, accuracy)
+    def tightened(self, term: Term, accuracy: float) -> Term:
+        """What must be at most zero for `term < 0` to hold: `term` with its strict margin.
+
+        Its parameters become one function of them. So they are never given room for their rounding, as others are.
+        """
+        own = Term({atom: weight for atom, weight in term.coefficients.items() if atom.degree})
+        data, offsets = term - own, 0.0
+        for atom, weight in own.coefficients.items():
+            if isinstance(atom, Symbol):
+                domain = self._domains[self.position[atom]]
+                offsets += abs(weight) * max(domain.lower, -domain.upper, 0.0)
+        reach = size_of(own, self.sizes)
+        sides = (data + strict_margin(reach, side + offsets, _ROUNDING, accuracy) for side in (data, -data))
+        return own + apply("max", *sides)
 
     def build(self, kind: type[Form], **changes: Any) -> Form:
         """The form with what was added, and with `changes`."""
@@ -280,7 +284,7 @@ def _closed(builder: FormBuilder, resolver: Resolver, origin: Origin, *, is_soft
         return flag.term - 0.5, "<="
     term = builder.lift(row.term)
     if row.sense == "<":
-        term += builder.margin(row.term, LINEAR_ACCURACY if term.degree <= 1 else LOOSE_ACCURACY)
+        term = builder.tightened(term, LINEAR_ACCURACY if term.degree <= 1 else LOOSE_ACCURACY)
     return term, "==" if row.sense == "==" else "<="
 
 

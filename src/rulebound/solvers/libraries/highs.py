@@ -91,7 +91,9 @@ class Highs:
     @functools.cached_property
     def _unlimited(self) -> "Highs":
         """A limit must not cost the point that was found within it."""
-        return Highs({name: value for name, value in self._options.items() if not name.endswith(("_limit", "_bound"))})
+        return Highs(
+            {name: value for name, value in self._options.items() if not name.endswith(("_limit", "_bound", "_nodes"))}
+        )
 
     def write(self, program: Instance, names: Sequence[str], file: str | Path) -> None:
         """Write an `.lp` or `.mps` file. `names` lists the variables and then the rows."""
