@@ -10,9 +10,9 @@ import torch
 import rulebound as rb
 from rulebound import multistage as ms
 from rulebound.programs.status import INFEASIBLE
-from rulebound.solvers.barrier.solver import BarrierSolver
+from rulebound.solvers.adapters.barrier import BarrierSolver
+from rulebound.solvers.adapters.simplex import SimplexSolver
 from rulebound.solvers.choose import choose
-from rulebound.solvers.simplex.batch import SimplexSolver
 
 
 def solved(stage, uncertainty=None, **options):

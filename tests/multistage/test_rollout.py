@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 import rulebound as rb
 from rulebound import multistage as ms
+from rulebound.solvers.adapters import simplex as simplex_adapter
 from rulebound.solvers.simplex import batch as simplex_batch
 from tests.multistage.small_problems import CASES
 
@@ -122,7 +123,7 @@ def test_gradient_of_a_recurrent_risk_averse_policy_matches_finite_differences()
 
 def test_highs_rescues_a_solve_that_the_simplex_gives_up(monkeypatch):
     problem, targets = wiggly_problem(), (4 * torch.rand(3, 6, 2, dtype=torch.float64)).requires_grad_()
-    scenarios, solve = problem.sample(3, seed=0), simplex_batch.SimplexSolver.solve
+    scenarios, solve = problem.sample(3, seed=0), simplex_adapter.SimplexSolver.solve
 
     def outcome():
         path = ms.rollout(problem, targets, scenarios)
@@ -136,7 +137,7 @@ def test_highs_rescues_a_solve_that_the_simplex_gives_up(monkeypatch):
         return results
 
     expected = outcome()
-    monkeypatch.setattr(simplex_batch.SimplexSolver, "solve", giving_up)
+    monkeypatch.setattr(simplex_adapter.SimplexSolver, "solve", giving_up)
     torch.testing.assert_close(outcome(), expected)
 
 
@@ -145,7 +146,7 @@ def test_a_sample_does_not_depend_on_its_batch_or_the_threads(solver, monkeypatc
     problem = CASES["cascade"].problem(solver=solver, penalty=100)  # Equal penalties leave ties to break.
     scenarios, targets = problem.sample(12, seed=0), 40 * torch.rand(12, 4, 2, dtype=torch.float64)
     monkeypatch.setattr(simplex_batch, "_ENTRIES_PER_THREAD", 1)
-    monkeypatch.setattr("rulebound.solvers.libraries.highs_solver._THREADED_ENTRIES", 1)
+    monkeypatch.setattr("rulebound.solvers.adapters.highs._THREADED_ENTRIES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     whole = ms.rollout(problem, targets, scenarios).value("spill")
     for b in (11, 4, 0):
@@ -272,7 +273,7 @@ def test_a_window_too_large_for_the_simplex_starts_from_its_stages(options, monk
 
     expected = outcome()
     monkeypatch.setattr("rulebound.multistage.backends.linear.MAX_ROWS", 8)
-    monkeypatch.setattr(simplex_batch, "MAX_ROWS", 8)
+    monkeypatch.setattr(simplex_adapter, "MAX_ROWS", 8)
     torch.testing.assert_close(outcome(), expected)
 
 

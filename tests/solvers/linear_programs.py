@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.optimize import linprog
 
-from rulebound.programs.program import Affine, Instance, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Instance, Program
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
 
 KINDS = ("plain", "degenerate", "badly scaled", "wild")

@@ -6,12 +6,13 @@ import daqp
 import numpy as np
 import pytest
 
-from rulebound.programs.program import Affine, Hessian, Program, Rules
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Hessian, Program, Rules
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 from rulebound.programs.table import AT_MOST, TableBuilder
 from rulebound.programs.tree import Node
-from rulebound.solvers.interior.adapter import InteriorSolver
-from rulebound.solvers.search.adapter import SearchSolver
+from rulebound.solvers.adapters.interior import InteriorSolver
+from rulebound.solvers.adapters.search import SearchSolver
 from rulebound.solvers.task import Task
 
 N, M = 5, 3

@@ -3,7 +3,7 @@ import pytest
 
 from rulebound.programs.presolve import presolve
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
-from rulebound.solvers.certificates import conflict, descent_direction
+from rulebound.solvers.libraries.certificates import conflict, descent_direction
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.libraries.piqp import Piqp
 from tests.solvers.linear_programs import as_family, dense, dual_bound, random_program, verdict

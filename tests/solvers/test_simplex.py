@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from rulebound.programs.program import BASIC, Affine, Instance, Readout
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import BASIC, Instance, Readout
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED
+from rulebound.solvers.adapters.simplex import SimplexSolver
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.sensitivity import pull_back_to_bounds
-from rulebound.solvers.simplex.batch import SimplexSolver
 from rulebound.solvers.task import Task
 from tests.solvers.linear_programs import KINDS, as_family, dual_bound, random_program, verdict
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.programs.program import Affine, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Program
 from rulebound.programs.table import AT_MOST, EQUAL, Entry, Table, TableBuilder, combined, scaled
 
 

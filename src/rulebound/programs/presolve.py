@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rulebound.programs.program import Affine, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Program
 from rulebound.programs.recovery import Recovery
 
 _MAX_FILL = 200  # New entries that one elimination may create.

@@ -8,15 +8,13 @@ are the multipliers of the Lagrangian `f + y·g`. Importing this module loads Ca
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import casadi
 import numpy as np
 
+from rulebound.programs.affine import Affine
 from rulebound.programs.tape import Call, Tape, record
-
-if TYPE_CHECKING:
-    from rulebound.programs.program import Affine
 
 QUADRATIC, CONIC, NONLINEAR = "quadratic", "conic", "nonlinear"  # The first two are convex.
 
@@ -112,7 +110,7 @@ class Smooth(NamedTuple):
 
     functions: Functions
     weights: np.ndarray
-    start: "Affine"
+    start: Affine
     cones: Sequence[tuple[int, np.ndarray]]
     kind: str
     is_curved: np.ndarray

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from rulebound.modeling.precision import SINGLE, UNIFORM
+from rulebound.programs.affine import Affine
 from rulebound.programs.as_table import program_of
-from rulebound.programs.program import Affine, Hessian, Program
+from rulebound.programs.program import Hessian, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 from rulebound.programs.table import residuals
 from rulebound.projection.audit import Audit

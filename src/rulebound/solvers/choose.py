@@ -12,14 +12,14 @@ from rulebound.solvers.interface import Solver
 
 # In order of preference. Each is loaded only once a program needs it, since some libraries take long to import.
 SOLVERS = {
-    "simplex": "rulebound.solvers.simplex.batch:SimplexSolver",
-    "highs": "rulebound.solvers.libraries.highs_solver:HighsSolver",
-    "search": "rulebound.solvers.search.adapter:SearchSolver",
-    "barrier": "rulebound.solvers.barrier.solver:BarrierSolver",
-    "piqp": "rulebound.solvers.libraries.interior_solvers:PiqpSolver",
-    "interior": "rulebound.solvers.interior.adapter:InteriorSolver",
-    "clarabel": "rulebound.solvers.libraries.interior_solvers:ClarabelSolver",
-    "ipopt": "rulebound.solvers.libraries.ipopt_solver:IpoptSolver",
+    "simplex": "rulebound.solvers.adapters.simplex:SimplexSolver",
+    "highs": "rulebound.solvers.adapters.highs:HighsSolver",
+    "search": "rulebound.solvers.adapters.search:SearchSolver",
+    "barrier": "rulebound.solvers.adapters.barrier:BarrierSolver",
+    "piqp": "rulebound.solvers.adapters.convex_libraries:PiqpSolver",
+    "interior": "rulebound.solvers.adapters.interior:InteriorSolver",
+    "clarabel": "rulebound.solvers.adapters.convex_libraries:ClarabelSolver",
+    "ipopt": "rulebound.solvers.adapters.ipopt:IpoptSolver",
 }
 
 

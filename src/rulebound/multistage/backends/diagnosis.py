@@ -13,7 +13,7 @@ from rulebound.multistage.backends.linear_window import LinearWindow
 from rulebound.multistage.backends.window import Inputs, Window
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.status import INFEASIBLE, UNBOUNDED
-from rulebound.solvers.certificates import conflict, descent_direction
+from rulebound.solvers.libraries.certificates import conflict, descent_direction
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.task import Task
 

@@ -8,8 +8,9 @@ import numpy as np
 from rulebound.modeling.terms import Atom, Term, linear_form
 from rulebound.multistage.backends.parameters import Parameters
 from rulebound.multistage.model.form import StageForm
+from rulebound.programs.affine import Affine
 from rulebound.programs.presolve import presolve
-from rulebound.programs.program import Affine, Program
+from rulebound.programs.program import Program
 from rulebound.programs.scaling import row_sizes
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from rulebound.multistage.backends.linear_stage import LinearStage, presolved
 from rulebound.multistage.backends.window import Inputs, Window
-from rulebound.programs.program import Affine, Hessian, Program, Readout
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Hessian, Program, Readout
 
 _ROUND_OFF = 1e-12  # Of a variable's size: well within the check's tolerance, and far below any strict margin.
 

@@ -20,7 +20,7 @@ from rulebound.multistage.model.stage import Domain
 from rulebound.programs.program import Instance
 from rulebound.programs.scaling import find_scaling
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
-from rulebound.solvers.certificates import descent_direction
+from rulebound.solvers.libraries.certificates import descent_direction
 from rulebound.solvers.libraries.highs import Highs
 
 # Each big-M exceeds its term by these shares of itself and of the term's size, so that a waived row never takes a dual

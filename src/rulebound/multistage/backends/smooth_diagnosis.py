@@ -7,7 +7,7 @@ from rulebound.multistage.backends.smooth_window import SmoothWindow
 from rulebound.programs.smooth import Outputs
 from rulebound.programs.status import UNBOUNDED
 from rulebound.solvers.barrier.nlp import Nlp
-from rulebound.solvers.libraries.ipopt import Ipopt
+from rulebound.solvers.libraries.ipopt import Ipopt, linear_descent
 
 _INVOLVED = 1e-6  # Relative to the largest; any smaller multiplier or move is an interior point's round-off.
 
@@ -22,7 +22,7 @@ def explain_smooth(smooth: SmoothWindow, nlp: Nlp, theta: np.ndarray, status: in
             "uncertainties, and give its variables bounds, or a start=, at which it has."
         )
     if status == UNBOUNDED:
-        moves = nlp.linear_descent(nlp.inside(start))
+        moves = linear_descent(nlp, nlp.inside(start))
         moves = moves if moves.any() else ipopt.solve(start)[0].x - start[:n]
         moves = np.where(np.abs(moves) > _INVOLVED * np.abs(moves).max(), moves, 0.0)
         return describe_descent(smooth.forms, [moves[columns] for columns in smooth.columns], places)

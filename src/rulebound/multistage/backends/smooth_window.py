@@ -4,7 +4,8 @@ import numpy as np
 
 from rulebound.multistage.backends.smooth_stage import SmoothForm, with_cones
 from rulebound.multistage.backends.window import Inputs, Window
-from rulebound.programs.program import Affine, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Program
 from rulebound.programs.smooth import CONIC, NONLINEAR, QUADRATIC, Functions, Placed, Smooth
 
 _MET = 1e-9  # An interior point this close to its target, relative to its size, has met it.

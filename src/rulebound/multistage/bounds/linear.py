@@ -13,7 +13,8 @@ from rulebound.multistage.bounds.forms import Box
 from rulebound.multistage.bounds.pool import Pool
 from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.model.sizes import size_of
-from rulebound.programs.program import Affine, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Program
 from rulebound.programs.recourse import Answers, Functions, Recourse, Tasks
 from rulebound.programs.scaling import Scaling, find_scaling
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN

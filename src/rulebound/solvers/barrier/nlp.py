@@ -5,7 +5,8 @@ from scipy import sparse
 
 from rulebound._runtime.jit import kernel
 from rulebound._runtime.structs import Struct
-from rulebound.programs.program import Affine, Instance, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Instance, Program
 from rulebound.programs.smooth import Outputs
 from rulebound.programs.tape import Tape, play
 from rulebound.solvers import optimality
@@ -90,16 +91,6 @@ class Nlp:
         """`[B]`: how far answers are from optimal, given the functions there."""
         model = self.functions.jacobian, self.functions.hessian, self.lower, self.upper
         return optimality.errors(*model, x, duals, at.rows, at.gradient, at.jacobian, at.hessian)
-
-    def linear_descent(self, point: np.ndarray) -> np.ndarray:
-        """`[n]`: a direction in which the cost falls for ever, among the variables that nothing curves in, or zeros."""
-        from rulebound.solvers.certificates import descent_direction
-
-        instance = self.instance(point)
-        if not (np.isfinite(instance.entries).all() and np.isfinite(instance.cost).all()):
-            return np.zeros(self.shape[1])
-        instance.lower[self.functions.hessian] = instance.upper[self.functions.hessian] = 0
-        return descent_direction(instance)
 
 
 def uneven(count: int) -> np.ndarray:

@@ -6,5 +6,4 @@ ldl      the factorisation
 method   Mehrotra's predictor and corrector, and the adjoint on the optimal face
 batch    scaling samples into lanes, and the kernels
 solver   the Python driver
-adapter  the same behind the interface of all solvers
 """

@@ -13,6 +13,7 @@ from rulebound.errors import ModelError
 from rulebound.programs.program import Answer
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.solvers.barrier.nlp import Nlp
+from rulebound.solvers.libraries.certificates import descent_direction
 
 _RELAXED = 1e-10  # Ipopt widens each bound by this much, relative to its size, so that an interior always exists.
 _DEFAULTS = {
@@ -163,3 +164,12 @@ class Ipopt:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_solvers": {}}
+
+
+def linear_descent(nlp: Nlp, point: np.ndarray) -> np.ndarray:
+    """`[n]`: a direction in which the cost falls for ever, among the variables that nothing curves in, or zeros."""
+    instance = nlp.instance(point)
+    if not (np.isfinite(instance.entries).all() and np.isfinite(instance.cost).all()):
+        return np.zeros(nlp.shape[1])
+    instance.lower[nlp.functions.hessian] = instance.upper[nlp.functions.hessian] = 0
+    return descent_direction(instance)

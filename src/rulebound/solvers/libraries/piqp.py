@@ -11,7 +11,7 @@ from scipy import sparse
 from rulebound.errors import ModelError
 from rulebound.programs.program import Answer, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
-from rulebound.solvers.certificates import descent_direction
+from rulebound.solvers.libraries.certificates import descent_direction
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.libraries.workers import Spread, is_worker
 

@@ -11,7 +11,6 @@ lagrangian              that bound, for many on/off choices under a few coupling
 fixing                  reduced-cost fixing, and branching by reduced costs
 nodes, answer           the search loop, and writing down its best point
 batch, solver           the kernel over samples, and its Python driver
-adapter                 the same behind the interface of all solvers
 gradient                the backward pass
 precise, precise_node   a slow search in many digits, for the samples that float64 cannot resolve
 breach                  how far given points are from obeying the rules

@@ -1,8 +1,7 @@
-"""The simplex as a solver: a batch of samples in one call, each from its own basis, with Jacobians."""
+"""A batch of samples in one call, each from its own basis, with Jacobians."""
 
 import hashlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +9,13 @@ from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.team import run_team, spread
 from rulebound._runtime.threads import thread_count
-from rulebound.programs.program import BASIC, Affine, Program, Readout
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import BASIC, Program, Readout
 from rulebound.programs.status import OPTIMAL
-from rulebound.solvers.interface import Solution, Solver, WarmStart
 from rulebound.solvers.simplex import switches as big_m
 from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, expel_fixed, make_basis, make_lp
 from rulebound.solvers.simplex.branch_and_bound import MAX_DEPTH, Tree, release, search
 from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, NEW_MATRIX, solve
-from rulebound.solvers.task import Task
 from rulebound.solvers.vectors import copy_to
 
 MAX_ROWS = 320  # Each sample keeps a dense inverse: 0.8 MB at this size.
@@ -25,9 +23,11 @@ _ENTRIES_PER_THREAD = 2000  # Samples times nonzeros: about 30 µs of work, whic
 _SEARCHED_ENTRIES = 20_000  # Samples times nonzeros in one call with whole numbers. Ctrl-C is seen between calls.
 _GAP = 16  # Keeps the threads' work spaces off each other's cache lines.
 
+Bases = dict[str, np.ndarray]  # The fields of a `Basis`, each with one row for each sample.
 
-class _Results(NamedTuple):
-    """The arrays of a `Solution`, which start as zeros."""
+
+class Results(NamedTuple):
+    """A batch's answers, as in `interface.Solution`. Those of a sample with no point are zeros."""
 
     status: np.ndarray
     x: np.ndarray
@@ -59,7 +59,7 @@ class _Job(NamedTuple):
     model: _Model
     bases: Basis
     theta: np.ndarray
-    results: _Results
+    results: Results
     floats: np.ndarray
     integers: np.ndarray
     pairs: np.ndarray
@@ -110,7 +110,7 @@ def _differentiate(
 
 
 @step
-def _record(model: _Model, lp: Lp, basis: Basis, weights: np.ndarray, results: _Results, sample: int) -> None:
+def _record(model: _Model, lp: Lp, basis: Basis, weights: np.ndarray, results: Results, sample: int) -> None:
     n = results.x.shape[1]
     for j in range(n):
         results.x[sample, j] = min(max(basis.values[j], lp.lower[j]), lp.upper[j])
@@ -193,24 +193,21 @@ def _solve_all(team: tuple, model: _Model, theta: np.ndarray, *arrays: np.ndarra
     floats, integers = np.empty((threads, 11, width)), np.empty((threads, 3, width), np.uint32)
     pairs = np.empty((threads, 4, max(len(model.integers), len(model.switch_rows), MAX_DEPTH), 2))
     branched = np.empty((threads, MAX_DEPTH), np.int64)
-    bases, results = Basis(*arrays[:6]), _Results(*arrays[6:])
+    bases, results = Basis(*arrays[:6]), Results(*arrays[6:])
     _solve_shares(team, _Job(model, bases, theta, results, floats, integers, pairs, branched))
 
 
-class SimplexSolver(Solver):
-    """For small linear and mixed-integer programs. A cold solve starts from the basis of the nominal one.
+class BatchSimplex:
+    """Solves a scaled program for a batch of parameter vectors. Calls from several threads are safe.
 
-    Its Jacobian covers parameters that only shift fixed variables and equality rows.
+    `nominal` is a typical parameter vector, whose basis is where a cold solve starts.
     """
 
-    name = "simplex"
-
-    def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
-        super().__init__(task, options)
-        program, (m, n) = task.program, task.program.shape
-        switched = big_m.find_switches(program.at(task.nominal), big_m.SIMPLEX_LIMIT)
+    def __init__(self, program: Program, readout: Readout, nominal: np.ndarray) -> None:
+        m, n = program.shape
+        switched = big_m.find_switches(program.at(nominal), big_m.SIMPLEX_LIMIT)
         entries = program.entries.scatter(np.where(switched, -1, np.arange(len(switched))), len(switched))
-        self._lp = lp = make_lp(program.at(np.zeros_like(task.nominal))._replace(entries=entries.base))
+        self._lp = lp = make_lp(program.at(np.zeros_like(nominal))._replace(entries=entries.base))
         self._model = Struct(
             _Model(
                 lp=lp,
@@ -218,7 +215,7 @@ class SimplexSolver(Solver):
                 lower=program.shift._replace(base=lp.lower),
                 upper=program.shift._replace(base=lp.upper),
                 cost=program.cost,
-                readout=task.readout,
+                readout=readout,
                 changed=NEW_MATRIX if len(entries.index) else NEW_COSTS if len(program.cost.index) else NEW_BOUNDS,
                 integers=np.flatnonzero(program.integer),
                 switch_rows=n + program.rows[switched].astype(np.int64),
@@ -226,30 +223,29 @@ class SimplexSolver(Solver):
                 switch_entries=program.entries.scatter(np.where(switched, switched.cumsum() - 1, -1), switched.sum()),
             )
         )
-        self._shape, self._outputs = (m, n), len(task.readout.offset.base)
+        self._shape, self._outputs = (m, n), len(readout.offset.base)
         self._chunk = max(1, _SEARCHED_ENTRIES // (len(lp.entries) + 1)) if program.integer.any() else 2**62
-        self.seconds = 3e-7 + 1.5e-8 * len(program.rows) * max(1.0, m / 100)
         self._first = {name: field[None] for name, field in make_basis(m, n)._asdict().items()}
         self._first["age"][:] = -1
-        self.solve(task.nominal[None], self._first)
-
-    @staticmethod
-    def takes(program: Program) -> bool:
-        return not program.is_curved and program.rules is None and program.shape[0] <= MAX_ROWS
+        self.solve(nominal[None], self._first)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(b"".join(array.tobytes() for array in self._lp)).hexdigest()
 
-    def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
+    def solve(self, theta: np.ndarray, start: Bases | None = None, inputs: int = 0) -> tuple[Results, Bases]:
+        """Solve at each row of `theta` `[B, p]`, and return the bases, which are `start` updated in place.
+
+        The Jacobian covers the first `inputs` parameters, which may only shift fixed variables and equality rows.
+        """
         count, (m, n) = len(theta), self._shape
         start = start or {name: np.repeat(field, count, axis=0) for name, field in self._first.items()}
-        results = (
-            np.zeros(count, np.int64),
-            np.zeros((count, n)),
-            np.zeros((count, m)),
-            np.zeros((count, n + m), np.float32),
-            np.zeros((count, self._outputs)),
-            np.zeros((count, inputs, self._outputs)),
+        results = Results(
+            status=np.zeros(count, np.int64),
+            x=np.zeros((count, n)),
+            duals=np.zeros((count, m)),
+            stiffness=np.zeros((count, n + m), np.float32),
+            outputs=np.zeros((count, self._outputs)),
+            jacobian=np.zeros((count, inputs, self._outputs)),
         )
         arrays = np.ascontiguousarray(theta), *map(start.__getitem__, Basis._fields), *results
         threads = max(1, min(thread_count(), count, count * len(self._lp.entries) // _ENTRIES_PER_THREAD))
@@ -258,4 +254,4 @@ class SimplexSolver(Solver):
         else:
             for first in range(0, count, chunk):
                 run_team(_solve_all, threads, self._model, *(array[first : first + chunk] for array in arrays))
-        return Solution(*results, {}, start)
+        return results, start

@@ -8,7 +8,8 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.team import run_team, spread
 from rulebound._runtime.threads import thread_count
-from rulebound.programs.program import AT_LOWER, AT_UPPER, Affine, Program
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import AT_LOWER, AT_UPPER, Program
 from rulebound.programs.recourse import DEPTH, Answers, Functions, Recourse, Tasks
 from rulebound.programs.status import OPTIMAL
 from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, make_basis, make_lp

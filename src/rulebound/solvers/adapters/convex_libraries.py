@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rulebound.programs.program import Program
+from rulebound.solvers.adapters.answers import gather
 from rulebound.solvers.interface import Solution, Solver, WarmStart
-from rulebound.solvers.libraries.answers import gather
 from rulebound.solvers.libraries.workers import Spread
 from rulebound.solvers.task import Task
 

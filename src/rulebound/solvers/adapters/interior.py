@@ -9,10 +9,10 @@ from rulebound.programs.as_table import add_sides, entries_of
 from rulebound.programs.program import Answer, Program
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.programs.table import AT_MOST, TableBuilder
+from rulebound.solvers.adapters.answers import gather
 from rulebound.solvers.interface import Solution, Solver, WarmStart
 from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.solvers.interior.solver import InteriorMethod
-from rulebound.solvers.libraries.answers import gather
 from rulebound.solvers.task import Task
 
 

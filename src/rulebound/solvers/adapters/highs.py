@@ -8,8 +8,8 @@ import numpy as np
 
 from rulebound._runtime.tasks import share_out
 from rulebound.programs.program import BASIC, Answer, Program
+from rulebound.solvers.adapters.answers import gather, verified
 from rulebound.solvers.interface import Solution, Solver, WarmStart
-from rulebound.solvers.libraries.answers import gather, verified
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.task import Task
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rulebound.programs.program import Answer, Program
 from rulebound.programs.status import OPTIMAL, UNBOUNDED, UNKNOWN
-from rulebound.solvers.barrier.solver import LocalSolver, Run
+from rulebound.solvers.adapters.barrier import LocalSolver, Run
 from rulebound.solvers.interface import WarmStart
 from rulebound.solvers.libraries.workers import Spread
 from rulebound.solvers.task import Task
@@ -55,5 +55,7 @@ class IpoptSolver(LocalSolver):
         """Ipopt creeps along a ray if the cost is not convex elsewhere, and gives up before it calls that unbounded."""
         if answer.status != UNKNOWN:
             return answer.status
+        from rulebound.solvers.libraries.ipopt import linear_descent
+
         point = np.append(answer.x, start[len(answer.x) :])
-        return UNBOUNDED if self.task.nlp.linear_descent(point).any() else UNKNOWN
+        return UNBOUNDED if linear_descent(self.task.nlp, point).any() else UNKNOWN
