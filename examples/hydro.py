@@ -1,7 +1,7 @@
 """Plan a hydrothermal system, and prove how near the plan is to the best: a built-in cascade, or the case in a folder.
 
 python examples/hydro.py
-python examples/hydro.py ../shared/cases/hydro/bolivia --seconds 120
+python examples/hydro.py ../shared/cases/hydro/bolivia
 """
 
 import argparse
@@ -33,6 +33,11 @@ def main(folder=None, network="dc", stages=None, output=Path("output"), paths=10
     for name, cost in costs.items():
         print(f"  {name:<18} {cost:>10,.0f}")
 
+    if bound:
+        by_cuts = ms.evaluate(problem, bound.policy(), scenarios, bound=bound)
+        for name, judged in (("trained policy", report), ("cuts' policy", by_cuts)):
+            print(f"Proved gap of the {name}: {judged.gap:.3%} ± {judged.gap_stderr:.3%}")
+
     output.mkdir(exist_ok=True)
     plots.training_curve(history, held_out, file=output / "hydro_training.png")
     plots.state_quantiles(report, file=output / "hydro_volumes.png")
@@ -49,6 +54,8 @@ if __name__ == "__main__":
     parser.add_argument("--network", default="dc", choices=hydro.NETWORKS)
     parser.add_argument("--stages", type=int)
     parser.add_argument("--paths", type=int, default=1000, help="scenarios to evaluate on")
-    parser.add_argument("--seconds", type=float, default=10, dest="max_seconds", help="time to train for")
+    parser.add_argument("--seconds", type=float, dest="max_seconds", help="time to train for: 10, or 120 for a folder")
     parser.add_argument("--bound-seconds", type=float, default=10, help="time to raise the lower bound for")
-    main(**vars(parser.parse_args()))
+    arguments = parser.parse_args()
+    arguments.max_seconds = arguments.max_seconds or (120 if arguments.folder else 10)
+    main(**vars(arguments))

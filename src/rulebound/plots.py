@@ -133,7 +133,7 @@ def bound_curve(bound: Any, history: Any = None, evaluation: Any = None, *, file
     figure, (axes,) = _panels(1, 1, (6.4, 4.0))
     axes.plot(bound.seconds, bound.values, color="C0", drawstyle="steps-post", label="lower bound")
     axes.axhline(bound.value, color="C0", linewidth=0.6, linestyle=":")
-    if evaluation is not None:
+    if evaluation is not None and evaluation.costs:
         seconds = np.array(history.seconds)[np.array(evaluation.iterations, int) - 1]
         axes.plot(seconds, evaluation.costs, "o-", color="C1", markersize=3, label="policy, on held-out scenarios")
     elif history:

@@ -54,6 +54,17 @@ def test_water_values_are_those_of_one_more_unit():
     assert plots.bound_curve(bound).axes[0].lines[0].get_ydata()[-1] == bound.value
 
 
+def test_water_values_are_right_where_no_good_path_goes():
+    rains, levels = np.array([0, 3, 7]), np.arange(9)
+    bound, values = ms.lower_bound(reservoir(ms.JointSampler([rains] * 8), 8)), np.zeros(9)
+    thermal = np.maximum(6 + levels[:, None] - levels[:, None, None] - rains, 0)  # By level, level kept and rain.
+    costs = np.where(thermal > 6, np.inf, np.maximum(5 * thermal, 9 * thermal - 8))
+    for stage in range(7, -1, -1):
+        values = (costs + values[:, None]).min(1).mean(1)
+        assert bound.cost_to_go(stage, levels) == pytest.approx(values, rel=1e-4)
+        assert bound.marginal_values(stage, levels[:-1] + 0.5)[:, 0] == pytest.approx(-np.diff(values), abs=1e-2)
+
+
 def test_markov_costs_depend_on_the_node_before():
     bound = ms.lower_bound(reservoir(ms.MarkovSampler([[5, 7], [2, 10]], [[[0.25, 0.75]], [[0.9, 0.1], [0.2, 0.8]]])))
     costs = [bound.cost_to_go(1, [0], node=node).item() for node in (0, 1, None)]

@@ -80,6 +80,15 @@ class Approximation:
         after = self.graph.after(layer)
         return (self._end if after is None else self.pools[after]).functions
 
+    def extent(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
+        """Finite limits `[n]` on the incoming state: its bounds, or else some way from where most cuts were made."""
+        n, (lower, upper, _) = self.problem.state_size, self.boxes[layer]
+        if np.isfinite([lower, upper]).all():
+            return lower, upper
+        seen = np.vstack([self.pools[layer].listed()[1][:, :n], self.problem.initial_state])
+        middle, reach = np.clip(np.median(seen, 0), lower, upper), 2 * self.units[:n]
+        return np.where(np.isinf(lower), middle - reach, lower), np.where(np.isinf(upper), middle + reach, upper)
+
     def tasks(self, layer: int, nodes: np.ndarray, states: np.ndarray, whole: bool) -> Tasks:
         return Tasks.at(self.data[layer][nodes], self.graph.layers[layer].leads_to[nodes], states, whole)
 

@@ -86,13 +86,10 @@ class Bound:
         return np.where(np.isfinite(costs)[:, None], 0.0 - slopes, np.nan)
 
     def levels(self, stage: int, state: int, count: int) -> np.ndarray:
-        """Up to `count` even values of one state before `stage`: between its bounds, or else where it has cuts."""
+        """Up to `count` even values of one state before `stage`: between its bounds, or else around its cuts."""
         place = self.problem.position(check_count(stage, "stage", 0, self._last_stage - 1))
-        box, seen = self._model.boxes[place], self._model.pools[place].listed()[1][:, state]
-        seen, unit = np.append(seen, self.problem.initial_state[state]), self._model.units[state]
-        lower = box.lower[state] if np.isfinite(box.lower[state]) else seen.min() - unit
-        upper = box.upper[state] if np.isfinite(box.upper[state]) else seen.max() + unit
-        levels = np.linspace(lower, upper, count)
+        (lower, upper), box = self._model.extent(place), self._model.boxes[place]
+        levels = np.linspace(lower[state], upper[state], count)
         return np.unique(levels.round() if box.whole[state] else levels)
 
     def policy(self) -> CutPolicy:

@@ -19,6 +19,7 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, 
 _CURIOSITY = 0.05  # The share of paths that take every branch alike, so that rare outcomes are followed too.
 _MOST_SIBLINGS = 64
 _FAR_PATHS = 64
+_EDGE = 0.1  # About so many of a survey's jumps end on each bound.
 _ROUND_OFF = 1e-10  # A cut that gains less than this share of its height adds nothing.
 _OUTSIDE = 1e-9  # A state this far from feasible, in its units, is cut off.
 
@@ -104,6 +105,25 @@ class Passes:
         keys = (trial.states / self.model.units).round(9) @ self._mixer[1:] + trial.forks * self._mixer[0]
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         return Trial(trial.layer, trial.forks[first], trial.states[first], np.bincount(group, trial.weights))
+
+    def survey(self, width: int, length: int, deadline: float) -> list[Trial]:
+        """Paths that keep jumping to other states, so that marginal values are right away from the best ones too."""
+        trials = [self.root()]
+        while len(trials) < length and len(step := self.forward(trials[-1], width, 2, deadline)[0]) == 2:
+            place, forks, states, _ = step[1]
+            lower, upper = self.model.extent(place)
+            drawn = self._generator.integers(len(forks), size=width)
+            shares, choices = self._generator.random((2, width, len(lower)))
+            anywhere = lower + (upper - lower) * np.clip((1 + 2 * _EDGE) * shares - _EDGE, 0, 1)
+            moved = choices <= np.maximum(
+                choices.min(1, keepdims=True, initial=1.0), self._generator.random((width, 1))
+            )
+            forks, states = (
+                np.append(forks, forks[drawn]),
+                np.vstack([states, np.where(moved, anywhere, states[drawn])]),
+            )
+            trials.append(self.merged(Trial(place, forks, states, np.full(len(forks), 1 / len(forks)))))
+        return trials
 
     def around(self, trial: Trial, count: int) -> Trial:
         """Whole states near those of `trial`: about `count` more, or all within reach if that is fewer."""

@@ -13,6 +13,9 @@ from rulebound.multistage.rollouts.evaluation import evaluate
 from rulebound.multistage.rollouts.ranks import Ranks
 
 _RELAXED = 0.25, 1e-4  # Integers count after this share of the budget, or once the relaxation is this near its optimum.
+_SWEEP_EVERY, _SURVEY_EVERY = 3, 20  # Iterations.
+_LAST_SURVEYS = 8  # At most, once the bound has converged, where stages are linear and so cost little.
+_SURVEY_PATHS, _SURVEY_LOOP = 32, 16  # The second is how many stages a survey goes on round a cycle.
 _WORTHWHILE = 0.1  # Cuts that are dropped as too small may add up to this share of the tolerance.
 
 
@@ -32,34 +35,39 @@ class Run:
         self._schedule = Schedule(self._model.graph, bound.problem.discount, len(bound.values))
         self._is_discrete = any(solver.is_discrete for solver in self._model.solvers)
         self._before = (bound.seconds[-1], bound.paths[-1]) if bound.seconds else (0.0, 0)
-        self._iteration = self._paths = 0
+        self._iteration = self._paths = self._surveys = 0
         self.elapsed, self.done, self._confirming = 0.0, 0.0, False
         self._model.warm_up()
         self._start = time.perf_counter()
 
     def iterate(self, seconds: float, iterations: float) -> bool:
         """Make one pass forward and one back. Returns whether to stop."""
-        bound, schedule, began = self._bound, self._schedule, self.elapsed
+        bound, passes, began = self._bound, self._passes, self.elapsed
         # Without a bound yet, only a search for one that never ends is cut short.
         deadline = self._start + (seconds if bound.value > -np.inf else max(10 * seconds, 60))
-        width, length = schedule.plan(seconds - self.elapsed)
-        guided = self._policy is not None and self._iteration % 2 == 0
-        sweep = schedule.sweep() if self._passes.whole and self._model.bits.count and not guided else 0
-        self._passes.least = _WORTHWHILE * self._tolerance * self._size() / length
-
+        (width, length), kind = self._schedule.plan(seconds - self.elapsed), self._next_kind()
+        if kind == "survey":
+            width = _SURVEY_PATHS if self._surveys else min(width, _SURVEY_PATHS // 8)
+        passes.least = _WORTHWHILE * self._tolerance * self._size() / length
         for pool in self._model.pools:
             pool.prune(self._model.bits.count)
         # Of equally good decisions, the cuts' policy may take one that no pass has tried. So it has the last word.
-        before = self._model.copy() if self._confirming and not guided and not sweep else None
+        before = self._model.copy() if self._confirming and kind == "own" else None
 
         def work() -> tuple[Findings, bool, float]:
-            if guided:
+            if kind == "guided":
                 trials, exhaustive = self._follow(width, length), False
+            elif kind == "survey":
+                trials, exhaustive = (
+                    passes.survey(width, min(length, bound.problem.period + _SURVEY_LOOP), deadline),
+                    False,
+                )
             else:
-                trials, exhaustive = self._passes.forward(self._passes.root(), width, length, deadline, before)
-            if sweep:
-                trials[1:] = [self._passes.around(trial, sweep) for trial in trials[1:]]
-            findings = self._passes.backward(trials, deadline, hasty=sweep > 0)
+                trials, exhaustive = passes.forward(passes.root(), width, length, deadline, before)
+            if kind == "sweep":
+                count = self._schedule.swept()
+                trials[1:] = [passes.around(trial, count) for trial in trials[1:]]
+            findings = passes.backward(trials, deadline, hasty=kind == "sweep")
             return findings, exhaustive, time.perf_counter() - self._start
 
         results = self._ranks.gather(work)
@@ -69,7 +77,9 @@ class Run:
         self._iteration, self._paths = self._iteration + 1, self._paths + width * len(results)
         self.elapsed = max(elapsed for _, _, elapsed in results)
         self.done = max(self.elapsed / seconds, self._iteration / iterations)
-        if not guided and not sweep:
+        if kind == "survey" and self._surveys:
+            self._surveys = (self._surveys - 1) * any(findings.added for findings, _, _ in results)
+        if kind == "own":
             self._judge([findings for findings, _, _ in results], results[0][1], self.elapsed - began)
         if bound.stopped and before is not None:
             self._model.pools = before.pools
@@ -83,6 +93,15 @@ class Run:
         self._passes.whole |= self.done >= _RELAXED[0]
         return bool(bound.stopped)
 
+    def _next_kind(self) -> str:
+        """Whose paths to follow: the given policy's, the cuts' own, those with their neighbours, or a survey's."""
+        turn = self._iteration + 1
+        if self._policy is not None and turn % 2:
+            return "guided"
+        if self._is_discrete:
+            return "sweep" if self._passes.whole and self._model.bits.count and turn % _SWEEP_EVERY == 0 else "own"
+        return "survey" if self._surveys or turn % _SURVEY_EVERY == 0 else "own"
+
     def _judge(self, findings: list[Findings], exhaustive: bool, seconds: float) -> None:
         """Stop if the pass found nothing to gain, and saw enough to say so."""
         size, relaxed = self._size(), self._is_discrete and not self._passes.whole
@@ -95,6 +114,7 @@ class Run:
             self._passes.whole = True
         elif quiet and thorough and not self._confirming:
             self._confirming = True
+            self._surveys = _LAST_SURVEYS * all(solver.is_linear for solver in self._model.solvers)
         elif quiet and thorough:
             left = max(part.gain + part.shortfall for part in findings) > 2 * max(self._tolerance, 1e-7) * size
             self._bound.stopped = "stalled" if left or any(part.failed for part in findings) else "converged"

@@ -17,7 +17,7 @@ _THOROUGH_PER_FORK = 4
 _IDLE, _BUSY = 0.1, 0.4  # Shares of states that get a cut.
 _TAIL = 1e-3  # On a cycle, paths end when the discount has come to this.
 _LONGEST = 20_000
-_SWEEP_EVERY, _SWEEP_GROWTH, _SWEEP_SOLVES = 3, 4, 4096
+_SWEEP_GROWTH, _SWEEP_SOLVES = 4, 4096
 
 
 class Schedule:
@@ -33,7 +33,7 @@ class Schedule:
         self._period = self._longest = len(graph.layers)
         if graph.cycle is not None:
             self._longest += min(math.ceil(math.log(_TAIL) / math.log(discount)), _LONGEST)
-        self._iteration, self._boost, self._pace, self._turn = iteration, 1, 0.0, 0
+        self._iteration, self._boost, self._pace, self._swept = iteration, 1, 0.0, _SWEEP_GROWTH**2
         self._width, self._length = 1, self._period
 
     def plan(self, seconds: float) -> tuple[int, int]:
@@ -43,14 +43,13 @@ class Schedule:
         self._width = int(max(1, min(width, seconds / (self._pace * self._length) if self._pace else width)))
         return self._width, self._length
 
-    def sweep(self) -> int:
-        """With whole states in bits: how many of those beside its paths the next iteration gives a cut, if any.
+    def swept(self) -> int:
+        """With whole states in bits: how many of those beside its paths the next sweep gives a cut.
 
         Such a cut is exact at one state only, so paths alone would try all its neighbours one iteration at a time.
         """
-        self._turn += 1
-        count = _SWEEP_GROWTH ** min(2 + self._turn // _SWEEP_EVERY, 20)
-        return 0 if self._turn % _SWEEP_EVERY else min(count, self._most_swept)
+        self._swept = min(_SWEEP_GROWTH * self._swept, self._most_swept)
+        return self._swept
 
     def is_thorough(self, exhaustive: bool) -> bool:
         """Whether the last iteration saw enough of the paths to judge convergence by."""
