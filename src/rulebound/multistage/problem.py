@@ -14,12 +14,12 @@ from rulebound.errors import ModelError
 from rulebound.modeling.precision import HALF, SINGLE, precision_of
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
-from rulebound.multistage.io.stochoptformat import read_problem
 from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
 from rulebound.multistage.model.form import StageForm, compile_stage, shapes_of
 from rulebound.multistage.model.graph import Graph
 from rulebound.multistage.model.samplers import Sampler, graph_of, unrolled
 from rulebound.multistage.model.stage import Stage
+from rulebound.multistage.stochoptformat.reader import read_problem
 from rulebound.solvers.simplex.batch import MAX_ROWS
 
 if TYPE_CHECKING:

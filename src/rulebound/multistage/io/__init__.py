@@ -1,1 +1,1 @@
-"""Readers of other tools' model files."""
+"""Stages from MathOptFormat."""

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression
@@ -14,14 +14,31 @@ from rulebound.multistage.io.documents import located, number, read_json
 from rulebound.multistage.io.functions import Functions, variable_name
 from rulebound.multistage.io.sets import INTERVALS, SEMI, check_known, ends, membership
 
-if TYPE_CHECKING:
-    from rulebound.multistage.model.stage import Stage
-
 _SINGLE = ("Variable", "SingleVariable")
 
 
+class Builder(Protocol):
+    """What the reader needs of a `Stage`."""
+
+    states: dict[str, Any]
+    uncertainties: dict[str, Expression]
+    variables: dict[str, Expression]
+
+    @property
+    def state(self) -> Callable[..., Any]: ...
+
+    @property
+    def variable(self) -> Callable[..., Expression]: ...
+
+    def uncertainty(self, name: str) -> Expression: ...
+
+    def add(self, constraint: Any, name: str | None) -> None: ...
+
+    def minimize(self, cost: Any) -> None: ...
+
+
 def read_stage(
-    stage: "Stage", path: str | os.PathLike, states: Mapping[str, str], uncertainties: Sequence[str]
+    stage: Builder, path: str | os.PathLike, states: Mapping[str, str], uncertainties: Sequence[str]
 ) -> None:
     """Fill an empty `stage`, as `Stage.from_mathoptformat` describes. A state goes by its outgoing variable's name."""
     if not isinstance(states, Mapping) or isinstance(uncertainties, str):
@@ -50,7 +67,7 @@ def unused(name: str, taken: Container[str]) -> str:
     return name
 
 
-def new_nonnegative(stage: "Stage") -> Term:
+def new_nonnegative(stage: Builder) -> Term:
     name = unused(f"cone{len(stage.variables)}", stage.variables | stage.states | stage.uncertainties)
     return stage.variable(name, lower=0).terms.item()
 

@@ -13,9 +13,9 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.multistage.io.documents import located, number, read_json
 from rulebound.multistage.io.mathoptformat import Model, unused
-from rulebound.multistage.io.merging import Layout, Subproblem, merged_stage
 from rulebound.multistage.model.samplers import MarkovSampler
 from rulebound.multistage.model.stage import Stage
+from rulebound.multistage.stochoptformat.merging import Layout, Subproblem, merged_stage
 
 _KIND = "StochOptFormat"
 _SUM_TOLERANCE = 1e-6
