@@ -57,6 +57,7 @@ class LinearModel:
         self.stage, n = presolved(form), form.state_size
         program, columns = self.stage.family, self.stage.family.shape[1]
         own = _scaling(form, typical, units[:n]).units
+        own[: 2 * n] = np.tile(units[:n], 2)  # Solvers convert states and cuts by these.
         integer = np.append(program.integer, False)
         integer[:n] = False if whole is None else whole
         places = np.delete(np.arange(len(program.lower) + 1), columns)
