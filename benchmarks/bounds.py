@@ -3,9 +3,12 @@
 The peer is single-cut SDDP with one path an iteration. It keeps a warm HiGHS model for each stage, moves only bounds
 between solves, and is told that no cost-to-go is below zero.
 
-python benchmarks/bounds.py [brazil-12] [brazil-24] [bolivia]
+`optima` holds the bound after at most 10 s against published optima.
+
+python benchmarks/bounds.py [optima] [brazil-12] [brazil-24] [bolivia]
 """
 
+import functools
 import importlib.util
 import sys
 import time
@@ -22,16 +25,17 @@ from rulebound.problems import hydro
 OURS, PEER = 10, 100  # Seconds.
 
 
-def brazil(stages):
+@functools.cache
+def published():
     spec = importlib.util.spec_from_file_location("problems", CASES / "multistage" / "problems.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.brazil(ms, stages).problem
+    return module
 
 
 PROBLEMS = {
-    "brazil-12": lambda: brazil(12),
-    "brazil-24": lambda: brazil(24),
+    "brazil-12": lambda: published().brazil(ms, 12).problem,
+    "brazil-24": lambda: published().brazil(ms, 24).problem,
     "bolivia": lambda: hydro.load(CASES / "hydro" / "bolivia"),
 }
 
@@ -98,9 +102,25 @@ def ours(problem, seconds):
     return np.column_stack([np.array(bound.seconds) / bound.seconds[-1] * (time.process_time() - start), bound.values])
 
 
+def optima():
+    continuous = ["asset_management", "hydro_valley", "decision_hazard", "first_steps", "inventory", "infinite_hydro"]
+    cases = {name: getattr(published(), name)(ms) for name in continuous} | {"brazil-3": published().brazil(ms, 3)}
+    whole = {
+        name: getattr(published(), name)(ms) for name in ("all_blacks", "generation_expansion", "vehicle_location")
+    }
+    for group, target in ((cases, 0.01), (whole, 1.0)):
+        for name, case in group.items():
+            seconds, value = ours(case.problem, OURS)[-1]
+            off, note = 100 * abs(value / case.optimum - 1), f"{value:,.9g} in {seconds:.2f} s"
+            report(f"lower bound, {name}: off the published optimum", off, "%", at_most=target, note=note)
+
+
 def main(names):
     torch.set_num_threads(1)
     for name in names:
+        if name == "optima":
+            optima()
+            continue
         problem = PROBLEMS[name]()
         own, peer = ours(problem, OURS), plain_sddp(problem, PEER)
         (seconds, value), reached = peer[-1], own[own[:, 1] >= peer[-1, 1], 0]
@@ -112,4 +132,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or PROBLEMS)
+    main(sys.argv[1:] or ["optima", *PROBLEMS])
