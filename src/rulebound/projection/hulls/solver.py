@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rulebound._runtime.jit import kernel
 from rulebound.programs.status import Status
-from rulebound.programs.table import Table, residuals
+from rulebound.programs.table import FIRST_PIECE, Table, fill, full_residual
 from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
@@ -39,8 +40,6 @@ class LiftedSolver:
         self._block_start = np.cumsum([0, *(len(block.pieces) for block in blocks[:-1])])
         self._feasibility = Feasibility(model.table, model.units, model.always.rows)
         self._num_groups = 1 + 2 * len(pieces)
-        owners = np.repeat(model.table.owners(), np.diff(model.table.start))
-        self._rows, self._row_of_entry = np.unique(owners, return_inverse=True)
         self.face_size = self._num_groups + self._interior.size
 
     def _lift(self, origin: np.ndarray) -> LaneProgram:
@@ -59,15 +58,7 @@ class LiftedSolver:
 
     def is_far_off(self, inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Whether most of some output's rows pass so near a point, beside the origin, that their detail is lost."""
-        table = self._model.table
-        off, terms = np.abs(residuals(table, self._rows, points, inputs))
-        from_origin = np.abs(residuals(table, self._rows, np.tile(self._origin, (len(points), 1)), inputs)[0])
-        is_slack = off > _ACTIVE * terms
-        is_blurred, result = is_slack & (off < _BLURRED * from_origin), np.zeros(len(points), bool)
-        for b in np.flatnonzero(is_blurred.any(axis=1)):
-            votes = 2.0 * is_blurred[b] - is_slack[b]
-            result[b] = (np.bincount(table.column, votes[self._row_of_entry]) > 0).any()
-        return result
+        return _find_far_off(self._model.table, self._origin, points, inputs)
 
     def solve(self, inputs: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points and the statuses. Fills in `faces`, and clears the inputs that are not valid."""
@@ -109,3 +100,23 @@ class LiftedSolver:
         sizes = np.empty((len(inputs), self._num_groups))
         sizes[:, 0], sizes[:, 1::2], sizes[:, 2::2] = size, size[:, None] * has_point, has_point
         return sizes
+
+
+@kernel
+def _find_far_off(table: Table, origin: np.ndarray, points: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Each row that is not active votes, for each of its outputs, on whether it is blurred."""
+    data, votes, result = table.data.copy(), np.empty(len(origin)), np.zeros(len(points), np.bool_)
+    from_origin = np.empty(len(table.sense))
+    for b, point in enumerate(points):
+        if b == 0 or len(table.slot):
+            fill(table, inputs[b], data)
+            for row in range(len(table.sense)):
+                from_origin[row] = abs(full_residual(table, data, row, origin)[0])
+        votes[:] = 0
+        for row in range(len(table.sense)):
+            off, terms = full_residual(table, data, row, point)
+            if table.sense[row] < FIRST_PIECE and abs(off) > _ACTIVE * terms:
+                for entry in range(table.start[row], table.start[table.stop[row]]):
+                    votes[table.column[entry]] += 1 if abs(off) < _BLURRED * from_origin[row] else -1
+        result[b] = votes.max() > 0
+    return result

@@ -55,7 +55,9 @@ class Worker:
     is_l1: bool
     max_nodes: int
     plain_nodes: int  # A part that has a Lagrangian bound is first searched this far without it.
+    leeway: np.ndarray  # `bound_leeway` of each variable, in the plan's order.
     is_loaded: bool = False
+    has_empty_domain: bool = False  # Among the constant ones.
     is_doubtful: bool = False
     smallest: float = math.inf  # Of the limits that are not zero, in the current sample,
     largest: float = 0.0
@@ -74,45 +76,59 @@ def _load_row(worker: Worker, row: int) -> None:
 
 
 @step
-def _load(worker: Worker, features: np.ndarray) -> None:
-    """Bring the rows and domains to a sample. The constant ones are loaded once, at zero features."""
+def _load_constants(worker: Worker) -> None:
+    """Load all rows and domains at zero features."""
+    plan, state, sample = worker.plan, worker.search.state, worker.search.state.sample
+    worker.smallest, worker.largest = np.inf, 0.0
+    for slot in sample.table.slot:
+        sample.data[slot] = sample.table.data[slot]
+    for row in range(len(sample.table.sense)):
+        _load_row(worker, row)
+    num_empty = 0
+    for variable, output in enumerate(plan.order):
+        worker.leeway[variable] = bound_leeway(sample, output)
+        num_empty += not domains.build(state.domains, sample.rows, variable)
+    for variable in plan.varying_domains:
+        num_empty -= state.domains.stop[variable] == state.domains.first[variable]
+    worker.constant_smallest, worker.constant_largest = worker.smallest, worker.largest
+    worker.is_loaded, worker.has_empty_domain = True, num_empty > 0
+
+
+@step
+def _load(worker: Worker, features: np.ndarray) -> bool:
+    """Bring the rows and domains to a sample. Returns whether each variable has some value that it may take."""
     plan, state = worker.plan, worker.search.state
     if state.sample.tolerances.forgiveness or state.sample.tolerances.grain:
         weigh_data(state.sample, features)
     if not worker.is_loaded:
-        worker.smallest, worker.largest = np.inf, 0.0
-        for slot in state.sample.table.slot:
-            state.sample.data[slot] = state.sample.table.data[slot]
-        for row in range(len(state.sample.table.sense)):
-            _load_row(worker, row)
-        for variable in range(len(plan.order)):
-            domains.build(state.domains, state.sample.rows, variable)
-        worker.is_loaded, worker.constant_smallest, worker.constant_largest = True, worker.smallest, worker.largest
+        _load_constants(worker)
+    has_values = not worker.has_empty_domain
     if len(plan.varying_rows):
         worker.smallest, worker.largest = worker.constant_smallest, worker.constant_largest
         fill(state.sample.table, features, state.sample.data)
         for row in plan.varying_rows:
             _load_row(worker, row)
         for variable in plan.varying_domains:
-            domains.build(state.domains, state.sample.rows, variable)
+            has_values &= domains.build(state.domains, state.sample.rows, variable)
+    return has_values
 
 
 @step
 def _enter(worker: Worker, answer: SampleAnswer, part: np.void) -> None:
     """Set a part's target, box and scale."""
     state, face = worker.search.state, worker.search.state.face
-    face.basis.size, largest = part["size"], 0.0
-    for i in range(face.basis.size):
-        variable = state.offset + i
+    size, offset, largest = part["size"], part["offset"], 0.0
+    for i in range(size):
+        variable, output = offset + i, worker.plan.order[offset + i]
         first = state.domains.intervals[state.domains.first[variable]]
         last = state.domains.intervals[state.domains.stop[variable] - 1]
-        face.lower[i], state.source[LOWER, i] = first["low"], first["low_row"]
-        face.upper[i], state.source[UPPER, i] = last["high"], last["high_row"]
-        face.target[i] = answer.prediction[answer.order[variable]] / state.sample.units.scale[answer.order[variable]]
-        face.origin[i] = min(max(face.target[i], face.lower[i]), face.upper[i])
-        face.leeway[i] = bound_leeway(state.sample, answer.order[variable])
-        largest = max(largest, abs(face.target[i]))
-    face.unit = min(largest, worker.smallest)
+        lower, upper, target = first["low"], last["high"], answer.prediction[output] / state.sample.units.scale[output]
+        face.lower[i], state.source[LOWER, i] = lower, first["low_row"]
+        face.upper[i], state.source[UPPER, i] = upper, last["high_row"]
+        face.target[i], face.origin[i] = target, min(max(target, lower), upper)
+        face.leeway[i] = worker.leeway[variable]
+        largest = max(largest, abs(target))
+    face.basis.size, face.unit = size, min(largest, worker.smallest)
     if worker.is_l1:
         face.kink = _L1_WEIGHT * 2.0 ** math.ceil(math.log2(max(largest, worker.largest) or 1.0))
 
@@ -167,9 +183,6 @@ def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
 @step
 def _project_parts(worker: Worker, answer: SampleAnswer) -> int:
     plan, state, status = worker.plan, worker.search.state, OPTIMAL
-    for variable in range(len(plan.order)):
-        if state.domains.stop[variable] == state.domains.first[variable]:
-            return INFEASIBLE
     for variable in range(plan.num_single):
         record_single(state, answer, variable)
     for k in range(len(plan.parts)):
@@ -212,7 +225,7 @@ def _is_in_margin(worker: Worker, prediction: np.ndarray) -> bool:
     return is_inside
 
 
-@step
+@step(forceinline=True)
 def _is_valid(values: np.ndarray) -> bool:
     is_valid = True
     for k in range(len(values)):
@@ -239,10 +252,13 @@ def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
     worker.search.state.face.work += 20 * len(answer.point)
     status, flags = INVALID_INPUT, 0
     if _is_valid(answer.prediction) and _is_valid(features):
-        _load(worker, features)
-        worker.is_doubtful = False
-        status = _project_safely(worker, answer)
-        flags = DOUBTFUL * worker.is_doubtful + IN_MARGIN * _is_in_margin(worker, answer.prediction)
+        worker.is_doubtful, has_values = False, _load(worker, features)
+        if not len(worker.plan.strict_rows):
+            status = _project_parts(worker, answer) if has_values else INFEASIBLE
+        else:
+            status = _project_safely(worker, answer) if has_values else INFEASIBLE
+            flags = IN_MARGIN * _is_in_margin(worker, answer.prediction)
+        flags += DOUBTFUL * worker.is_doubtful
     if status > FEASIBLE:
         for output in range(len(answer.point)):
             answer.point[output] = np.nan

@@ -112,8 +112,8 @@ def _unite(domains: Domains, rows: Rows, clause: int) -> int:
 
 
 @step
-def build(domains: Domains, rows: Rows, variable: int) -> None:
-    """Intersect a variable's clauses for the current sample."""
+def build(domains: Domains, rows: Rows, variable: int) -> bool:
+    """Intersect a variable's clauses for the current sample, and return whether anything is left."""
     result, earlier, grid = domains.intervals[domains.first[variable] :], domains.earlier, domains.grid[variable]
     _open(result[0], 0)
     count = 1
@@ -134,6 +134,7 @@ def build(domains: Domains, rows: Rows, variable: int) -> None:
             result[count]["low"], result[count]["high"] = low, high
             count += low <= high
     domains.stop[variable] = domains.first[variable] + count
+    return count > 0
 
 
 @step(forceinline=True)

@@ -74,6 +74,7 @@ class Sample(NamedTuple):
     units: Units
     tolerances: Tolerances
     has_strict_rows: bool
+    has_leeway: bool  # Whether that of any output is finite.
     noise: np.ndarray  # For each feature, the share of itself by which it may be off.
     data: np.ndarray
     limit: np.ndarray  # Each right-hand side, less its margin if the row is strict.
@@ -106,6 +107,7 @@ def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
         units=units,
         tolerances=Tolerances(),
         has_strict_rows=BELOW in table.sense,
+        has_leeway=bool(np.isfinite(units.leeway).any()),
         noise=np.zeros(table.feature.max(initial=-1) + 1),
         data=table.data.copy(),
         limit=np.zeros(count),
@@ -195,7 +197,7 @@ def _give(sample: Sample, row: int) -> float:
     return forgiveness * (noise + ROW_TOLERANCE * terms)
 
 
-@step(fastmath={"reassoc"})
+@step(fastmath={"reassoc"}, forceinline=True)
 def _length(sample: Sample, row: int) -> float:
     """The row's length, or with maxima a bound on it whichever pieces are highest."""
     table, total = sample.table, 0.0
@@ -230,7 +232,7 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
     table, rows, data, tolerances = sample.table, sample.rows, sample.data, sample.tolerances
     sides = data[len(table.column) :]
     length, limit, sense = _length(sample, row), sides[row], table.sense[row]
-    leeway, give = _leeway(sample, row), 0.0
+    leeway, give = _leeway(sample, row) if sample.has_leeway else np.inf, 0.0
     if length == 0 and table.stop[row] == row + 1:
         holds = holds_at_zero(sense, limit) or (sense != BELOW and abs(limit) <= _VANISHED)
         rows.low[row], rows.high[row] = -np.inf, np.inf if holds else -np.inf

@@ -230,5 +230,6 @@ class ExactSolver:
             is_l1=self._is_l1,
             max_nodes=int(self._max_nodes),
             plain_nodes=PLAIN_NODES,
+            leeway=np.zeros(len(plan.order)),
         )
         return _Thread(worker)
