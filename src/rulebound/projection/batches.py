@@ -14,7 +14,7 @@ from rulebound.solvers.search.solver import Projections
 BY_FALLBACK = -9  # All over a face: the `Fallback` found this sample's point, and gives its gradient.
 
 
-class Batch(NamedTuple):
+class ProjectionBatch(NamedTuple):
     """`precision` has the code of the dtype that each parameter's entries came in, or one code for all."""
 
     predictions: np.ndarray
@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     precision: np.ndarray
     is_single: bool  # Whether the answers are returned in float32.
 
-    def some(self, samples: np.ndarray) -> "Batch":
+    def some(self, samples: np.ndarray) -> "ProjectionBatch":
         return self._replace(predictions=self.predictions[samples], features=self.features[samples])
 
     def noise(self) -> np.ndarray:
@@ -51,7 +51,7 @@ def settle(found: Projections) -> None:
     found.points[found.statuses > FEASIBLE] = found.rounded[found.statuses > FEASIBLE] = np.nan
 
 
-def keep_predictions(batch: Batch, found: Projections, samples: Sequence[int] | np.ndarray) -> None:
+def keep_predictions(batch: ProjectionBatch, found: Projections, samples: Sequence[int] | np.ndarray) -> None:
     found.points[samples], found.statuses[samples] = batch.predictions[samples], OPTIMAL
     if batch.is_single:
         found.rounded[samples] = batch.predictions[samples]

@@ -13,7 +13,7 @@ from rulebound.programs.program import Hessian, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 from rulebound.programs.table import residuals
 from rulebound.projection.audit import Audit
-from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections
+from rulebound.projection.batches import BY_FALLBACK, ProjectionBatch, as_projections
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.solvers.search.batch import STATUS_BITS
@@ -32,7 +32,7 @@ class Fallback:
         self._model, self._audit, self._lift = model, audit, lift
         self.has_answered = False  # Until then no backward pass need look for its samples.
 
-    def solve(self, batch: Batch, found: Projections, b: int, inputs: np.ndarray, origin: np.ndarray) -> None:
+    def solve(self, batch: ProjectionBatch, found: Projections, b: int, inputs: np.ndarray, origin: np.ndarray) -> None:
         """Put the answer for sample `b` into `found`, if there is one."""
         solution = self._solve(batch.some(np.array([b])), inputs, origin)[1]
         has_point = found.statuses[b] & STATUS_BITS <= FEASIBLE
@@ -49,13 +49,13 @@ class Fallback:
 
     def pull_back(self, inputs: np.ndarray, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The gradient in the inputs. The sample is solved again, which is rare enough not to keep its duals."""
-        sample = Batch(point[None], inputs[None], UNIFORM[SINGLE], False)
+        sample = ProjectionBatch(point[None], inputs[None], UNIFORM[SINGLE], False)
         chain, solution = self._solve(sample, inputs, point)
         cotangent = np.zeros(solution.x.shape)
         cotangent[0, : len(point)] = gradient * self._model.units.scale
         return chain.pull_back_to_parameters(inputs[None], solution, cotangent)[0]
 
-    def _solve(self, sample: Batch, inputs: np.ndarray, origin: np.ndarray) -> tuple[Any, Any]:
+    def _solve(self, sample: ProjectionBatch, inputs: np.ndarray, origin: np.ndarray) -> tuple[Any, Any]:
         from rulebound.solvers.chain import Chain  # Few programs ever need the other solvers.
 
         def check(samples: Any, x: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from rulebound.projection.recovery import CheckedSearch
 from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
 
 if TYPE_CHECKING:
-    from rulebound.projection.hulls.checked import CheckedHull
+    from rulebound.projection.checked_hull import CheckedHull
 
 _PRINTED_PIECES = 40
 
@@ -85,7 +85,7 @@ def make_solver(model: NumericModel, options: Options) -> tuple[CheckedSearch | 
     direct = [None if must_lift and block.pieces else add_directly(model, block, varying, builder) for block in blocks]
     problem = ProjectionProblem(model, options, blocks, [None if rows is None else len(rows) for rows in direct])
     if lifted := [block for block, rows in zip(blocks, direct, strict=True) if rows is None]:
-        from rulebound.projection.hulls.checked import CheckedHull
+        from rulebound.projection.checked_hull import CheckedHull
 
         return CheckedHull(model, options, lifted, builder.build()), problem
     rows = [copy_closed(model.table, row, builder) for row in model.always.rows]

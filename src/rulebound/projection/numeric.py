@@ -16,7 +16,7 @@ from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decis
 from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
 from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
-from rulebound.projection.parameters import Parameters
+from rulebound.projection.parameters import ParameterLayout
 from rulebound.projection.statement import ModelStatement
 from rulebound.solvers.search import breach
 from rulebound.solvers.search.rows import Units
@@ -40,7 +40,7 @@ class NumericModel:
     bounds: Node
     constraints: dict[str, Node]
     rules: dict[str, Node]
-    parameters: Parameters
+    parameters: ParameterLayout
     conditions: dict[int, Row]  # What was written for each row on parameters alone, which the table has as a flag.
 
     @property
@@ -218,6 +218,6 @@ def compile_model(model: ModelStatement) -> NumericModel:
         bounds=Node(bounds),
         constraints=constraints,
         rules=rules,
-        parameters=Parameters(shapes, symbols, list(compiler.features)[len(symbols) :]),
+        parameters=ParameterLayout(shapes, symbols, list(compiler.features)[len(symbols) :]),
         conditions=compiler.conditions,
     )

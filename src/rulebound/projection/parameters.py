@@ -16,7 +16,7 @@ from rulebound.modeling.text import format_term
 Shape = tuple[int, ...]
 
 
-class Parameters:
+class ParameterLayout:
     """`shapes` are the parameters' by name; `symbols` are their entries in order, and `functions` atoms over those."""
 
     def __init__(self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom]) -> None:

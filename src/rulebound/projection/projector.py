@@ -35,7 +35,7 @@ class Projector:
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool, warn: bool
     ) -> Projections:
-        """The checked answers to a `Batch`. Raises as the options say."""
+        """The checked answers to a `ProjectionBatch`. Raises as the options say."""
         shrunk = self._shrink(predictions) if self.options.y_regularization else predictions
         found, is_optimal = self.solver.solve(shrunk, features, precision, is_single)
         if not is_optimal:

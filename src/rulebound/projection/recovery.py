@@ -9,7 +9,14 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, Table
 from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.audit import Audit
-from rulebound.projection.batches import BY_FALLBACK, Batch, keep_predictions, replace_samples, round_inside, settle
+from rulebound.projection.batches import (
+    BY_FALLBACK,
+    ProjectionBatch,
+    keep_predictions,
+    replace_samples,
+    round_inside,
+    settle,
+)
 from rulebound.projection.fallback import Fallback
 from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
@@ -45,11 +52,11 @@ class CheckedSearch:
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
     ) -> tuple[Projections, bool]:
-        """The answers to a `Batch`, and whether all are `OPTIMAL`."""
+        """The answers to a `ProjectionBatch`, and whether all are `OPTIMAL`."""
         found = self._solver.solve(predictions, features, FIRST_ATTEMPTS[is_single], is_single)
         if not self._audit.mark(found, features, precision, True):
             return found, True
-        batch = Batch(predictions, features, precision, is_single)
+        batch = ProjectionBatch(predictions, features, precision, is_single)
         self._keep_obedient(batch, found)
         self._resolve_doubts(batch, found, FIRST_ATTEMPTS[is_single])
         self._forgive(batch, found)
@@ -84,23 +91,23 @@ class CheckedSearch:
         lifter.add_rows(self._table, self._rules.rows)
         return lifter.build(set()), np.zeros(0, bool)
 
-    def _attempt(self, batch: Batch, **changes: float) -> Projections:
+    def _attempt(self, batch: ProjectionBatch, **changes: float) -> Projections:
         tolerances = dataclasses.replace(FIRST_ATTEMPTS[batch.is_single].tolerances, **changes)  # type: ignore[arg-type]
         attempt = Attempt(tolerances, batch.noise())
         found = self._search(batch, attempt)
         self._resolve_doubts(batch, found, attempt)
         return found
 
-    def _search(self, batch: Batch, attempt: Attempt) -> Projections:
+    def _search(self, batch: ProjectionBatch, attempt: Attempt) -> Projections:
         found = self._solver.solve(batch.predictions, batch.features, attempt, batch.is_single)
         self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         found.statuses[:] &= ~IN_MARGIN
         return found
 
-    def _search_tightly(self, batch: Batch, attempt: Attempt) -> Projections:
+    def _search_tightly(self, batch: ProjectionBatch, attempt: Attempt) -> Projections:
         return self._search(batch, attempt._replace(tolerances=dataclasses.replace(attempt.tolerances, is_tight=True)))
 
-    def _search_precisely(self, batch: Batch, attempt: Attempt) -> Projections:
+    def _search_precisely(self, batch: ProjectionBatch, attempt: Attempt) -> Projections:
         found = self._solver.solve_precisely(batch.predictions, batch.features, attempt)
         found.statuses[found.statuses == UNKNOWN] |= DOUBTFUL
         if batch.is_single:
@@ -108,7 +115,7 @@ class CheckedSearch:
         self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         return found
 
-    def _resolve_doubts(self, batch: Batch, found: Projections, attempt: Attempt) -> None:
+    def _resolve_doubts(self, batch: ProjectionBatch, found: Projections, attempt: Attempt) -> None:
         """A sample keeps the first answer that is beyond doubt, or else the first point that passed the check."""
         for method in (self._search_tightly, self._search_precisely):
             samples = np.flatnonzero(found.statuses & DOUBTFUL)
@@ -122,7 +129,7 @@ class CheckedSearch:
             replace_samples(found, samples, other, is_better)
         found.statuses[found.statuses == INFEASIBLE | DOUBTFUL] = UNKNOWN | DOUBTFUL
 
-    def _keep_obedient(self, batch: Batch, found: Projections) -> None:
+    def _keep_obedient(self, batch: ProjectionBatch, found: Projections) -> None:
         """A prediction that obeys the rules is its own answer, though it is inside a strict margin."""
         samples = np.flatnonzero(found.statuses & IN_MARGIN)
         found.statuses[:] &= ~IN_MARGIN
@@ -133,7 +140,7 @@ class CheckedSearch:
             found.faces[samples] = closed.faces
             keep_predictions(batch, found, samples[closed.statuses & STATUS_BITS <= FEASIBLE])
 
-    def _forgive(self, batch: Batch, found: Projections) -> None:
+    def _forgive(self, batch: ProjectionBatch, found: Projections) -> None:
         """Solve the samples that have no point only because of rounding."""
         samples = _unsolved(found)
         if not len(samples):
@@ -147,7 +154,7 @@ class CheckedSearch:
         replace_samples(found, samples, widest, is_needed)
 
     def _try_where_unsolved(
-        self, batch: Batch, found: Projections, among: np.ndarray | None = None, **changes: float
+        self, batch: ProjectionBatch, found: Projections, among: np.ndarray | None = None, **changes: float
     ) -> None:
         samples = _unsolved(found) if among is None else np.intersect1d(_unsolved(found), among)
         if len(samples):

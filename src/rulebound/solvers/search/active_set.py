@@ -1,4 +1,4 @@
-"""Solve a `Face` by the dual active-set method of Goldfarb and Idnani (1983).
+"""Solve a `ActiveSet` by the dual active-set method of Goldfarb and Idnani (1983).
 
 Each step mends one broken row or bound, so the objective only rises, and a solve may go on from any earlier one that
 had fewer rows or a wider box.
@@ -12,7 +12,7 @@ from rulebound._runtime.jit import step
 from rulebound.solvers.search import qr
 from rulebound.solvers.search.face import (
     ROUNDING,
-    Face,
+    ActiveSet,
     excess,
     is_inequality,
     load_normal,
@@ -39,7 +39,7 @@ _KNAPSACK_SHORT = 1e-4  # It stops this share short, so that the row enters as a
 
 
 @step(forceinline=True)
-def _range_of_point(face: Face, i: int) -> tuple[float, float]:
+def _range_of_point(face: ActiveSet, i: int) -> tuple[float, float]:
     """Where a variable may be, given its force: the box, or with a kink the part on one side of it."""
     lower, upper = face.lower[i], face.upper[i]
     if not face.kink:
@@ -49,7 +49,7 @@ def _range_of_point(face: Face, i: int) -> tuple[float, float]:
 
 
 @step
-def _worst_variable(face: Face) -> tuple[int, int]:
+def _worst_variable(face: ActiveSet) -> tuple[int, int]:
     """The variable that is farthest out of its range, or -1; and how many are out."""
     worst, found, count = 0.0, -1, 0
     for i in range(face.basis.size):
@@ -62,7 +62,7 @@ def _worst_variable(face: Face) -> tuple[int, int]:
 
 
 @step
-def _worst_row(face: Face, rows: Rows) -> tuple[int, float]:
+def _worst_row(face: ActiveSet, rows: Rows) -> tuple[int, float]:
     worst, found = 0.0, -1
     for k in range(face.num_enforced):
         row = face.enforced[k]
@@ -72,7 +72,7 @@ def _worst_row(face: Face, rows: Rows) -> tuple[int, float]:
 
 
 @step
-def _first_to_leave(face: Face, rows: Rows, noise: float) -> tuple[float, int]:
+def _first_to_leave(face: ActiveSet, rows: Rows, noise: float) -> tuple[float, int]:
     """The longest step that keeps every multiplier in range, and what ends it: a variable, or ~position of a row."""
     basis, push, longest, leaving = face.basis, face.push, np.inf, 0
     copy(push, face.normal, basis.size)
@@ -93,7 +93,7 @@ def _first_to_leave(face: Face, rows: Rows, noise: float) -> tuple[float, int]:
 
 
 @step
-def _leave(face: Face, leaving: int) -> None:
+def _leave(face: ActiveSet, leaving: int) -> None:
     if leaving >= 0:
         face.force[leaving] = range_of_force(face, leaving)[0 if face.push[leaving] > 0 else 1]
         qr.unpin(face.basis, leaving)
@@ -104,7 +104,7 @@ def _leave(face: Face, leaving: int) -> None:
 
 
 @step
-def _raise_multiplier(face: Face, rows: Rows, limit: float, multiplier: float, cap: float) -> tuple[float, float]:
+def _raise_multiplier(face: ActiveSet, rows: Rows, limit: float, multiplier: float, cap: float) -> tuple[float, float]:
     """Raise the multiplier of `normal·u <= limit` until the row holds, letting go of what stands in the way.
 
     Returns the multiplier and, if the row is now active, the result of its last `split`, else 0. The multiplier is
@@ -142,7 +142,7 @@ def _raise_multiplier(face: Face, rows: Rows, limit: float, multiplier: float, c
 
 
 @step
-def _enter_variable(face: Face, rows: Rows, i: int) -> float:
+def _enter_variable(face: ActiveSet, rows: Rows, i: int) -> float:
     """Like `_enter_row`, returns the multiplier of `_raise_multiplier`."""
     lower, upper = _range_of_point(face, i)
     sign, bound = (1.0, upper) if face.point[i] > upper else (-1.0, lower)
@@ -160,12 +160,12 @@ def _enter_variable(face: Face, rows: Rows, i: int) -> float:
 
 
 @step(forceinline=True)
-def _suits_knapsack(face: Face) -> bool:
+def _suits_knapsack(face: ActiveSet) -> bool:
     return face.basis.size >= _KNAPSACK_SIZE and not face.kink
 
 
 @step
-def _solve_knapsack(face: Face, limit: float) -> float:
+def _solve_knapsack(face: ActiveSet, limit: float) -> float:
     """Take the first row most of the way in at once, past any number of bounds. Returns its multiplier."""
     size = face.basis.size
     off = dot(face.normal, face.point, size) - limit
@@ -181,7 +181,7 @@ def _solve_knapsack(face: Face, limit: float) -> float:
 
 
 @step
-def _enter_row(face: Face, rows: Rows, row: int) -> float:
+def _enter_row(face: ActiveSet, rows: Rows, row: int) -> float:
     """A row with maxima enters as the one linear row that is worst at the point."""
     is_below = rows.low[row] > -np.inf and activity(rows, row, face.point)[0] < rows.low[row]
     load_normal(face, rows, row, -1.0 if is_below else 1.0)
@@ -198,7 +198,7 @@ def _enter_row(face: Face, rows: Rows, row: int) -> float:
 
 
 @step
-def _settle_ties(face: Face) -> None:
+def _settle_ties(face: ActiveSet) -> None:
     """Along an L1 tie the large forces cancel only to rounding. Take out the drift that this leaves."""
     size = face.basis.size
     copy(face.normal, face.target, size)
@@ -208,7 +208,7 @@ def _settle_ties(face: Face) -> None:
 
 
 @step
-def solve(face: Face, rows: Rows, cutoff: float) -> int:
+def solve(face: ActiveSet, rows: Rows, cutoff: float) -> int:
     """Mend broken bounds and rows until none is left, or the objective reaches `cutoff`."""
     patience = 50 + 10 * (face.basis.size + face.num_enforced)
     is_settled = not face.kink

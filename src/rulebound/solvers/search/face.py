@@ -25,7 +25,7 @@ ROUNDING = 2e-15
 
 
 @dataclass
-class Face:
+class ActiveSet:
     """A problem, and the state of its solve."""
 
     target: np.ndarray
@@ -57,17 +57,17 @@ class Face:
     work: int = 0  # Roughly in nanoseconds, but the same on every run.
 
 
-def new_face(size: int, rank: int, num_rows: int, allowance: np.ndarray) -> Face:
+def new_face(size: int, rank: int, num_rows: int, allowance: np.ndarray) -> ActiveSet:
     vectors: dict[str, Any] = {
         name: np.zeros(size) for name in ("target", "lower", "upper", "origin", "point", "force", "normal", "push")
     }
     vectors |= {name: np.zeros(rank + 1) for name in ("row", "limit", "multiplier")}
     vectors["leeway"] = np.full(size, np.inf)
-    return Face(**vectors, basis=new_qr(size, rank), enforced=np.zeros(num_rows, np.int64), allowance=allowance)
+    return ActiveSet(**vectors, basis=new_qr(size, rank), enforced=np.zeros(num_rows, np.int64), allowance=allowance)
 
 
 @step
-def reset(face: Face) -> None:
+def reset(face: ActiveSet) -> None:
     """Start from the nearest point of the box."""
     face.basis.rank, face.slack = 0, 0.0
     for i in range(face.basis.size):
@@ -78,13 +78,13 @@ def reset(face: Face) -> None:
 
 
 @step(forceinline=True)
-def tolerance(face: Face, size: float, leeway: float) -> float:
+def tolerance(face: ActiveSet, size: float, leeway: float) -> float:
     """How far a row may be off, given the sum of its terms' sizes."""
     return min(face.share * size + ROUNDING * face.length + face.slack + face.grain, leeway + face.least_share * size)
 
 
 @step(forceinline=True)
-def excess(face: Face, rows: Rows, row: int, point: np.ndarray) -> float:
+def excess(face: ActiveSet, rows: Rows, row: int, point: np.ndarray) -> float:
     """How far `point` is outside a row's limits; zero within tolerance."""
     value, size = activity(rows, row, point)
     off = max(value - rows.high[row], rows.low[row] - value)
@@ -92,7 +92,7 @@ def excess(face: Face, rows: Rows, row: int, point: np.ndarray) -> float:
 
 
 @step(forceinline=True)
-def range_of_force(face: Face, i: int) -> tuple[float, float]:
+def range_of_force(face: ActiveSet, i: int) -> tuple[float, float]:
     """The forces that hold a pinned variable where it is."""
     point, target, kink = face.point[i], face.target[i], face.kink
     least = -np.inf if point <= face.lower[i] else -kink if point <= target else kink
@@ -101,13 +101,13 @@ def range_of_force(face: Face, i: int) -> tuple[float, float]:
 
 
 @step(forceinline=True)
-def is_inequality(face: Face, rows: Rows, j: int) -> bool:
+def is_inequality(face: ActiveSet, rows: Rows, j: int) -> bool:
     """Whether the active row at position `j` may leave. So may an equality that gives way."""
     return rows.low[int(face.row[j])] < rows.high[int(face.row[j])]
 
 
 @step(forceinline=True)
-def cost(face: Face, i: int, value: float) -> float:
+def cost(face: ActiveSet, i: int, value: float) -> float:
     """One variable's share of the objective."""
     offset = value - face.target[i]
     return 0.5 * (value - face.origin[i]) * (offset + (face.origin[i] - face.target[i])) + face.kink * abs(offset)
@@ -123,7 +123,7 @@ def _sums(point: np.ndarray, origin: np.ndarray, target: np.ndarray, size: int) 
 
 
 @step
-def _measure(face: Face) -> None:
+def _measure(face: ActiveSet) -> None:
     """Set `value` and `length`. A free variable may be past its kink, so its L1 term is linear from there."""
     face.value, squares = _sums(face.point, face.origin, face.target, face.basis.size)
     face.length = max(face.unit, math.sqrt(squares))
@@ -135,7 +135,7 @@ def _measure(face: Face) -> None:
 
 
 @step(forceinline=True)
-def _height(face: Face, rows: Rows, j: int) -> float:
+def _height(face: ActiveSet, rows: Rows, j: int) -> float:
     """`normals[j]·point`, skipping the zeros of a sparse row."""
     normal, row, total = face.basis.normals[j], int(face.row[j]), 0.0
     if rows.stop[row] > row + 1 or 4 * (rows.start[row + 1] - rows.start[row]) > face.basis.size:
@@ -146,7 +146,7 @@ def _height(face: Face, rows: Rows, j: int) -> float:
 
 
 @step
-def refine(face: Face, rows: Rows) -> None:
+def refine(face: ActiveSet, rows: Rows) -> None:
     """Put the point back on its active rows, where rounding has moved it, and measure it."""
     basis, before = face.basis, np.inf
     while True:
@@ -163,7 +163,7 @@ def refine(face: Face, rows: Rows) -> None:
 
 
 @step
-def load_normal(face: Face, rows: Rows, row: int, sign: float) -> None:
+def load_normal(face: ActiveSet, rows: Rows, row: int, sign: float) -> None:
     clear(face.normal, face.basis.size)
     add_to(face.normal, rows, row, sign)
 
@@ -178,7 +178,7 @@ def _transfer(store: np.ndarray, at: int, values: np.ndarray, size: int, saving:
 
 
 @step
-def transfer(face: Face, store: np.ndarray, at: int, saving: bool) -> int:
+def transfer(face: ActiveSet, store: np.ndarray, at: int, saving: bool) -> int:
     """Save the solve's state to `store[at:]`, or restore it. Returns where it ends, or -1 if it does not fit."""
     basis, size = face.basis, face.basis.size
     if not saving:

@@ -13,7 +13,7 @@ from rulebound.programs.table import FIRST_PIECE, Table, fill
 from rulebound.programs.tree import offsets
 from rulebound.solvers.search.active_set import INFEASIBLE, SOLVED, solve
 from rulebound.solvers.search.domains import crosses
-from rulebound.solvers.search.face import Face, new_face, reset, transfer
+from rulebound.solvers.search.face import ActiveSet, new_face, reset, transfer
 from rulebound.solvers.search.rows import RIVAL_ROUNDING, Sample, Units, is_interval, new_sample, normalise
 from rulebound.solvers.vectors import copy
 
@@ -34,7 +34,7 @@ class RowSets(NamedTuple):
 
 class _Probe(NamedTuple):
     sample: Sample
-    face: Face
+    face: ActiveSet
     base: np.ndarray
     box: np.ndarray  # Of the base.
     snapshot: np.ndarray

@@ -13,7 +13,7 @@ import numpy as np
 
 from rulebound._runtime.jit import step
 from rulebound.solvers.search.active_set import SOLVED, solve
-from rulebound.solvers.search.face import Face, cost, new_face, reset
+from rulebound.solvers.search.face import ActiveSet, cost, new_face, reset
 from rulebound.solvers.search.rows import Rows, activity
 from rulebound.solvers.search.separable import ALL_CONDITIONS, CONDITIONS, MAX_MULTIPLIERS, Separable
 from rulebound.solvers.search.state import NodeState
@@ -46,7 +46,7 @@ class LagrangianDual:
     point: np.ndarray  # Each variable's cheapest choice at the last multipliers: where,
     cost: np.ndarray  # its Lagrangian cost,
     counted: np.ndarray  # and its conditions.
-    face: Face  # Its variables are changes of the multipliers, and its rows the tangents.
+    face: ActiveSet  # Its variables are changes of the multipliers, and its rows the tangents.
     tangents: Rows
     intercept: np.ndarray
     steepness: np.ndarray
@@ -201,7 +201,7 @@ def _find_trial(dual: LagrangianDual, level: float) -> bool:
 
 
 @step
-def _dearest_point(face: Face) -> float:
+def _dearest_point(face: ActiveSet) -> float:
     """More than any point of the box costs: a bound above it proves that the node has no point."""
     total = 0.0
     for i in range(face.basis.size):

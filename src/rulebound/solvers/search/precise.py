@@ -24,7 +24,7 @@ _WHOLE = Decimal("1e-15")  # A number is whole within this share of itself, or o
 _ONE, _INFINITY = Decimal(1), Decimal("inf")
 
 
-class _Choice(NamedTuple):
+class _OpenRule(NamedTuple):
     """`need` more of `children` must hold."""
 
     need: int
@@ -34,7 +34,7 @@ class _Choice(NamedTuple):
 class _Branch(NamedTuple):
     node: PreciseNode
     rows: list[Inequality]
-    choices: list[_Choice]
+    choices: list[_OpenRule]
 
 
 class PreciseAnswer(NamedTuple):
@@ -98,7 +98,7 @@ class _PartSearch:
             ]
             rows += [Inequality(piece, [], -1) for piece in pieces]
         root = PreciseNode(np.array(target, object), budget)
-        pending, best, cutoff = [_Branch(root, rows, [_Choice(rules.need, tuple(rules.children))])], None, _INFINITY
+        pending, best, cutoff = [_Branch(root, rows, [_OpenRule(rules.need, tuple(rules.children))])], None, _INFINITY
         while pending:
             branch = pending.pop()
             if not branch.node.solve(branch.rows, cutoff):
@@ -170,10 +170,10 @@ class _PartSearch:
         need, children = branch.choices[place]
         child, others = children[k], children[:k] + children[k + 1 :]
         rest = branch.choices[:place] + branch.choices[place + 1 :]
-        choices = [_Choice(need - 1, others), _Choice(child.need, tuple(child.children))]
+        choices = [_OpenRule(need - 1, others), _OpenRule(child.need, tuple(child.children))]
         rows = branch.rows + self._inequalities(child.rows)
         with_child = _Branch(branch.node.copy(), rows, rest + [choice for choice in choices if choice.need])
-        without = branch._replace(choices=[*rest, _Choice(need, others)])
+        without = branch._replace(choices=[*rest, _OpenRule(need, others)])
         return [with_child, without] if need <= len(others) else [with_child]
 
     def _split_on_fraction(self, branch: _Branch) -> list[_Branch]:

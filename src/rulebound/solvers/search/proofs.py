@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.solvers.search.face import Face, is_inequality, range_of_force
+from rulebound.solvers.search.face import ActiveSet, is_inequality, range_of_force
 from rulebound.solvers.search.rows import Rows
 from rulebound.solvers.vectors import add_scaled, copy
 
@@ -19,7 +19,7 @@ _POINT_ROUNDING = 1e-13
 
 
 @step
-def proves_infeasible(face: Face, rows: Rows, limit: float, spread: float, noise: float) -> bool:
+def proves_infeasible(face: ActiveSet, rows: Rows, limit: float, spread: float, noise: float) -> bool:
     """Farkas' lemma: whether `normal·u <= limit`, less the active rows at their rates, fails all over the box.
 
     `spread` is the sum of the weights, and rates within `noise` count as zero. Spoils `face.push` and `basis.rest`.
@@ -57,7 +57,7 @@ def _imbalance(pull: np.ndarray, point: np.ndarray, lower: np.ndarray, upper: np
 
 
 @step
-def _imbalance_with_kink(face: Face) -> float:
+def _imbalance_with_kink(face: ActiveSet) -> float:
     squares = 0.0
     for i in range(face.basis.size):
         least, most = (face.force[i], face.force[i]) if face.basis.free[i] else range_of_force(face, i)
@@ -66,7 +66,7 @@ def _imbalance_with_kink(face: Face) -> float:
 
 
 @step
-def proves_optimal(face: Face, rows: Rows, distance: float) -> bool:
+def proves_optimal(face: ActiveSet, rows: Rows, distance: float) -> bool:
     """Whether the multipliers meet the Karush-Kuhn-Tucker conditions at the point. Spoils `face.push`."""
     basis, pull = face.basis, face.push
     copy(pull, face.target, basis.size)

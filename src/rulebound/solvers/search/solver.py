@@ -55,7 +55,7 @@ class Attempt(NamedTuple):
     noise: np.ndarray = np.zeros(0)
 
 
-class _Thread:
+class _SearchThread:
     """A worker, and the attempt that it is set up for."""
 
     def __init__(self, worker: Worker) -> None:
@@ -76,7 +76,7 @@ class ExactSolver:
                 f"{needed / 2**30:.1f} GB a thread; the limit is {MAX_FACTOR_BYTES / 2**30:.0f} GB. Split the model."
             )
         self.face_shape, self.face_dtype = (2, len(units.scale)), np.int32
-        self._threads: Spares[_Thread] = Spares()
+        self._threads: Spares[_SearchThread] = Spares()
         self._adjoints: Spares[Struct] = Spares()
 
     def solve(self, predictions: np.ndarray, features: np.ndarray, attempt: Attempt, round_too: bool) -> Projections:
@@ -93,7 +93,7 @@ class ExactSolver:
         return found
 
     def _finish_on_pool(
-        self, first: _Thread, predictions: np.ndarray, features: np.ndarray, found: Projections, attempt: Attempt
+        self, first: _SearchThread, predictions: np.ndarray, features: np.ndarray, found: Projections, attempt: Attempt
     ) -> None:
         """Samples take from nanoseconds to minutes, so the threads share a queue inside the kernel."""
         count = min(thread_count(), len(predictions))
@@ -183,7 +183,7 @@ class ExactSolver:
     def _new_adjoint(self) -> Struct:
         return Struct(new_backward_space(self._table, self._units.scale, self._plan))
 
-    def _take_thread(self, attempt: Attempt) -> _Thread:
+    def _take_thread(self, attempt: Attempt) -> _SearchThread:
         thread = self._threads.take(self._new_thread)
         if thread.attempt is not attempt:
             table, units, noise = self._table, self._units, thread.worker.record.search.state.sample.noise
@@ -194,7 +194,7 @@ class ExactSolver:
             thread.attempt = attempt
         return thread
 
-    def _new_thread(self) -> _Thread:
+    def _new_thread(self) -> _SearchThread:
         plan, table, units, size = self._plan, self._table, self._units, self._size
         domains = new_domains(plan.clauses, (units.scale * units.integer)[plan.order])
         num_nodes, allowance = len(plan.tree.need), np.full(1, _WORK_ON_CALLER)
@@ -232,4 +232,4 @@ class ExactSolver:
             plain_nodes=PLAIN_NODES,
             leeway=np.zeros(len(plan.order)),
         )
-        return _Thread(worker)
+        return _SearchThread(worker)

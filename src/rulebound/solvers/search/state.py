@@ -9,7 +9,7 @@ import numpy as np
 from rulebound._runtime.jit import step
 from rulebound.programs.tree import RuleTree
 from rulebound.solvers.search.domains import LOWER, NO_ROW, UPPER, Domains, crosses, snap
-from rulebound.solvers.search.face import Face
+from rulebound.solvers.search.face import ActiveSet
 from rulebound.solvers.search.rows import Sample, is_interval
 
 # What is decided about a node of the tree. A banned node may still hold, but does not count towards its parent.
@@ -38,7 +38,7 @@ class NodeState:
     sample: Sample
     tree: RuleTree
     domains: Domains
-    face: Face
+    face: ActiveSet
     offset: int
     root: int
     num_gapped: int  # The first variables are those whose domains may have gaps.

@@ -10,7 +10,14 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import EQUAL, Table, TableBuilder, residuals
 from rulebound.programs.tree import Node
 from rulebound.projection.audit import Audit
-from rulebound.projection.batches import BY_FALLBACK, Batch, as_projections, keep_predictions, replace_samples, settle
+from rulebound.projection.batches import (
+    BY_FALLBACK,
+    ProjectionBatch,
+    as_projections,
+    keep_predictions,
+    replace_samples,
+    settle,
+)
 from rulebound.projection.fallback import Fallback
 from rulebound.projection.hulls.blocks import HullBlock
 from rulebound.projection.hulls.direct import copy_closed
@@ -41,7 +48,7 @@ class CheckedHull:
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
     ) -> tuple[Projections, bool]:
-        batch = Batch(predictions, features, precision, is_single)
+        batch = ProjectionBatch(predictions, features, precision, is_single)
         found = self._attempt(batch, np.zeros((len(predictions), len(self._shifted))))
         if len(self._shifted) and found.statuses.any():
             self._forgive(batch, found, self._whole_search)
@@ -68,7 +75,7 @@ class CheckedHull:
             pulled[b] = self._fallback.pull_back(inputs[b], found.points[b], gradients[b])
         return pulled[:, width : width + predictions.shape[1]].copy(), pulled[:, :width].copy()
 
-    def _attempt(self, batch: Batch, shifts: np.ndarray) -> Projections:
+    def _attempt(self, batch: ProjectionBatch, shifts: np.ndarray) -> Projections:
         faces = np.zeros((len(shifts), *self.face_shape))
         faces[:, self._solver.face_size :] = shifts
         inputs = np.hstack([batch.features, batch.predictions, shifts])
@@ -82,7 +89,7 @@ class CheckedHull:
             faces[:, self._solver.face_size :] = shifts
         return found
 
-    def _hand_over(self, batch: Batch, found: Projections, inputs: np.ndarray, samples: np.ndarray) -> None:
+    def _hand_over(self, batch: ProjectionBatch, found: Projections, inputs: np.ndarray, samples: np.ndarray) -> None:
         """Give samples to the other solvers, each about its nearest point that obeys the rules, or the constraints."""
         some = batch.some(samples)._replace(is_single=False)
         witnesses, nearest = (search.solve(*some)[0].points for search in (self._whole_search, self._base_search))
@@ -93,7 +100,7 @@ class CheckedHull:
             if has_witness and found.statuses[b] == INFEASIBLE:
                 found.statuses[b] = UNKNOWN
 
-    def _mend(self, batch: Batch, found: Projections) -> None:
+    def _mend(self, batch: ProjectionBatch, found: Projections) -> None:
         """Put the points that miss a constraint by the method's error onto it."""
         samples = np.flatnonzero((found.statuses == UNKNOWN | DOUBTFUL) & np.isfinite(found.points).all(axis=1))
         if len(samples):
@@ -104,7 +111,7 @@ class CheckedHull:
             replace_samples(found, samples, mended._replace(faces=found.faces[samples]), is_near)
             self._audit.mark(found, batch.features, batch.precision)
 
-    def _forgive(self, batch: Batch, found: Projections, search: CheckedSearch) -> None:
+    def _forgive(self, batch: ProjectionBatch, found: Projections, search: CheckedSearch) -> None:
         """Where `search` finds a point only within the data's rounding, shift the rows to it, and solve again."""
         samples = np.flatnonzero((found.statuses >= INFEASIBLE) & (found.statuses <= UNKNOWN))
         if not len(samples):
