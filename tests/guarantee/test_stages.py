@@ -190,6 +190,67 @@ def test_room_that_is_negative_by_rounding_is_none():
     assert value(stage, "y", room, sampler=ms.JointSampler([[room]])).tolist() == [0, 0, 0]
 
 
+def one_step(stage, state, uncertainty=(), **options):
+    problem, scenario = ms.Problem([stage], state, **options), np.reshape(uncertainty, (1, 1, -1))
+    return ms.rollout(problem, np.zeros((1, 1, 1)), scenario)
+
+
+@pytest.mark.parametrize("stock", [1e6, 1e9, 1e12])
+@pytest.mark.parametrize("kind", ["rule", "quadratic", "uncertain"])
+def test_a_small_flow_beside_a_huge_stock_keeps_its_digits(kind, stock):
+    stage = ms.Stage()
+    store, demand = stage.state("store", lower=0, upper=2 * stock, target=False), stage.uncertainty("demand")
+    x, y = stage.variable("x", lower=0, upper=stock), stage.variable("y", lower=0)
+    stage.add(store.outgoing == store.incoming - x)
+    if kind == "rule":
+        stage.add([x >= 0.01, rb.implies(x > 0, y >= 12)])
+        stage.minimize(y)
+    elif kind == "quadratic":
+        stage.add(x + y == 4)
+        stage.minimize(3 * x**2 + y**2)
+    else:
+        stage.add([x + y >= demand, y <= 0.75 * demand])
+        stage.minimize(9 * x + y)
+    assert one_step(stage, [stock], 4.0).cost.item() == pytest.approx(12, rel=1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_with_no_sampler_a_scenario_sets_its_own_units(unit):
+    """Making costs 1 a unit, and a miss 10 times its square, so the state follows its target at a fixed distance."""
+    stage = ms.Stage()
+    store, demand = stage.state("store", lower=0), stage.uncertainty("demand")
+    made = stage.variable("made", 2, lower=0)
+    stage.add(store.outgoing == store.incoming + made.sum() - demand)
+    stage.minimize(made @ [1, 1e4] / unit)
+    target = torch.full((1, 1, 1), 2 * unit, dtype=torch.float64, requires_grad=True)
+    state = ms.rollout(ms.Problem([stage], [0], penalty_l2=10 / unit**2), target, [[[unit]]]).states[0, 1, 0]
+    state.backward()
+    assert (state.item() / unit, target.grad.item()) == pytest.approx((1.95, 1), rel=1e-6)
+
+
+def test_a_state_carries_the_rounding_of_float32():
+    stage = ms.Stage()
+    store = stage.state("store", lower=0, upper=100, target=False)
+    stage.add(store.outgoing == store.incoming - stage.uncertainty("taken"))
+    taken, problem = torch.tensor([[[99.9], [0.09], [0.01]]]), ms.Problem([stage] * 3, [100])
+    assert ms.rollout(problem, np.zeros((1, 3, 1)), taken).states[0, 3].item() == pytest.approx(0, abs=5e-5)
+    assert one_step(stage, torch.tensor([0.7]), 0.7).states[0, 1].item() == pytest.approx(0, abs=1e-6)
+    with pytest.raises(rb.InfeasibleError):
+        one_step(stage, [0.7 - 1e-7], 0.7)
+
+
+@pytest.mark.parametrize("slope", [1e-9, 1.0])
+def test_a_cost_that_falls_for_ever_is_no_optimum(slope):
+    stage = ms.Stage()
+    x, y = stage.variable("x"), stage.variable("y", lower=1)
+    stage.minimize(x**2 - slope * y)
+    with pytest.raises(rb.SolverError, match="unbounded"):
+        solved(stage)
+    stage.minimize(x**2 - slope * rb.log(y))
+    with pytest.raises(rb.SolverError, match=r"unbounded|there may be none"):
+        solved(stage)
+
+
 def small_stage(curved):
     stage = ms.Stage()
     x = stage.variable("x", 2, lower=0, upper=5)

@@ -92,7 +92,7 @@ class Problem:
         self.integer_gradients = integer_gradients
         self._shared: dict[str, Calibration] = {}  # Also seen by the copies that `with_penalty` makes.
 
-        generator = np.random.default_rng(0)
+        generator, self._is_sampled = np.random.default_rng(0), sampler is not None
         drawn = np.zeros((1, self.horizon, self.uncertainty_size))
         if sampler is not None:
             drawn = np.vstack(
@@ -100,8 +100,8 @@ class Problem:
             )
         self._typical_state = self.sample_initial_states(1, generator)
         outcomes = drawn.reshape(len(drawn) * self.horizon, self.uncertainty_size)
-        largest = np.take_along_axis(outcomes, np.abs(outcomes).argmax(0)[None], 0)[0]
-        forms = {stage: compile_stage(stage, self._typical_state[0], largest) for stage in dict.fromkeys(stages)}
+        usual = [_usual(own) for own in outcomes.T]
+        forms = {stage: compile_stage(stage, self._typical_state[0], usual) for stage in dict.fromkeys(stages)}
         self._listed = tuple(forms[stage] for stage in stages)
         self._unroll(self.horizon)
         n = self.state_size
@@ -248,7 +248,15 @@ class Problem:
             targets = np.tile(self._typical_state, (1, len(forms), 1))
             nominal = Inputs(self._typical_state, targets, np.array([[self._typical[form] for form in forms]]))
             prices = self.penalty, self.penalty_l2
-            window = Window(forms, self.discount, *prices, nominal, self.solver_options, self.integer_gradients)
+            window = Window(
+                forms,
+                self.discount,
+                *prices,
+                nominal,
+                self.solver_options,
+                self.integer_gradients,
+                self._is_sampled,
+            )
             self._backends[forms] = choose_backend(forms, self.solver, l2=any(self.penalty_l2))(window)
         return self._backends[forms]
 
@@ -286,6 +294,12 @@ class Problem:
         states, uncertainties = describe(self.state_shapes), describe(self.uncertainty_shapes)
         again = "" if self.cycle is None else f", then again from stage {self.cycle}"
         return f"Problem({self.period} stages{again}; states: {states}; uncertainties: {uncertainties})"
+
+
+def _usual(values: np.ndarray) -> float:
+    """The lower quartile in size of the values that are not zero. Sizes that are too small are the safer mistake."""
+    nonzero = values[values != 0]
+    return float(nonzero[np.argsort(np.abs(nonzero))[(len(nonzero) - 1) // 4]]) if len(nonzero) else 0.0
 
 
 def _check_stages(stages: Sequence[Stage]) -> None:

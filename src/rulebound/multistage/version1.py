@@ -35,7 +35,9 @@ class _FirstProblem(Problem):
 
     def __setstate__(self, old: dict[str, Any]) -> None:
         self.__class__ = Problem  # type: ignore[assignment]
-        vars(self).update(old, period=old["horizon"], cycle=None, _one_round=None, _listed=old["forms"])
+        vars(self).update(
+            old, period=old["horizon"], cycle=None, _one_round=None, _is_sampled=False, _listed=old["forms"]
+        )
 
 
 _CHANGED = {

@@ -14,7 +14,7 @@ _ALIKE = 4.0  # Sizes this near the median one share its unit, so that a network
 _ORDINARY = 32.0  # In a curved program, a size between this and its inverse needs no unit.
 _LOOSE = 1e2  # In a curved program no row has more room than this at the origin, which a barrier would have to cross.
 _EMPTY_ROW = 2.0**-17  # Solvers hold a row to about 1e-10 of its unit, and one without variables must hold to 1e-15.
-_CHEAPEST, _DEAREST = 1e-3, 1e9  # The costs of a linear program lie between these, as far as they can.
+_CHEAPEST, _DEAREST = 1e-3, 1e13  # The costs of a linear program lie between these, as far as they can.
 _STEEPEST, _STEEPEST_PENALTY = 10.0, 1e4  # The slopes of a curved objective, and of its penalties.
 
 

@@ -22,6 +22,8 @@ _DATA_WEIGHT = 0.02  # Enough to keep sizes from drifting along a chain of rows,
 _OUTLIER = 14.0  # The second fit leaves out an entry or a datum that the first misses by more than this.
 _NARROWEST = 2.0**-22  # A variable far from zero has the size of its range, down to this share of its value.
 _DEAREST, _MOST_CURVED = 1e10, 1e6  # No variable's cost at its size is more than so many times the median one's.
+_RESOLUTION = 1e3  # No term is sized more than so many times its row's number,
+_RESOLUTION_OF_BOUNDS = 1e6  # or that of a bound, which is often a mere epsilon.
 _FIT_STEPS = 100
 _NEED, _WISH, _LIMIT = range(3)
 
@@ -58,7 +60,8 @@ def find_sizes(instance: Instance, alike: Sequence[Sequence[int]] = (), seen: np
         trusted = np.abs(data.size - logs[data.place]) < _OUTLIER
         if kept.all() and trusted.all():
             break
-    sizes = np.where(whole, 1.0, _within_costs(_within_bounds(np.exp2(logs[:n]), instance), instance))
+    sizes = _within_bounds(_resolving(np.exp2(logs[:n]), instance, _read_data(instance, whole, None)), instance)
+    sizes = np.where(whole, 1.0, _within_costs(sizes, instance))
     for group in alike:
         sizes[list(group)] = sizes[list(group)].min()
     return sizes
@@ -137,6 +140,19 @@ def _lower_quartiles(owners: np.ndarray, values: np.ndarray, count: int) -> np.n
     """`[count]`: for each owner the lower quartile of its values, or infinity."""
     ordered, counts = np.append(values[np.lexsort((values, owners))], np.inf), np.bincount(owners, minlength=count)
     return ordered[np.where(counts > 0, counts.cumsum() - counts + (counts - 1) // 4, -1)]
+
+
+def _resolving(sizes: np.ndarray, instance: Instance, data: _Data) -> np.ndarray:
+    """Sizes in which no row's own number is lost. A flow need not be anywhere near as large as its stock."""
+    (m, n), is_hard = instance.shape, data.kind != _WISH
+    finest = np.full(n + m, np.inf)
+    np.minimum.at(finest, data.place[is_hard], np.exp2(data.size[is_hard]))
+    widths = np.append(np.ones(n), np.bincount(instance.rows, instance.entries != 0, m))
+    finest *= np.where(widths > 1, _RESOLUTION, _RESOLUTION_OF_BOUNDS)
+    sizes = np.minimum(sizes, np.where(instance.lower[:n] < instance.upper[:n], finest[:n], np.inf))
+    with np.errstate(divide="ignore"):
+        np.minimum.at(sizes, instance.columns, finest[n + instance.rows] / np.abs(instance.entries))
+    return sizes
 
 
 def _within_bounds(sizes: np.ndarray, instance: Instance) -> np.ndarray:

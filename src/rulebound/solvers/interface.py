@@ -27,6 +27,7 @@ class Solution(NamedTuple):
     jacobian: np.ndarray | None  # [B, inputs, outputs], in the leading parameters; NaN for a sample that has none.
     messages: dict[int, str]  # A library's own words about a sample.
     start: WarmStart | None = None  # For the same samples' next solve.
+    rescaled: Mapping[int, "Solver"] = {}  # The solvers of samples that were answered in units of their own.
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
@@ -40,9 +41,10 @@ class Solution(NamedTuple):
         return self._replace(x=self.x * units[:n], duals=self.duals * (objective / units[n:]), stiffness=stiffness)
 
     def take(self, samples: np.ndarray | list[int]) -> "Solution":
-        messages = {k: self.messages[b] for k, b in enumerate(samples) if b in self.messages}
+        messages = {k: self.messages[b] for k, b in enumerate(samples) if b in self.messages} if self.messages else {}
         status, x, duals, stiffness, outputs = (field[samples] for field in self.arrays)
-        return Solution(status, x, duals, stiffness, outputs, None, messages)
+        rescaled = {k: self.rescaled[b] for k, b in enumerate(samples) if b in self.rescaled} if self.rescaled else {}
+        return Solution(status, x, duals, stiffness, outputs, None, messages, None, rescaled)
 
 
 class Adjoint(NamedTuple):

@@ -11,6 +11,7 @@ from rulebound.programs.program import Instance
 
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 _DUAL_SHARE = 1e-4  # Dependent rows have huge duals that cancel, and excuse little more than their round-off.
+_NEAR, _WASTE_WEIGHT = 1e-6, 30.0  # A variable that near its bound may still add much to the cost, at a steep price.
 _NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -74,11 +75,15 @@ def _errors(
             reduced[j] -= slopes[b, e] * duals[b, i]
             terms[j] += _DUAL_SHARE * abs(slopes[b, e] * duals[b, i])
             row_terms[i] += abs(slopes[b, e] * x[b, j])
-        error = 0.0
+        error, wasted, paid = 0.0, 0.0, flattest
         for j in range(n):
             terms[j] = max(min(terms[j], steepest), flattest) if lower[j] < upper[j] else np.inf
             room = x[b, j] - lower[j] if reduced[j] > 0 else upper[j] - x[b, j]
             error = max(error, min(abs(reduced[j]) / terms[j], room / max(abs(x[b, j]), 1.0)))
+            if lower[j] < upper[j]:
+                wasted += abs(reduced[j]) * room if room < _NEAR else 0.0
+                paid += abs(gradient[b, j] * x[b, j])
+        error = max(error, _WASTE_WEIGHT * wasted / paid)
         for e in range(jacobian.shape[1]):
             i, j = jacobian[0, e], jacobian[1, e]
             influence[i] = max(influence[i], abs(slopes[b, e] * duals[b, i]) / terms[j])

@@ -9,6 +9,7 @@ from rulebound.solvers.faces import Face
 from rulebound.solvers.task import Task
 
 _FIRMEST = 1e30  # An infinite stiffness marks a given variable or an equality to the barrier method's system.
+_FLATTEST, _MOST_STEEPENING = 1e-4, 1e16  # Its regularisation would swamp a flatter objective, so that is multiplied.
 
 
 def pull_back(
@@ -18,8 +19,11 @@ def pull_back(
     if task.program.smooth is not None:
         nlp = task.nlp
         firm = np.where(nlp.lower < nlp.upper, np.clip(stiffness, 1 / _FIRMEST, _FIRMEST), np.inf)
-        bounds, cost, _ = task.batch_nlp.pull_back(nlp.points(x, duals), firm, cotangent)
-        return bounds, cost
+        points = nlp.points(x, duals)
+        factors = np.clip(_FLATTEST / nlp.least_curvature(points), 1.0, _MOST_STEEPENING)[:, None]
+        points[:, x.shape[1] :] *= factors
+        bounds, cost, _ = task.batch_nlp.pull_back(points, firm * factors, cotangent)
+        return bounds, cost * factors
     bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
     for b, held in enumerate(stiffness > 1):
         instance = task.program.at(theta[b])

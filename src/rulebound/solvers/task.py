@@ -56,6 +56,16 @@ class Task:
 
         return BatchNlp(self.nlp)
 
+    def is_far(self, x: np.ndarray) -> np.ndarray:
+        """`[B]`: whether the points are so large that the units do not suit them."""
+        nearest, is_free = self._origin
+        return (np.abs(x - nearest) * is_free).max(1, initial=0.0) > _FAR / 10
+
+    @functools.cached_property
+    def _origin(self) -> tuple[np.ndarray, np.ndarray]:
+        lower, upper = (bounds[: self.program.shape[1]] for bounds in (self.program.lower, self.program.upper))
+        return np.clip(0.0, lower, upper), lower < upper
+
     def instance(self, theta: np.ndarray, x: np.ndarray | None = None, duals: np.ndarray | None = None) -> Instance:
         """One sample's numbers. Smooth functions are replaced by what touches them at an answer, or at the start."""
         if self.program.smooth is None:
@@ -83,9 +93,18 @@ def sample_sizes(program: Program, theta: np.ndarray, seen: np.ndarray | None = 
     """`[n]`: sizes from one sample's own data, and from a point that was `seen` for it."""
     if program.smooth is None:
         return find_sizes(program.at(theta), seen=seen)
-    instance = _typical_instance(program, theta)
-    is_flat = ~program.smooth.is_curved[instance.rows]
-    return find_sizes(instance._replace(entries=np.where(is_flat, instance.entries, 0.0)), seen=seen)
+    (m, n), smooth = program.shape, program.smooth
+    units = np.ones(n) if program.sizes is None else program.sizes[:n]
+    instance = _typical_instance(program.scaled(np.append(units, np.ones(m))), theta)
+    first, second, values = instance.hessian  # type: ignore[misc]
+    instance = instance._replace(
+        entries=np.where(smooth.is_curved[instance.rows], 0.0, instance.entries / units[instance.columns]),
+        lower=instance.lower * np.append(units, np.ones(m)),
+        upper=instance.upper * np.append(units, np.ones(m)),
+        cost=instance.cost / units,
+        hessian=(first, second, values / (units[first] * units[second])),
+    )
+    return find_sizes(instance, [members.tolist() for _, members in smooth.cones], seen)
 
 
 def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
@@ -109,10 +128,19 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
 
 
 def _typical_instance(program: Program, theta: np.ndarray) -> Instance:
+    """What touches a smooth program near its start. What has no finite value there says nothing."""
     nlp = _nlp(program)
     point = nlp.starts(theta[None])[0]
-    point[np.flatnonzero(np.isnan(nlp.smooth.start.base))] = 1.0  # Near zero, where they start, squares are flat.
-    return nlp.instance(nlp.inside(point))
+    unset = np.flatnonzero(np.isnan(nlp.smooth.start.base))  # They start near zero, where squares are flat.
+    point[unset] = 1.0 if program.sizes is None else np.minimum(program.sizes[unset], 1.0)
+    instance = nlp.instance(nlp.inside(point))
+    first, second, values = instance.hessian  # type: ignore[misc]
+    entries, cost, values = (np.where(np.isfinite(own), own, 0.0) for own in (instance.entries, instance.cost, values))
+    lower, upper = (
+        np.nan_to_num(instance.lower, nan=-np.inf, neginf=-np.inf),
+        np.nan_to_num(instance.upper, nan=np.inf, posinf=np.inf),
+    )
+    return instance._replace(entries=entries, cost=cost, lower=lower, upper=upper, hessian=(first, second, values))
 
 
 def _nlp(program: Program) -> "Nlp":

@@ -16,6 +16,8 @@ from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution, WarmStart
 from rulebound.solvers.simplex.batch import MAX_ROWS
 
+_SMALL = 1e-6  # The simplex loses too many digits of data below this share of their rows.
+
 
 class LinearSolved(Solved):
     """`solution` is that of `chain` at `theta`. `columns` may have each stage's values, if they are known."""
@@ -113,9 +115,11 @@ class LinearBackend(Backend):
             results = [passes(form, columns[j], inputs.uncertainty[samples, j]) for j, form in enumerate(forms)]
             return functools.reduce(np.logical_and, results)
 
-        forms, rounding = self.window.forms, inputs.rounding * linear.is_uncertain if inputs.rounding else None
+        forms, rounding = self.window.forms, functools.partial(self.window.rounding, inputs, linear.is_uncertain)
         start = {"feasible_sides": self._stagewise_sides(inputs)} if self._stages else warm_start
-        solution = self._chain.solve(theta, check, start, linear.inputs if gradient else 0, rounding)
+        solution = self._chain.solve(
+            theta, check, start, linear.inputs if gradient else 0, rounding, self.window.is_unusual(inputs, _SMALL)
+        )
         is_kept = len(checked) == len(theta) == 1  # A controller asks for the values next; a long rollout rarely does.
         solved = LinearSolved(linear, self._chain, theta, solution, checked[0] if is_kept else ())
         if self._stages:

@@ -16,6 +16,8 @@ from rulebound.solvers.barrier.nlp import Nlp
 from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import WarmStart
 
+_SMALL = 1e-3  # An interior-point method loses too many digits of data below this share of their rows.
+
 
 class SmoothBackend(Backend):
     """All solvers' answers are differentiated alike, through the program's own KKT system."""
@@ -40,8 +42,9 @@ class SmoothBackend(Backend):
             ]
             return functools.reduce(np.logical_and, results)
 
-        rounding = inputs.rounding * smooth.is_uncertain if inputs.rounding else None
-        solution = self._chain.solve(theta, check, warm_start, rounding=rounding)
+        rounding = functools.partial(self.window.rounding, inputs, smooth.is_uncertain)
+        is_unusual = self.window.is_unusual(inputs, _SMALL)
+        solution = self._chain.solve(theta, check, warm_start, rounding=rounding, is_unusual=is_unusual)
         return SmoothSolved(smooth, self._nlp, self._chain, theta, solution)
 
     def fingerprint(self) -> str:

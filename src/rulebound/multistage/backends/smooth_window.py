@@ -81,7 +81,8 @@ class SmoothWindow:
     def settle(self, x: np.ndarray) -> None:
         """Put each state that has met its target exactly on it."""
         states, targets = x[:, self.outgoing], x[:, self.targets]
-        met = np.abs(states - targets) <= _MET * self._sizes
+        largest = np.abs(x[:, self.program.shift.index]).max(1, initial=0.0)[:, None, None]  # Of the sample's data.
+        met = np.abs(states - targets) <= _MET * np.where(largest > 0, np.minimum(self._sizes, largest), self._sizes)
         x[:, self.outgoing] = np.clip(np.where(met, targets, states), *self._bounds)
 
 

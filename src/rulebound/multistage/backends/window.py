@@ -9,6 +9,8 @@ outgoing state is the next one's incoming state. Everything here is a float64 Nu
 uncertainty, which keeps the dtype that it came in.
 """
 
+import functools
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,10 +20,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rulebound.errors import ModelError
-from rulebound.modeling.precision import data_rounding, precision_of
+from rulebound.modeling.precision import SINGLE, data_rounding, precision_of
 from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.sizes import size_of
 from rulebound.solvers.interface import WarmStart
+from rulebound.solvers.rescaling import Rounding
 
+_RARE = 1e-6  # Of an uncertainty's usual size.
 _NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
 
 
@@ -36,10 +41,20 @@ class Inputs(NamedTuple):
         """One sample, as a batch of one."""
         return Inputs(*(field[index : index + 1].copy() for field in self))
 
-    @property
-    def rounding(self) -> float:
-        """The share by which a solver may move an uncertainty: half of what the check allows."""
-        return data_rounding(precision_of(self.uncertainty)) / 2
+
+def _expected_uncertainty(form: StageForm) -> np.ndarray:
+    """`[W]`: how large each would have to be to match the other terms in its rows, or one if it is in none."""
+    sizes = dict.fromkeys(form.parameters[: sum(map(math.prod, form.uncertainty_shapes.values()))], 0.0)
+    for row in form.rows:
+        for symbol in sizes.keys() & row.term.coefficients.keys():
+            sizes[symbol] = max(sizes[symbol], size_of(row.term, form.atom_sizes) / abs(row.term.coefficients[symbol]))
+    return np.array([size or 1.0 for size in sizes.values()])
+
+
+def _was_float32(values: np.ndarray) -> np.ndarray:
+    """Whether each number is a fraction that fills the digits of a float32 and no more. States are kept in float64."""
+    digits = np.frexp(values)[0]
+    return (digits * 2**24 % 1 == 0) & (digits * 2**16 % 1 != 0) & (values % 1 != 0)
 
 
 def passes(form: StageForm, values: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
@@ -59,6 +74,37 @@ class Window:
     nominal: Inputs
     solver_options: Mapping[str, Any]
     integers: str = "fixed"  # In gradients they are "fixed" or "relaxed"; calibration may have them "ignored".
+    is_sampled: bool = True  # Whether the sizes have seen the uncertainties, or only zeros in their place.
+
+    def rounding(self, inputs: Inputs, is_uncertain: np.ndarray, sample: int) -> Rounding | None:
+        """How far a solver may move a sample's parameters `[p]`, which begin with its state, if nothing else helps.
+
+        That is half of what the check allows. The state carries the rounding of all earlier uncertainties, or its own.
+        """
+        form, share = self.forms[0], data_rounding(precision_of(inputs.uncertainty)) / 2
+        amounts, n = np.zeros(len(is_uncertain)), form.state_size
+        shares = np.maximum(share, _was_float32(inputs.incoming[sample]) * data_rounding(SINGLE) / 2)
+        amounts[:n] = shares * np.maximum(form.sizes[:n], np.abs(inputs.incoming[sample])) * ~form.integer[n : 2 * n]
+        return Rounding(share * is_uncertain, amounts) if share or amounts.any() else None
+
+    def is_unusual(self, inputs: Inputs, share: float) -> np.ndarray | None:
+        """`[B]`: whether an uncertainty is so far below what the sizes expect that tolerances would swallow it.
+
+        Without a sampler, that is `share` of its rows. None means that no sample has one.
+        """
+        magnitudes = np.abs(inputs.uncertainty)
+        is_small = magnitudes < (_RARE if self.is_sampled else share) * self._expected
+        if not np.count_nonzero(is_small) or not np.count_nonzero(is_small := is_small & (magnitudes > 0)):
+            return None
+        return is_small.any((1, 2))
+
+    @functools.cached_property
+    def _expected(self) -> np.ndarray:
+        """`[k, W]`."""
+        if not self.is_sampled:
+            return np.array([form.derive(_expected_uncertainty) for form in self.forms])
+        width = self.nominal.uncertainty.shape[2]
+        return np.array([[form.atom_sizes[symbol] for symbol in form.parameters[:width]] for form in self.forms])
 
     def steered(self, j: int) -> np.ndarray:
         """The states whose misses are penalised in stage `j`."""

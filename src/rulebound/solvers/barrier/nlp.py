@@ -87,6 +87,16 @@ class Nlp:
             cost = at.gradient - np.bincount(hessian[0], hessian[2] * x[hessian[1]], n)
         return Instance(rows[order], columns[order], at.jacobian[order], lower, upper, cost, None, hessian)
 
+    def least_curvature(self, points: np.ndarray) -> np.ndarray:
+        """`[B]`: the objective's least positive second derivative in one variable, or infinity."""
+        (m, n), (first, second) = self.shape, self.functions.hessian
+        if not len(places := np.flatnonzero((first == second) & ~self.is_given[first])):
+            return np.full(len(points), np.inf)
+        without_rows = points.copy()
+        without_rows[:, n : n + m] = 0.0
+        curvature = self.evaluate(without_rows).hessian[:, places]
+        return curvature.min(1, initial=np.inf, where=curvature > 0)
+
     def errors(self, x: np.ndarray, duals: np.ndarray, at: Outputs) -> np.ndarray:
         """`[B]`: how far answers are from optimal, given the functions there."""
         model = self.functions.jacobian, self.functions.hessian, self.lower, self.upper

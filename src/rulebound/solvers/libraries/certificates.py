@@ -43,13 +43,13 @@ def descent_direction(program: Instance) -> np.ndarray:
     if program.hessian is not None:
         curved = program.hessian[0][program.hessian[2] != 0]
         lower[curved] = upper[curved] = 0
-    priced = np.flatnonzero(program.cost)
+    priced = np.flatnonzero(program.cost * (lower[:n] < upper[:n]))
     if not len(priced):
         return np.zeros(n)
     falling = Instance(
         np.concatenate([program.rows, np.full(len(priced), m)]),
         np.concatenate([program.columns, priced]),
-        np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost).max()]),
+        np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost[priced]).max()]),
         np.append(lower, -1.0),
         np.append(upper, -1.0),
         np.where(lower[:n] == 0, 1.0, np.where(upper[:n] == 0, -1.0, 0.0)),
