@@ -24,6 +24,7 @@ _NARROWEST = 2.0**-22  # A variable far from zero has the size of its range, dow
 _DEAREST, _MOST_CURVED = 1e10, 1e6  # No variable's cost at its size is more than so many times the median one's.
 _RESOLUTION = 1e3  # No term is sized more than so many times its row's number,
 _RESOLUTION_OF_BOUNDS = 1e6  # or that of a bound, which is often a mere epsilon.
+_TINY, _TINY_SHARE = 1e-10, 1e-8  # A number that is this small both as written and beside its terms is round-off too.
 _FIT_STEPS = 100
 _NEED, _WISH, _LIMIT = range(3)
 
@@ -148,10 +149,19 @@ def _resolving(sizes: np.ndarray, instance: Instance, data: _Data) -> np.ndarray
     finest = np.full(n + m, np.inf)
     np.minimum.at(finest, data.place[is_hard], np.exp2(data.size[is_hard]))
     widths = np.append(np.ones(n), np.bincount(instance.rows, instance.entries != 0, m))
-    finest *= np.where(widths > 1, _RESOLUTION, _RESOLUTION_OF_BOUNDS)
-    sizes = np.minimum(sizes, np.where(instance.lower[:n] < instance.upper[:n], finest[:n], np.inf))
+    resolution, places = (
+        np.where(widths > 1, _RESOLUTION, _RESOLUTION_OF_BOUNDS),
+        np.append(np.arange(n), n + instance.rows),
+    )
+    columns, entries = (
+        np.append(np.arange(n), instance.columns),
+        np.append(instance.lower[:n] < instance.upper[:n], instance.entries),
+    )
     with np.errstate(divide="ignore"):
-        np.minimum.at(sizes, instance.columns, finest[n + instance.rows] / np.abs(instance.entries))
+        values = finest[places] / np.abs(entries)
+    is_real = (values > _TINY) | (values > _TINY_SHARE * sizes[columns])
+    sizes = sizes.copy()
+    np.minimum.at(sizes, columns[is_real], (values * resolution[places])[is_real])
     return sizes
 
 

@@ -8,29 +8,23 @@ INFEASIBLE and UNBOUNDED stand only once two solvers have said so, and other uni
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
-from rulebound.programs.program import NO_READOUT, Answer, Program, Readout
+from rulebound.programs.program import NO_READOUT, Program, Readout
 from rulebound.programs.scaling import Scaling
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
-from rulebound.solvers import optimality
+from rulebound.solvers.case import Case, Checker
 from rulebound.solvers.choose import choose
-from rulebound.solvers.interface import DOUBTFUL, Adjoint, Solution, Solver, WarmStart
+from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
 from rulebound.solvers.rescaling import Rounding, as_written, rescaled_tasks, widened
 from rulebound.solvers.task import Task
 
-# Whether the points `[len(samples), n]` of these samples obey the model as it was written. It may first round
-# them, in place, as they are to be returned.
-Checker = Callable[[Any, np.ndarray], np.ndarray]
-
 _ALL = slice(None)
 _FAR_FROM_OPTIMAL = 1e-2  # Short of this error, a point that is not proved optimal is returned as FEASIBLE.
-_REJECTED = "its answer did not pass the check against the model"
 
 
 class Chain:
@@ -83,7 +77,7 @@ class Chain:
             passed &= ~is_unusual
         if np.count_nonzero(solution.status) or np.count_nonzero(passed) < len(passed):
             is_done = passed & ((found.status == OPTIMAL) | (found.status == FEASIBLE))
-            cases = [_Case(b, theta[b], check, solution) for b in np.flatnonzero(~is_done).tolist()]
+            cases = [Case(b, theta[b], check, solution) for b in np.flatnonzero(~is_done).tolist()]
             self._ask_others([case for case in cases if is_unusual is None or not is_unusual[case.sample]], found)
             for case in cases:
                 if not case.is_done:
@@ -126,12 +120,12 @@ class Chain:
     def _make(self, kind: type[Solver], task: Task) -> Solver:
         return kind(task, self._options if kind.name == self._name else {})
 
-    def _ask_others(self, cases: list["_Case"], found: Solution) -> None:
+    def _ask_others(self, cases: list[Case], found: Solution) -> None:
         """The second step, after the first solver has `found` what it did."""
         for case in cases:
             case.review(self.first, found.take([case.sample]))
         for kind in self._kinds[1:]:
-            if left := [case for case in cases if self._goes_on(case, kind) and not case.verdict(self._needed)]:
+            if left := [case for case in cases if self._goes_on(case, kind) and not self._verdict(case)]:
                 if kind not in self._others:
                     self._others[kind] = self._make(kind, self.first.task)
                 found = self._others[kind].solve(np.array([case.theta for case in left]))
@@ -140,18 +134,28 @@ class Chain:
                         case.review(self._others[kind], found.take([k]))
 
     @functools.cached_property
-    def _needed(self) -> int:
-        """How many solvers must agree on a verdict. Where only one takes the program, it must agree with itself."""
-        return min(2, sum(kind.gives_verdicts for kind in self._kinds))
+    def _judge(self) -> str:
+        """The solver without whose word no verdict stands: the library that is meant for such a program."""
+        kinds = [kind for kind in choose(self.program) if kind.gives_verdicts]
+        return min(kinds, key=lambda kind: not kind.is_library).name
 
-    def _goes_on(self, case: "_Case", kind: type[Solver]) -> bool:
+    def _verdict(self, case: Case, *, at_last: bool = False) -> int | None:
+        """The status that two solvers agree on. Where only one gives verdicts, or `at_last`, two attempts will do."""
+        needed = 1 if at_last else min(2, sum(kind.gives_verdicts for kind in self._kinds))
+        for status, names in case.votes.items():
+            is_agreed = len(names) >= 2 and len(set(names)) >= needed and self._judge in names
+            if is_agreed and not (status == INFEASIBLE and case.has_point):
+                return status
+        return None
+
+    def _goes_on(self, case: Case, kind: type[Solver]) -> bool:
         if case.is_done:
             return False
         if self._name is None or case.has_been_answered:
             return True
         return kind.name == self._name and not self._options  # The options may hold a limit, which it has reached.
 
-    def _try(self, case: "_Case", program: Program) -> int:
+    def _try(self, case: Case, program: Program) -> int:
         """The third step. Returns the verdict, or UNKNOWN."""
         kinds, agreed = self._in_third_step, 0
         for task in rescaled_tasks(program, case.theta, self._readout, lambda: case.seen):
@@ -160,14 +164,14 @@ class Chain:
                 status = case.review(solver, solver.solve(case.theta[None]))
                 if case.error < error and program is self.program:
                     case.solver = solver
-                if status == case.verdict(self._needed):
+                if status == self._verdict(case):
                     agreed += 1
                     break
             if case.is_done or agreed == 2:
                 break
-        return case.verdict(1) or UNKNOWN
+        return self._verdict(case, at_last=True) or UNKNOWN
 
-    def _settle(self, case: "_Case", rounding: Callable[[int], Rounding | None] | None) -> None:
+    def _settle(self, case: Case, rounding: Callable[[int], Rounding | None] | None) -> None:
         status = INFEASIBLE if self._is_plainly_infeasible(case) else self._try(case, self.program)
         if case.has_point:
             if not case.is_done and (status == UNBOUNDED or self._has_ray(case.theta)):
@@ -186,9 +190,9 @@ class Chain:
         if not case.has_point:
             case.fail(status)
 
-    def _is_plainly_infeasible(self, case: "_Case") -> bool:
+    def _is_plainly_infeasible(self, case: Case) -> bool:
         """Whether two solvers agree on that, and one also says so of the program as written."""
-        if case.seen is not None or len(set(case.votes[INFEASIBLE])) < 2:
+        if case.seen is not None or len(set(case.votes[INFEASIBLE])) < 2 or self._verdict(case) != INFEASIBLE:
             return False
         return self._unscaled.solve(case.theta[None]).status[0] == INFEASIBLE
 
@@ -200,7 +204,7 @@ class Chain:
     @property
     def _in_third_step(self) -> list[type[Solver]]:
         """Libraries go first, being built to withstand more."""
-        return self._kinds if self._name else [*self._kinds[1:], self._kinds[0]]
+        return self._kinds if self._name else sorted(self._kinds, key=lambda kind: not kind.is_library)
 
     def _has_ray(self, theta: np.ndarray) -> bool:
         """Whether the cost falls for ever along a line that nothing curves in."""
@@ -212,86 +216,3 @@ class Chain:
         from rulebound.solvers.libraries.ipopt import linear_descent
 
         return linear_descent(task.nlp, task.nlp.inside(task.nlp.starts(theta[None])[0])).any()
-
-
-class _Case:
-    """One sample's way through the solvers. Its best checked answer so far is written into `solution`."""
-
-    def __init__(self, sample: int, theta: np.ndarray, check: Checker, solution: Solution, place: int | None = None):
-        self.sample, self.theta, self._check, self._solution = sample, theta, check, solution
-        self._place = sample if place is None else place
-        self.votes: dict[int, list[str]] = defaultdict(list)
-        self.seen: np.ndarray | None = None  # The last point that a solver gave, in the program's units.
-        self.solver: Solver | None = None  # The one that gave the answer, if that was in the third step.
-        self.has_point = self.is_done = self.has_been_answered = False
-        self.error, self._message = np.inf, ""
-
-    def afresh(self) -> "_Case":
-        """The same sample, with nothing known and an answer of its own."""
-        case = _Case(self.sample, self.theta, self._check, self._solution.take([self._place]), 0)
-        case.has_been_answered = True
-        return case
-
-    def verdict(self, solvers: int) -> int | None:
-        """The status that two attempts, by so many different solvers, have agreed on."""
-        for status, names in self.votes.items():
-            if len(names) >= 2 and len(set(names)) >= solvers and not (status == INFEASIBLE and self.has_point):
-                return status
-        return None
-
-    def review(self, solver: Solver, found: Solution) -> int:
-        """Take in one answer, in the solver's units, and return its status."""
-        status, task = int(found.status[0]), solver.task
-        self._message = found.messages.get(0, self._message)
-        self.has_been_answered |= status != UNKNOWN
-        if status == INFEASIBLE or (status == UNBOUNDED and not task.is_relaxed):
-            self.votes[status].append(solver.name)
-        if status <= FEASIBLE:
-            self._offer(task, found)
-            if not self.is_done and task.program.is_curved and (polished := _polished(task, self.theta, found)):
-                self._offer(task, polished)
-        return status
-
-    def fail(self, status: int, message: str = "") -> None:
-        for field in self._solution.arrays:
-            field[self._place] = 0
-        self._solution.status[self._place] = status
-        self._solution.messages[self._place] = message or self._message
-        if self._solution.jacobian is not None:
-            self._solution.jacobian[self._place] = 0.0
-
-    def _offer(self, task: Task, found: Solution) -> None:
-        answer = found.in_units(task.scaling)
-        self.seen = answer.x[0]
-        if not self._check([self.sample], answer.x)[0]:
-            self._message = _REJECTED
-            return
-        error = 0.0
-        if found.status[0] == DOUBTFUL:
-            error = _error(task, self.theta, found.x[0], found.duals[0])
-        if self.has_point and not error < self.error:
-            return
-        self.has_point, self.is_done, self.error = True, found.status[0] != DOUBTFUL, error
-        for field, new in zip(self._solution.arrays, answer.arrays, strict=True):
-            field[self._place] = new[0]
-        if not self.is_done:
-            self._solution.status[self._place] = FEASIBLE
-        if self._solution.jacobian is not None:
-            self._solution.jacobian[self._place] = np.nan
-        self._solution.messages[self._place] = self._message
-
-
-def _error(task: Task, theta: np.ndarray, x: np.ndarray, duals: np.ndarray) -> float:
-    return optimality.instance_error(task.instance(theta, x, duals), x, duals)
-
-
-def _polished(task: Task, theta: np.ndarray, found: Solution) -> Solution | None:
-    from rulebound.solvers.faces import polish
-
-    answer = Answer(OPTIMAL, found.x[0], found.duals[0], found.stiffness[0])
-    better = polish(task.instance(theta, answer.x, answer.duals), answer)
-    if better is None:
-        return None
-    status = np.array([OPTIMAL if _error(task, theta, better.x, better.duals) <= task.tolerance else DOUBTFUL])
-    x, duals = better.x[None], better.duals[None]
-    return Solution(status, x, duals, better.stiffness[None], task.read(theta[None], x, duals), None, found.messages)

@@ -61,6 +61,7 @@ class Solver(ABC):
     """
 
     name: ClassVar[str]
+    is_library: ClassVar[bool] = False
     gives_verdicts: ClassVar[bool] = True  # Whether it can say INFEASIBLE or UNBOUNDED.
     seconds: float  # A rough time for one solve, from the program's size alone.
 

@@ -16,6 +16,7 @@ _SECONDS_AN_ENTRY = 3e-6
 
 
 class _InteriorLibrary(Solver):
+    is_library = True
     set_up_seconds: float
 
     def __init__(self, task: Task, options: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ class HighsSolver(Solver):
     solve starts from the basis of the nominal one.
     """
 
-    name = "highs"
+    name, is_library = "highs", True
 
     def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
         super().__init__(task, options)

@@ -18,7 +18,7 @@ _SET_UP_SECONDS, _TIMES_THE_BARRIER = 2e-3, 6.0
 class IpoptSolver(LocalSolver):
     """For programs with smooth functions. Each sample starts from its own last answer, and cold if that fails."""
 
-    name = "ipopt"
+    name, is_library = "ipopt", True
 
     def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
         from rulebound.solvers.libraries.ipopt import Ipopt
