@@ -21,6 +21,9 @@ SPEED = [
 ]
 QUALITY = [
     "guarantee",
+    "projection_guarantee",
+    "bounds",
+    "logic_luts",
     "projection_demo",
     "projection_agreement",
     "logic_accuracy",

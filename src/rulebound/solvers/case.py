@@ -27,6 +27,7 @@ class Case:
         self._place = sample if place is None else place
         self.votes: dict[int, list[str]] = defaultdict(list)
         self.seen: np.ndarray | None = None  # The last point that a solver gave, in the program's units.
+        self.attempts = 0
         self.solver: Solver | None = None  # The one that gave the answer, if that was in the third step.
         self.has_point = self.is_done = self.has_been_answered = False
         self.error, self._message = np.inf, ""
@@ -40,6 +41,7 @@ class Case:
     def review(self, solver: Solver, found: Solution) -> int:
         """Take in one answer, in the solver's units, and return its status."""
         status, task = int(found.status[0]), solver.task
+        self.attempts += 1
         self._message = found.messages.get(0, self._message)
         self.has_been_answered |= status != UNKNOWN
         if status == INFEASIBLE or (status == UNBOUNDED and not task.is_relaxed):

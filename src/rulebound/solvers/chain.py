@@ -153,7 +153,7 @@ class Chain:
             return False
         if self._name is None or case.has_been_answered:
             return True
-        return kind.name == self._name and not self._options  # The options may hold a limit, which it has reached.
+        return kind.name == self._name and not (self._options and case.attempts)  # They may hold a limit that it met.
 
     def _try(self, case: Case, program: Program) -> int:
         """The third step. Returns the verdict, or UNKNOWN."""
