@@ -5,17 +5,19 @@ up to 1e9 units; loose limits; strict rows; float32 data. One in fifty uses the 
 """
 
 import sys
+from collections import Counter
 
 from common import report
 from projection_cases import disguises
 from tqdm import trange
 
-count, answers, unanswered, wrong = int(sys.argv[1]) if sys.argv[1:] else 20_000, 0, 0, 0
+count, tally = int(sys.argv[1]) if sys.argv[1:] else 20_000, Counter()
 for seed in trange(count, leave=False, disable=None):
-    verdicts = disguises.verdicts(seed, "l2" if seed % 50 else "l1")
-    answers, unanswered = answers + len(verdicts), unanswered + verdicts.count("unanswered")
-    for complaint in [verdict for verdict in verdicts if verdict not in ("right", "unanswered")]:
-        wrong += 1
-        print(f"seed {seed}: {complaint}", flush=True)
-report(f"projection: wrong answers on {count:,} disguised models", wrong, "", at_most=0)
-report("projection: unanswered on those", 100 * unanswered / answers, "%", at_most=0.1)
+    for verdict in disguises.verdicts(seed, "l2" if seed % 50 else "l1"):
+        is_wrong = verdict not in ("right", "unanswered", "within tolerance")
+        tally["wrong" if is_wrong else verdict] += 1
+        if is_wrong:
+            print(f"seed {seed}: {verdict}", flush=True)
+report(f"projection: wrong answers on {count:,} disguised models", tally["wrong"], "", at_most=0)
+report("projection: unanswered on those", 100 * tally["unanswered"] / tally.total(), "%", at_most=0.1)
+report("projection: answers on those that use the tolerance of an output with no scale", tally["within tolerance"], "")

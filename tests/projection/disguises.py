@@ -92,7 +92,10 @@ def disguise(rng):
 
 
 def verdicts(seed, norm="l2"):
-    """For each of a few points: "right", "unanswered", or what is wrong. Without scales, only distances go unjudged."""
+    """For each of a few points: "right", "unanswered", "within tolerance", or what is wrong.
+
+    Without scales the oracle's distance is another one, and so goes unjudged.
+    """
     rng = np.random.default_rng(seed)
     case = disguise(rng)
     problem = case.problem
@@ -104,12 +107,16 @@ def verdicts(seed, norm="l2"):
     blur = 1e-8 + 3e-12 * np.abs(case.offset / case.unit).max() + 1e-5 * ("float32" in case.kinds)
     if "strict" in case.kinds and case.kinds & {"offset", "loose"}:  # Then only a `scale` would tell an output's size.
         blur += 1e-9 * np.minimum(case.scale / case.unit, np.abs(case.offset / case.unit).max() + 1e4).max()
+    # A tiny output with no scale counts as 1 in the tolerance that is promised, which is then wider than `blur`.
+    promised = 1e-10 * (case.scale / case.unit).sum() * ("unscaled" in case.kinds)
     closed = dataclasses.replace(problem, formulas=[case.with_margins(formula) for formula in problem.formulas])
     found, truths, slack = [], closed.distances(points, norm), 1e3 * MARGIN * ("strict" in case.kinds)
     for y, status, distance, truth in zip(result.y, result.status, result.distance, truths, strict=True):
         plain = (y - case.offset) / case.unit
         if status in (rb.Status.FEASIBLE, rb.Status.UNKNOWN):
             found.append("unanswered")
+        elif status == rb.Status.OPTIMAL and blur * max(1, np.abs(plain).max()) < problem.breach(plain) <= promised:
+            found.append("within tolerance")
         elif (status == rb.Status.INFEASIBLE) != (truth == np.inf):
             found.append(f"{rb.Status(status).name}, but the distance is {truth}")
         elif truth == np.inf:
