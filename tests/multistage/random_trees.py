@@ -6,17 +6,20 @@ import cvxpy
 import numpy as np
 
 from rulebound import multistage as ms
+from rulebound import norm
 
 
 class RandomTree:
     """Each stage has `A·[incoming, outgoing, others] >= b`, and outcomes move `b`, one cost and one coefficient.
 
     `hard` leaves out the slack that makes every state feasible, and `free` the upper bounds on states. `whole` is the
-    largest value of integer states, and `curved` the weight of a square in the cost. Units differ by up to `spread`
-    powers of ten.
+    largest value of integer states, and `curved` the weight of a square in the cost, or if `conic` of a norm. Units
+    differ by up to `spread` powers of ten.
     """
 
-    def __init__(self, seed, sampler="joint", *, hard=False, free=False, whole=0, curved=0.0, spread=0, stages=3):
+    def __init__(
+        self, seed, sampler="joint", *, hard=False, free=False, whole=0, curved=0.0, conic=False, spread=0, stages=3
+    ):
         generator = np.random.default_rng(seed)
         self.n = n = int(generator.integers(1, 4))
         self.rows, self.width = 3, 2 * n + 3
@@ -39,7 +42,7 @@ class RandomTree:
             generator.dirichlet(np.ones(after), 1 if sampler == "joint" else before)
             for before, after in itertools.pairwise(sizes)
         ]
-        self.kind = sampler
+        self.kind, self.conic = sampler, conic
         self.units = 10.0 ** generator.integers(-spread, spread + 1, self.width + self.rows + 1)
         self.units[:n] = self.units[n : 2 * n] = 1.0 if whole else self.units[:n]
         self.units[2 * n] = 1.0 if whole else self.units[2 * n]
@@ -78,7 +81,9 @@ class RandomTree:
         sides = self.matrices[t] @ z + slack + np.eye(self.rows)[0] * (0.2 * w[3] * z[0])
         stage.add(sides * self.units[self.width : -1] >= w[:3] * self.units[self.width : -1])
         cost = self.costs[t] @ z + w[4] * z[-1] + (self.slack_price or 0) * slack.sum()
-        stage.minimize(self.money * (cost + self.curved * ((z[n:] - z[:-n]) ** 2).sum()))
+        stage.minimize(
+            self.money * (cost + self.curved * (norm(z[n:] - z[:-n]) if self.conic else ((z[n:] - z[:-n]) ** 2).sum()))
+        )
         return stage
 
     def optimum(self, first=0, state=None):
@@ -97,7 +102,11 @@ class RandomTree:
                     constraints.append(self.matrices[t] @ z + slack + np.eye(self.rows)[0] * 0.2 * w[3] * z[0] >= w[:3])
                     constraints += [] if self.slack_price else [slack == 0]
                     cost = self.costs[t] @ z + w[4] * z[-1] + (self.slack_price or 0) * cvxpy.sum(slack)
-                    cost += self.curved * cvxpy.sum_squares(z[n:] - z[:-n]) if self.curved else 0
+                    cost += (
+                        self.curved * (cvxpy.norm if self.conic else cvxpy.sum_squares)(z[n:] - z[:-n])
+                        if self.curved
+                        else 0
+                    )
                     total += share * self.discount ** (t - first) * cost
                     following.append((own[:n], k, share))
             frontier = following

@@ -42,6 +42,11 @@ def test_random_trees_agree_with_their_extensive_forms(kind, seed):
     assert_solved(RandomTree(seed, ["joint", "markov", "paths"][seed % 3], **KINDS[kind]))
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_conic_stages_agree_too(seed):
+    assert_solved(RandomTree(seed, "markov", curved=1.0, conic=True))
+
+
 @pytest.mark.parametrize("seed", [15, 18])
 def test_a_fall_that_only_later_stages_stop_is_not_called_unbounded(seed):
     assert_solved(RandomTree(seed, free=True, stages=3 + seed % 2))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 import pickle
 import subprocess
@@ -165,6 +166,20 @@ def test_work_goes_on_from_a_file_or_a_bound(tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(rb.ModelError, match="is damaged"):
         ms.Bound.load(file, problem)
+
+
+def test_ctrl_c_keeps_the_bound_so_far(tmp_path):
+    calls = itertools.count()
+
+    def policy(inputs):
+        if next(calls) == 30:
+            raise KeyboardInterrupt
+        return inputs[:, 3:]
+
+    problem = hydro.cascade(12, penalty=1.0)
+    bound = ms.lower_bound(problem, policy, checkpoint=tmp_path / "cuts.npz")
+    assert bound.stopped == "interrupt" and len(bound.values) == 4
+    assert ms.Bound.load(tmp_path / "cuts.npz", problem).value == bound.value
 
 
 def test_cuts_hold_from_another_initial_state(tmp_path):
