@@ -50,6 +50,7 @@ class Draft(FormBuilder):
 
     def parameter(self) -> Term:
         self._parameters.append(Symbol(f"cut{len(self._parameters)}", None, len(self._parameters), decision=False))
+        self.sizes[self._parameters[-1]] = 0.0  # No value of it is unusually small.
         return Term({self._parameters[-1]: 1.0})
 
     def require(self, term: Term, sense: str) -> int:

@@ -187,7 +187,7 @@ class Passes:
                 self._add_means(trial, np.flatnonzero(usable), owner, plane, findings)
             if len(planes) > 1 and needed:
                 missed = answers.value - np.einsum("bi,bi->b", planes[-1][:, :-1], tasks.lower) - planes[-1][:, -1]
-                findings.shortfall += float((trial.weights[owner] * chances * missed)[usable[owner]].sum())
+                findings.shortfall += float(trial.weights[owner] * chances @ np.where(usable[owner], missed, 0.0))
         if not len(loose := np.flatnonzero(answers.status == FEASIBLE)):
             return None
         forks, first = np.unique(tasks.function[loose], return_index=True)
