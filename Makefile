@@ -3,13 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m rulebound
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+# The least versions that pyproject.toml allows, laid over the usual ones. Torch's comes only with gigabytes of CUDA.
+test-oldest: $(VENV)/.has-test $(VENV)/oldest/.installed
+	PYTHONPATH=$(VENV)/oldest NUMBA_CACHE_DIR=$(VENV)/oldest/kernels $(BIN)/python -m pytest -n 2 tests/test_each_part.py
+
+$(VENV)/oldest/.installed: pyproject.toml | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(@D) \
+		$$($(BIN)/python scripts/oldest_requirements.py | grep -v '^torch==')
+	touch $@
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -48,9 +48,13 @@ def started(problem, make=ms.TargetPolicy):
     return policy
 
 
-def compare(name, ours, theirs, peer):
+def compare(name, ours, theirs, peer, target=1):
     report(
-        f"{name}, against {peer}", theirs / ours, "×", at_least=1, note=f"{ours * 1e6:,.1f} and {theirs * 1e6:,.0f} µs"
+        f"{name}, against {peer}",
+        theirs / ours,
+        "×",
+        at_least=target,
+        note=f"{ours * 1e6:,.1f} and {theirs * 1e6:,.0f} µs",
     )
 
 
@@ -99,7 +103,7 @@ def deployment(name, problem, policy):
             np.array(solve().getSolution().col_value)
 
     times = (best_time(run, 0.2) / problem.horizon for run in (ours, theirs))
-    compare(f"Controller.step, {name}", *times, "policy and HiGHS")
+    compare(f"Controller.step, {name}", *times, "policy and HiGHS", target=2)
     return controller
 
 

@@ -1,14 +1,17 @@
-"""How good the trained policies are. Name the parts to run, or run all but "schemes" (six minutes).
+"""How good the trained policies are. Name the parts to run, or run the first four (six minutes).
 
-python benchmarks/multistage_quality.py [small] [risk] [bolivia] [plain] [schemes]
+python benchmarks/multistage_quality.py [small] [risk] [bolivia] [plain] [schemes] [published] [brazil] [optimizers]
 """
 
+import runpy
 import sys
+from unittest import mock
 
 import torch
 from common import CASES, ROOT, report
 
 from rulebound import multistage as ms
+from rulebound.multistage.training import soap
 from rulebound.problems import hydro
 
 sys.path.insert(0, str(ROOT))
@@ -81,7 +84,50 @@ def schemes():
         report(f"Bolivia DC, {name}", result.cost, "", note=note)
 
 
+def outside(name):
+    return runpy.run_path(str(CASES / "multistage" / "problems.py"))[name](ms)
+
+
+def percent_above(case, seed, **budget):
+    """Over the whole tree, or else on 20,000 stratified paths."""
+    torch.manual_seed(seed)
+    policy = ms.TargetPolicy(case.problem)
+    ms.train(case.problem, policy, seed=seed, **budget)
+    paths, chances = case.tree or (case.problem.sample(20_000, seed=1, stratified=True), None)
+    cost = ms.evaluate(case.problem, policy, paths, probabilities=chances).cost
+    return round(100 * (cost - case.optimum) / abs(case.optimum), 4)
+
+
+def published():
+    """Problems from SDDP.jl's examples, with every default, on five seeds."""
+    continuous = ["asset_management", "hydro_valley", "decision_hazard", "first_steps", "inventory", "infinite_hydro"]
+    for name in [*continuous, "all_blacks", "generation_expansion", "vehicle_location"]:
+        gaps = [percent_above(outside(name), seed) for seed in range(5)]
+        report(f"{name}: worst gap of 5 seeds", max(gaps), "%", at_most=0.5 if name in continuous else 1)
+
+
+def brazil():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    case = outside("brazil_autoregressive")
+    policy = ms.TargetPolicy(case.problem)
+    history = ms.train(case.problem, policy, max_seconds=90)
+    result = ms.evaluate(case.problem, policy, case.problem.sample(10_000, seed=2))
+    note = f"± {result.stderr / 1e6:.1f}; {len(history):,} batches"
+    report("Brazil after 90 s on one core", result.cost / 1e6, "million", at_most=217.5, note=note)
+
+
+def optimizers():
+    """Without its rotated bases SOAP is Adam, with the same schedule, clipping and slow mean."""
+    for name, side in [("SOAP", soap._MAX_SIDE), ("Adam", 0)]:
+        with mock.patch.object(soap, "_MAX_SIDE", side):
+            report(f"{name}, asset_management", percent_above(outside("asset_management"), 0), "%")
+            report(f"{name}, cascade", gap(small_problems.CASES["cascade"], num_batches=600, seed=0)[0], "%")
+            result, note = judged(ms.TargetPolicy, num_batches=150, batch_size=8, seed=0, keep_best=False)
+            report(f"{name}, Bolivia DC", result.cost, "", note=note)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small, risk, bolivia, plain, schemes)}
+    parts = {part.__name__: part for part in (small, risk, bolivia, plain, schemes, published, brazil, optimizers)}
     for chosen in sys.argv[1:] or ["small", "risk", "bolivia", "plain"]:
         parts[chosen]()

@@ -8,7 +8,7 @@ from torch import nn
 
 import rulebound as rb
 from rulebound import multistage as ms
-from rulebound.multistage.policies.target_policy import compiled_network
+from rulebound.multistage.policies.compiled import compile_policy
 from tests.multistage.small_problems import CASES
 
 
@@ -94,7 +94,7 @@ def test_the_kernels_give_the_values_and_gradients_of_torch(hidden, is_risk_aver
         fast.layers[-1].weight.data[:, 1] *= 1e-3
     fast.risk_averse.fill_(is_risk_averse)
     plain.load_state_dict(fast.state_dict())
-    assert compiled_network(fast, problem) and not compiled_network(plain, problem)
+    assert compile_policy(fast, problem, gradient=True) and not compile_policy(plain, problem, gradient=False)
 
     def outcome(policy, first):
         path = ms.rollout(problem, policy, problem.sample(11, 0)[:, first:], first_stage=first, initial_state=[30, 9])

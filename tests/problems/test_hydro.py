@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import rulebound as rb
 from rulebound import multistage as ms
+from rulebound.multistage.policies.compiled import compile_policy
 from rulebound.problems import hydro
 from rulebound.problems._tables import read_table
 
@@ -124,3 +125,13 @@ def test_the_hydro_policy_prefers_even_releases():
     volumes[..., 2] = torch.tensor([[20, 10, 0], [20, 0, 0]])
     even, sudden = policy.preference(dry, volumes)
     assert even > 0 and sudden == pytest.approx(2 * even)
+
+
+def test_the_policy_decides_alike_in_torch_and_as_kernels():
+    policy = hydro.make_policy(problem := hydro.cascade(6))
+    torch.nn.init.normal_(policy.head.weight, std=0.2)
+    with_gradient = ms.rollout(problem, policy, scenarios := problem.sample(20, seed=0))
+    with torch.no_grad():
+        without = ms.rollout(problem, policy, scenarios)
+    assert compile_policy(policy, problem, gradient=False) and not compile_policy(policy, problem, gradient=True)
+    torch.testing.assert_close([without.proposals, without.targets], [with_gradient.proposals, with_gradient.targets])

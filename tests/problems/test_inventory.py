@@ -18,11 +18,11 @@ def trained(request):
     torch.manual_seed(0)
     problem = inventory.load(integer=request.param)
     policy = inventory.make_policy(problem)
-    ms.train(problem, policy, num_batches=60, seed=0)
+    ms.train(problem, policy, num_batches=150, seed=0)
     return request.param, problem, policy.eval()
 
 
-def test_the_cost_is_that_of_the_orders_and_beats_the_published_one(trained):
+def test_the_cost_is_that_of_the_orders_and_near_the_best_known(trained):
     integer, problem, policy = trained
     scenarios = problem.sample(500, seed=1)
     path = ms.rollout(problem, policy, scenarios)
@@ -30,7 +30,7 @@ def test_the_cost_is_that_of_the_orders_and_beats_the_published_one(trained):
     assert orders.min() >= 0 and orders.max() <= 350 and not orders[:, 12].any()
     costs = simulate(orders[:, :12], scenarios[:, 1:, 0], 500 * integer)
     np.testing.assert_allclose(path.cost.detach().sum(1), costs)
-    assert costs.mean() < (8016 if integer else 2611)
+    assert costs.mean() < (5872 if integer else 1.05 * 2032)  # Published for SDDP, and reached in minutes.
 
 
 def test_no_order_depends_on_demand_not_yet_seen(trained):

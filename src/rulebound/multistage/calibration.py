@@ -1,16 +1,12 @@
 """A problem's scales, read off a few scenarios that are solved with perfect foresight and with none."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rulebound.multistage.backends.window import Inputs
+from rulebound.multistage.backends.window import Backend, Inputs
+from rulebound.multistage.model.form import StageForm
 from rulebound.programs.status import FEASIBLE
-
-if TYPE_CHECKING:
-    from rulebound.multistage.problem import Problem
 
 _SEED = 20_240_523  # Any that users are unlikely to evaluate on.
 _MAX_PATHS = 64
@@ -22,7 +18,32 @@ _UNCERTAINTY_PATHS = 64
 _MARGIN = 2.0  # The penalty over the largest marginal value seen; a few paths miss the rare ones.
 _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a step in the most valuable one.
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
+_BLIND_SHARE = 0.5  # Of the movement of a state on the mean path, which counts where foresight moves it less.
+_JITTER = 0.05  # In steps. It moves targets on the mean path off the kinks where they tend to lie.
 _UNEVENNESS = 0.02  # Unequal penalties settle which state gives way when not all targets can be met.
+
+
+class Calibrated(Protocol):
+    """What calibration needs of an `ms.Problem`."""
+
+    forms: tuple[StageForm, ...]
+    horizon: int
+    state_size: int
+    state_bounds: np.ndarray
+    discount: float
+    sampler: Any
+    integer_gradients: str
+
+    @property
+    def penalty(self) -> np.ndarray: ...
+
+    def with_penalty(self, penalty: Any) -> "Calibrated": ...
+
+    def sample(self, count: int, seed: Any, *, stratified: bool) -> np.ndarray: ...
+
+    def sample_initial_states(self, count: int, seed: Any) -> np.ndarray: ...
+
+    def backend(self, first: int, length: int) -> Backend: ...
 
 
 class Calibration(NamedTuple):
@@ -40,6 +61,9 @@ class Calibration(NamedTuple):
     worth: np.ndarray  # [n], the same without the rare, extreme marginal values.
     cost_so_far: np.ndarray  # [T], the mean discounted cost before each stage.
     cost_spread: float  # How much that varies between paths.
+    expected: np.ndarray | float = 0.0  # [T, W], the mean uncertainty in each stage.
+    is_myopic_near: bool = False  # Whether with integers the myopic policy is much better than the mean path.
+    slope: np.ndarray | float = 0.0  # [n], the usual slope of the total cost in a target, if the stages are linear.
 
 
 class _Runs(NamedTuple):
@@ -49,7 +73,7 @@ class _Runs(NamedTuple):
     cost: np.ndarray  # [S, T]
 
 
-def calibrate(problem: Problem) -> Calibration:
+def calibrate(problem: Calibrated) -> Calibration:
     """Paths that fail count only up to their failure, which is left for a rollout to report."""
     free, generator = problem.with_penalty(0.0), np.random.default_rng(_SEED)
     columns = sum(len(form.columns) for form in problem.forms) + 1
@@ -76,30 +100,51 @@ def calibrate(problem: Problem) -> Calibration:
     prices = np.maximum(prices, _FLOOR * largest / step) if largest else np.full_like(step, _largest_price(problem))
     costs = (foresight if foresight.solved.any() else myopic).cost * problem.discount ** np.arange(problem.horizon)
     spread = drawn.std((0, 1))
+    penalty = _MARGIN * prices * (1 + _UNEVENNESS * np.arange(len(step)) / max(len(step), 1))
+    state_spread, slope = states.std((0, 1)), np.zeros_like(step)
+    if plain and count > 1:
+        # Foresight needs no buffers, so a state that is one hardly moves. It does where the mean path is followed.
+        aims = states.mean(0)[1:] + _JITTER * step * generator.standard_normal((count, problem.horizon, len(step)))
+        blind, slope = _follow(free.with_penalty(penalty), scenarios, initial, aims)
+        step = np.maximum(step, _BLIND_SHARE * np.sqrt(np.square(np.diff(blind, axis=1)).mean((0, 1))))
+        state_spread = np.maximum(state_spread, _BLIND_SHARE * blind.std((0, 1)))
+    is_myopic_near = False
+    if choices and myopic.solved.all() and foresight.solved.all():
+        aims = np.broadcast_to(states.mean(0)[1:], (count, problem.horizon, len(step)))
+        on_mean_path = _run(problem.with_penalty(penalty), scenarios, initial, 1, aims)
+        weights = problem.discount ** np.arange(problem.horizon)
+        least, plain_cost, blind_cost = ((run.cost @ weights).mean() for run in (foresight, myopic, on_mean_path))
+        is_myopic_near = bool(on_mean_path.solved.all() and blind_cost - plain_cost > plain_cost - least)
     return Calibration(
         scenarios[foresight.solved],
         foresight.states[foresight.solved],
         drawn.mean((0, 1)),
         _first_positive(spread * (spread > 1e-9 * np.abs(drawn).max((0, 1))), np.abs(drawn).max((0, 1)), 1.0),
         states.mean((0, 1)),
-        np.maximum(states.std((0, 1)), step),
+        np.maximum(state_spread, step),
         changes.mean(0),
         step,
-        _MARGIN * prices * (1 + _UNEVENNESS * np.arange(len(step)) / max(len(step), 1)),
+        penalty,
         _MARGIN * (prices if choices else _ordinary(foresight.prices[:, 1:], prices)),
         (costs.cumsum(1) - costs).mean(0),
         float(_first_positive(max(costs.cumsum(1).std(0).max(), np.abs(costs).mean() / 10), 1.0)),
+        drawn.mean(0),
+        is_myopic_near,
+        slope,
     )
 
 
-def _run(problem: Problem, scenarios: np.ndarray, initial: np.ndarray, window: int) -> _Runs:
-    """Solve without targets. A path that fails keeps its state, at no price and no cost."""
+def _run(
+    problem: Calibrated, scenarios: np.ndarray, initial: np.ndarray, window: int, targets: np.ndarray | None = None
+) -> _Runs:
+    """Solve for `targets` `[S, T, n]`, or without any. A path that fails keeps its state, at no price and no cost."""
     (count, horizon, _), n = scenarios.shape, problem.state_size
     solved_all, states = np.ones(count, bool), np.repeat(initial[:, None], horizon + 1, axis=1)
     prices, cost = np.zeros((count, horizon, n)), np.zeros((count, horizon))
+    aims = np.zeros((count, horizon, n)) if targets is None else np.array(targets)
     for first in range(0, horizon, window):
         last = min(first + window, horizon)
-        inputs = Inputs(states[:, first], np.zeros((count, last - first, n)), scenarios[:, first:last])
+        inputs = Inputs(states[:, first], aims[:, first:last], scenarios[:, first:last])
         solved = problem.backend(first, last - first).solve(inputs, None, False)
         good = solved.status <= FEASIBLE
         solved_all &= good
@@ -108,7 +153,27 @@ def _run(problem: Problem, scenarios: np.ndarray, initial: np.ndarray, window: i
     return _Runs(solved_all, states, prices, cost)
 
 
-def _step(problem: Problem, changes: np.ndarray, myopic_changes: np.ndarray, states: np.ndarray) -> np.ndarray:
+def _follow(
+    problem: Calibrated, scenarios: np.ndarray, initial: np.ndarray, targets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states `[S, T + 1, n]` under `targets`, and the median `[n]` of the cost's nonzero slopes in them."""
+    states, solves = [initial], []
+    for t in range(problem.horizon):
+        solved = problem.backend(t, 1).solve(Inputs(states[-1], targets[:, t, None], scenarios[:, t, None]), None, True)
+        solved.take_warm_start()
+        states.append(np.where(solved.status[:, None] <= FEASIBLE, solved.states[:, 0], states[-1]))
+        solves.append(solved)
+    later, slopes = np.zeros_like(initial), []
+    for solved in reversed(solves):
+        later, by_target = solved.pull_back(problem.discount * later[:, None], np.ones_like(solved.cost))
+        slopes.append(np.abs(by_target[:, 0]))
+    sizes = [
+        size[size > 1e-9 * penalty] for size, penalty in zip(np.concatenate(slopes).T, problem.penalty, strict=True)
+    ]
+    return np.stack(states, 1), np.array([np.median(size) if len(size) else 0.0 for size in sizes])
+
+
+def _step(problem: Calibrated, changes: np.ndarray, myopic_changes: np.ndarray, states: np.ndarray) -> np.ndarray:
     """The root mean square of the changes. For a state that never moved, its bounds, size or neighbours stand in."""
     size = np.abs(states).max((0, 1))
     moves = [np.sqrt(np.square(sample).mean((0, 1))) for sample in (changes, myopic_changes)]
@@ -126,7 +191,7 @@ def _ordinary(seen: np.ndarray, largest: np.ndarray) -> np.ndarray:
     return largest * np.minimum(1.0, _ORDINARY * _first_positive(np.array(medians), max(medians, default=0.0), 1.0))
 
 
-def _largest_price(problem: Problem) -> float:
+def _largest_price(problem: Calibrated) -> float:
     return max((abs(price) for form in set(problem.forms) for price in form.cost.coefficients.values()), default=1.0)
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from rulebound.errors import ModelError
 from rulebound.modeling.precision import HALF, SINGLE, precision_of
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
+from rulebound.multistage.calibration import Calibration, calibrate
 from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
 from rulebound.multistage.model.form import StageForm, compile_stage, shapes_of
 from rulebound.multistage.model.graph import Graph
@@ -21,9 +22,6 @@ from rulebound.multistage.model.samplers import Sampler, graph_of, unrolled
 from rulebound.multistage.model.stage import Stage
 from rulebound.multistage.stochoptformat.reader import read_problem
 from rulebound.solvers.simplex.batch import MAX_ROWS
-
-if TYPE_CHECKING:
-    from rulebound.multistage.calibration import Calibration
 
 MAX_STAGES = 100_000
 MAX_NUMBERS = 2**28  # In one batch's scenarios and states: 2 GB of them.
@@ -122,10 +120,8 @@ class Problem:
         return self.calibration.penalty if self._penalty is None else self._penalty
 
     @property
-    def calibration(self) -> "Calibration":
+    def calibration(self) -> Calibration:
         """The problem's scales, from a few solves with perfect foresight. They are made on first use."""
-        from rulebound.multistage.calibration import calibrate
-
         if not self._shared:
             self._shared["calibration"] = calibrate(self)
         return self._shared["calibration"]

@@ -5,6 +5,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +103,7 @@ class HydroPolicy(ms.TargetPolicy):
         self.register_buffer("passed_on", torch.tensor((np.eye(len(flows)) - flows / np.diag(flows)).T).contiguous())
         self._depth = sum(bool(np.linalg.matrix_power(self.passed_on.numpy(), k).any()) for k in numbers)
         if len(solved := problem.calibration.scenarios):  # The drift was measured with these inflows in it.
-            drift = self.drift.numpy() - inflows * solved.mean(0)
+            drift = (problem.calibration.drift - inflows * solved.mean(0))[: self.horizon]
             self.drift = torch.tensor(gaussian_filter1d(drift, _SMOOTHING * problem.horizon, axis=0))
         self.register_buffer("worth", torch.tensor(problem.calibration.worth))
 
@@ -112,15 +113,32 @@ class HydroPolicy(ms.TargetPolicy):
 
     def restrict(self, proposals: Tensor, inputs: Tensor, stage: int) -> Tensor:
         inflow, volume = inputs.chunk(2, -1)
-        water = own = torch.addcmul(volume, inflow, self.volume_per_inflow)
-        wanted = super().restrict(proposals, inputs, stage)
+        water, wanted = (
+            torch.addcmul(volume, inflow, self.volume_per_inflow),
+            super().restrict(proposals, inputs, stage),
+        )
 
-        def released() -> Tensor:
-            return (water - wanted).relu().clamp(max=self.max_release)
+        def release(surplus: Tensor) -> Tensor:
+            return surplus.relu().clamp(max=self.max_release)
 
-        for _ in range(self._depth):  # Each pass settles one more reservoir down the river.
-            water = own + released() @ self.passed_on
-        return (water - released()).clamp(max=self.upper[stage])
+        return _left_over(water, wanted, release, self.passed_on, self._depth).clamp(max=self.upper[stage])
+
+    def numpy_rule(self) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+        buffers = self.volume_per_inflow, self.max_release, self.passed_on, self.lower, self.upper
+        (per_inflow, limit, passed_on, lower, upper), depth = (buffer.numpy() for buffer in buffers), self._depth
+
+        def release(surplus: np.ndarray) -> np.ndarray:
+            return np.minimum(np.maximum(surplus, 0.0), limit)
+
+        def rule(
+            proposals: np.ndarray, inflow: np.ndarray, volume: np.ndarray, stage: int
+        ) -> tuple[np.ndarray, np.ndarray]:
+            gain, full = inflow * per_inflow, upper[stage]
+            proposals = proposals + gain
+            wanted = np.minimum(np.maximum(proposals, lower[stage]), full)
+            return proposals, np.minimum(_left_over(volume + gain, wanted, release, passed_on, depth), full)
+
+        return rule
 
     def preference(self, scenarios: Tensor, states: Tensor) -> Tensor:
         """Even releases. A lossless grid is indifferent, but a real one loses power with the square of its flow."""
@@ -128,6 +146,14 @@ class HydroPolicy(ms.TargetPolicy):
         drawn = scenarios * self.volume_per_inflow.to(states) - states.diff(dim=1)
         released = (drawn @ torch.linalg.inv(torch.eye(len(limit)) - passed_on)).clamp(max=limit)
         return released.square().sum(1) @ (_EVENNESS * self.worth.to(states) / limit).nan_to_num(posinf=0.0)
+
+
+def _left_over(own: Any, wanted: Any, release: Callable[[Any], Any], passed_on: Any, depth: int) -> Any:
+    """The volumes after each reservoir has released what it has beyond `wanted`. For tensors and arrays alike."""
+    water = own
+    for _ in range(depth):  # Each pass settles one more reservoir down the river.
+        water = own + release(water - wanted) @ passed_on
+    return water - release(water - wanted)
 
 
 def make_policy(problem: ms.Problem, **options: Any) -> HydroPolicy:

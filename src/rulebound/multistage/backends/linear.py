@@ -12,11 +12,14 @@ from rulebound.multistage.backends.linear_window import LinearWindow
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, Window, passes
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import FIXED
+from rulebound.solvers.adapters.simplex import SimplexSolver
 from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution, WarmStart
 from rulebound.solvers.simplex.batch import MAX_ROWS
 
 _SMALL = 1e-6  # The simplex loses too many digits of data below this share of their rows.
+_MAX_ADOPTED_ROWS = 64  # A larger basis takes longer to factorise than a cold start takes.
+_STALE = 2**30  # A basis of this age is factorised and priced afresh.
 
 
 class LinearSolved(Solved):
@@ -125,6 +128,21 @@ class LinearBackend(Backend):
         if self._stages:
             solved.warm_start = None
         return solved
+
+    def adopt(self, other: Backend, warm_start: WarmStart) -> WarmStart | None:
+        """Stages that differ only in their numbers, as the months of a year do, pass their bases on."""
+        if not isinstance(other, LinearBackend) or self._pattern is None or self._pattern != other._pattern:
+            return None
+        warm_start["age"][:] = _STALE
+        return warm_start
+
+    @functools.cached_property
+    def _pattern(self) -> bytes | None:
+        family, solver = self.linear.family, self._chain.first
+        if not isinstance(solver, SimplexSolver) or family.shape[0] > _MAX_ADOPTED_ROWS:
+            return None
+        parts = np.array(family.shape), family.rows, family.columns, family.lower == family.upper
+        return b"".join(part.tobytes() for part in parts)
 
     def fingerprint(self) -> str:
         return self._chain.first.fingerprint()

@@ -164,6 +164,10 @@ class Backend(ABC):
     def solve(self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool) -> Solved:
         """Solve each sample. `warm_start` may be overwritten, and `pull_back` is called only if `gradient` is set."""
 
+    def adopt(self, other: "Backend", warm_start: WarmStart) -> WarmStart | None:
+        """A warm start made from that of `other`, which it may overwrite; or None if that is of no use here."""
+        return None
+
     def fingerprint(self) -> str:
         """Equal for two back ends, in any process, only if the warm starts of one are safe in the other."""
         return f"{type(self).__name__} {[(len(form.rows), len(form.columns)) for form in self.window.forms]}"

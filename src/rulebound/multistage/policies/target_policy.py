@@ -1,7 +1,7 @@
 """`TargetPolicy`: a linear rule, an MLP or an LSTM that takes its scales from the problem."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,15 @@ from torch.nn import functional
 from rulebound._runtime.arguments import check_choice, check_count
 from rulebound._runtime.devices import move
 from rulebound.errors import ModelError
-from rulebound.multistage.policies.network import Network, Scales
+from rulebound.multistage.policies.clock import clock_of, drift_of
 from rulebound.multistage.policies.policy import Policy, policy_input_dim
 from rulebound.multistage.problem import Problem
 
-_KNOTS = 25  # Up to this horizon every stage has an input of its own; beyond it, neighbours share them.
-_COUNTDOWN = (1.0, 4.0, 16.0)  # Stages over which the inputs that announce the end fade in.
 _LSTM_WIDTH = 32
 _GAINS = (4.0, 2.0)  # On torch's initial weights in the first layers, which are too nearly linear to place kinks soon.
-_MAX_COMPILED_WEIGHTS = 50_000  # Past this, torch's matrix products make up for its overhead.
-_METHODS = {"forward", "restrict", "observe"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# From the network's proposals `[B, n]`, the uncertainty, the state and the stage, to proposals and targets.
+Rule = Callable[[np.ndarray, np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
 class TargetPolicy(Policy):
@@ -59,16 +57,17 @@ class TargetPolicy(Policy):
         scales, n = problem.calibration, problem.state_size
         if n == 0:
             raise ModelError("the problem has no state for a policy to steer; ms.myopic solves it")
+        clock, listed = clock_of(problem), slice(problem.period)
         buffers = {
             "mean": np.concatenate([scales.uncertainty_mean, scales.state_mean]),
             "spread": np.concatenate([scales.uncertainty_spread, scales.state_spread]),
-            "clock": _clock(problem.horizon),
-            "drift": scales.drift,
+            "clock": clock,
+            "drift": drift_of(problem, clock),
             "step": scales.step,
-            "cost_scales": np.append(scales.cost_so_far, scales.cost_spread),
+            "cost_scales": np.append(scales.cost_so_far[listed], scales.cost_spread),
             "risk_averse": np.array(False),
-            "lower": problem.state_bounds[0],
-            "upper": problem.state_bounds[1],
+            "lower": problem.state_bounds[0, listed],
+            "upper": problem.state_bounds[1, listed],
         }
         for name, value in buffers.items():
             self.register_buffer(name, torch.tensor(value).contiguous())
@@ -121,6 +120,12 @@ class TargetPolicy(Policy):
     def expect_risk(self) -> None:
         self.risk_averse.fill_(True)
 
+    def numpy_rule(self) -> Rule | None:
+        """What a subclass adds to `forward` and `restrict`, in NumPy. With it, the network runs as a kernel wherever
+        no gradient is wanted. Only a definition in the policy's own class counts.
+        """
+        return None
+
     @property
     def horizon(self) -> int:
         return len(self.clock)
@@ -130,69 +135,3 @@ class TargetPolicy(Policy):
             f"this TargetPolicy takes {len(self.mean)} inputs in each of {len(self.clock)} stages, but got shape "
             f"{shape} in stage {stage}; it was built for another problem"
         )
-
-
-def compiled_network(policy: Any, problem: Problem) -> Network | None:
-    """`policy` as kernels, if it is a `TargetPolicy` whose class, hooks, layers and dtype leave it just that."""
-    if type(policy) is not TargetPolicy or policy.cell is not None or vars(policy).keys() & _METHODS:
-        return None
-    layers: list[Any] = [*policy.layers, policy.head]
-    if any(type(layer) is not nn.Linear or "forward" in vars(layer) for layer in layers) or any(_hooks(policy)):
-        return None
-    parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
-    buffers = [getattr(policy, name) for name in Scales._fields]
-    if any(type(parameter) is not nn.Parameter for parameter in parameters) or any(b.requires_grad for b in buffers):
-        return None
-    if not all(
-        tensor.is_cpu and tensor.dtype == torch.float64 and tensor.is_contiguous() for tensor in parameters + buffers
-    ):
-        return None
-    n, inputs = problem.state_size, policy_input_dim(problem)
-    widths = [inputs + policy.clock.shape[1], *(len(layer.weight) for layer in layers[:-1])]
-    shapes = [(after, before) for before, after in itertools.pairwise(widths)]
-    shapes.append((n, widths[0] + widths[-1] * (len(widths) > 1)))
-    expected: list[Any] = [shape for matrix in shapes for shape in (matrix, matrix[:1])]
-    by_stage = policy.horizon, n
-    expected += [(inputs,), (inputs,), policy.clock.shape, by_stage, (n,), by_stage, by_stage, (policy.horizon + 1,)]
-    if [tensor.shape for tensor in parameters + buffers] != expected:  # The kernels check no bounds.
-        return None
-    if sum(parameter.numel() for parameter in parameters) > _MAX_COMPILED_WEIGHTS:
-        return None
-    return Network(parameters, Scales(*(buffer.numpy() for buffer in buffers)))
-
-
-def _hooks(policy: nn.Module) -> list[Any]:
-    """The tables of all hooks that a call of `policy` would run. One that torch does not have counts as full."""
-    tables = [getattr(module, name, True) for module in policy.modules() for name in _HOOKS]
-    return tables + [getattr(nn.modules.module, f"_global{name}", True) for name in _HOOKS]
-
-
-class Watch:
-    """Tells, in a microsecond or two, whether a `Network` still stands for the policy that it was made from."""
-
-    def __init__(self, policy: Any) -> None:
-        self._tables = [
-            vars(module)[name] for module in policy.modules() for name in ("_parameters", "_buffers", "_modules")
-        ]
-        self._tables = [table for table in self._tables if table]
-        self._members = [member for table in self._tables for member in table.values()]
-        self._tensors = [member for member in self._members if isinstance(member, Tensor)]
-        self._hooks, self._risk_averse = _hooks(policy), policy.risk_averse.numpy()
-        self._seen = self._look()
-
-    def has_changed(self) -> bool:
-        return self._look() != self._seen
-
-    def _look(self) -> tuple[Any, ...]:
-        members = itertools.chain.from_iterable(map(dict.values, self._tables))
-        return (*map(id, members), *map(Tensor.data_ptr, self._tensors), any(self._hooks), self._risk_averse.item())
-
-
-def _clock(horizon: int) -> np.ndarray:
-    """`[T, F]`: a place for the cost so far, a ramp, triangular bumps over the horizon, and the nearness of the end."""
-    stages, knots = np.arange(horizon)[:, None], min(horizon, _KNOTS)
-    elapsed = stages / max(horizon - 1, 1)
-    bumps = np.maximum(0.0, 1 - np.abs(elapsed * (knots - 1) - np.arange(knots)))
-    return np.hstack(
-        [0 * elapsed, 2 * elapsed - 1, 2 * bumps, 2 * np.exp((stages + 1 - horizon) / np.array(_COUNTDOWN))]
-    )

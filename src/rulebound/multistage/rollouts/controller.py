@@ -12,8 +12,8 @@ from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
 from rulebound.multistage import storage
 from rulebound.multistage.model.arguments import as_vector
+from rulebound.multistage.policies.compiled import Watch
 from rulebound.multistage.policies.policy import adapted, in_mode
-from rulebound.multistage.policies.target_policy import Watch
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.pilots import NetworkPilot, Pilot, choose_pilot
 from rulebound.multistage.rollouts.simulation import warn_if_shorter
@@ -156,9 +156,10 @@ class Controller:
         self._hire_pilot(memory)
 
     def _hire_pilot(self, memory: Any) -> None:
-        self._pilot = choose_pilot(self._walk, self.policy)
+        with torch.no_grad():
+            self._pilot = choose_pilot(self._walk, self.policy)
         self._pilot.offset, self._pilot.memory = self._offset, memory
-        self._watch = Watch(self.policy) if isinstance(self._pilot, NetworkPilot) else None
+        self._watch = self._pilot.watch if isinstance(self._pilot, NetworkPilot) else None
 
     def _owner(self) -> storage.Owner:
         own = {"the first stage": str(self._offset)}

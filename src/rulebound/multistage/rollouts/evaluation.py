@@ -172,11 +172,11 @@ def perfect_foresight(problem: Problem, scenarios: Any, *, initial_state: Any = 
 
     It warns where that is not proved: if a solver reached a limit, or the stages are not convex.
     """
-    free = problem.with_penalty(0.0)
-    report = without_targets(plan_journey(free, None, scenarios, initial_state), problem.horizon, Ranks(shared=False))
+    free = problem.fitted(scenarios).with_penalty(0.0)
+    report = without_targets(plan_journey(free, None, scenarios, initial_state), free.horizon, Ranks(shared=False))
     if report.unproved:
         cause = f"the solver reached a limit in {report.unproved:,} scenarios"
-    elif not free.backend(0, problem.horizon).is_global:
+    elif not free.backend(0, free.horizon).is_global:
         cause = "the stages are not known to be convex, and their optimum is a local one"
     else:
         return report.costs

@@ -11,9 +11,10 @@ from torch.autograd.forward_ad import unpack_dual
 
 from rulebound._runtime.devices import move
 from rulebound.errors import ModelError
-from rulebound.multistage.policies.network import Network, Tape
+from rulebound.multistage.policies.compiled import Compiled, compile_policy
+from rulebound.multistage.policies.network import Tape
 from rulebound.multistage.policies.policy import Proposer
-from rulebound.multistage.policies.target_policy import TargetPolicy, compiled_network
+from rulebound.multistage.policies.target_policy import TargetPolicy
 from rulebound.multistage.rollouts.path import Fields, first_order
 from rulebound.multistage.rollouts.walk import Step, Walk
 
@@ -49,8 +50,12 @@ class Pilot(ABC):
 
 
 def choose_pilot(walk: Walk, policy: Any, window: int = 1, *, feeds_targets: bool = False) -> Pilot:
-    network = compiled_network(policy, walk.problem) if window == 1 and not feeds_targets else None
-    return TorchPilot(walk, policy, feeds_targets) if network is None else NetworkPilot(walk, policy, network)
+    """Its walk must run in the present mode of autograd."""
+    if window == 1 and not feeds_targets:
+        compiled = compile_policy(policy, walk.problem, gradient=torch.is_grad_enabled())
+        if compiled:
+            return NetworkPilot(walk, policy, compiled)
+    return TorchPilot(walk, policy, feeds_targets)
 
 
 def is_fixed(policy: Any) -> bool:
@@ -166,10 +171,11 @@ class _Solution(torch.autograd.Function):
 class NetworkPilot(Pilot):
     """For a `TargetPolicy` as kernels, one stage at a time. To autograd the whole walk is one operation."""
 
-    def __init__(self, walk: Walk, policy: TargetPolicy, network: Network) -> None:
+    def __init__(self, walk: Walk, policy: TargetPolicy, compiled: Compiled) -> None:
         super().__init__(walk)
-        self.network, self._policy, self._observes = network, policy, policy.observes_cost
-        self._scratch = network.new_tape(1, 1)
+        self.network, self._rule, self.watch = compiled
+        self._policy, self._observes = policy, policy.observes_cost
+        self._scratch = self.network.new_tape(1, 1)
 
     def advance(self, uncertainty: np.ndarray) -> Step:
         return self._advance(uncertainty, None)[0]
@@ -198,6 +204,8 @@ class NetworkPilot(Pilot):
         noise = _NO_NOISE if self.noise is None else self.noise[page]
         given = stage, np.ascontiguousarray(uncertainty[:, 0], np.float64), walk.state, spent, noise
         proposals, targets, finite = self.network.propose(*given, *((tape, page) if tape else (self._scratch, 0)))
+        if self._rule:
+            proposals, targets = (part[:, None] for part in self._rule(proposals[:, 0], given[1], walk.state, stage))
         if not finite:
             walk.refuse(proposals)
         step = walk.advance(targets, uncertainty, tape is not None)

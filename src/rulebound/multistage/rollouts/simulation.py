@@ -59,7 +59,11 @@ def plan_journey(
 ) -> Journey:
     """Check the arguments that `rollout` and `evaluate` share."""
     feeds_targets = check_choice(policy_state, "policy_state", ("realized", "target")) == "target"
-    problem, stage, offset = adapted(policy, problem), 0, 0
+    problem, stage, offset = adapted(policy, problem if first_stage else problem.fitted(scenarios)), 0, 0
+    if problem.cycle is not None and first_stage:
+        problem = problem.with_horizon(
+            max(check_count(first_stage, "first_stage") + _length(scenarios), problem.period)
+        )
     if first_stage is None:
         warn_if_shorter(problem, policy)
     elif (first := check_count(first_stage, "first_stage", 0)) and _length(scenarios) == problem.horizon - first > 0:
@@ -79,9 +83,9 @@ def plan_journey(
 
 
 def warn_if_shorter(problem: Problem, policy: Any) -> None:
-    if isinstance(own := inner_policy(policy), TargetPolicy) and own.horizon > problem.horizon:
+    if isinstance(own := inner_policy(policy), TargetPolicy) and own.horizon > problem.period:
         warnings.warn(
-            f"the policy was made for {own.horizon} stages, and takes this problem's {problem.horizon} for the first "
+            f"the policy was made for {own.horizon} stages, and takes this problem's {problem.period} for the first "
             "of them; pass first_stage=, the policy's number for the first stage that it is to decide",
             stacklevel=4,
         )

@@ -87,7 +87,10 @@ class Walk:
         """Solve the next window, of `k` stages, for `[B, k, n]` and `[B, k, W]`. If that fails, the walk stays."""
         length, inputs = targets.shape[1], Inputs(self.state, targets, uncertainty)
         backend = self.problem.backend(self.stage, length)
-        solved = backend.solve(inputs, self.warm_start if backend is self.backend else None, gradient)
+        start = self.warm_start
+        if start and self.backend and backend is not self.backend:
+            start = backend.adopt(self.backend, start)
+        solved = backend.solve(inputs, start, gradient)
         step = Step(self.stage, backend, inputs, solved, solved.states, solved.cost, gradient)
         if np.count_nonzero(solved.status):
             step = self._mend(step)

@@ -10,6 +10,7 @@ import numpy as np
 from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
 from rulebound.multistage.model.risk import CVaR
+from rulebound.multistage.policies.network import LANES
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.rollouts.pilots import choose_pilot
@@ -19,8 +20,10 @@ from rulebound.multistage.rollouts.walk import Walk
 from rulebound.multistage.training.recourse import Recourse
 
 ANNEALING = (0.1, 1.0, 10.0, 30.0)
-_STAGE_OVERHEAD = 1e-4  # Solves may as well take as long as Python takes for a stage whatever the batch.
-_BATCH_SIZES = 8, 64
+# Samples may as well take as long as Python does whatever the batch. Rough times, in seconds:
+_BATCH_OVERHEAD, _STAGE_OVERHEAD, _POLICY_SECONDS = 1e-3, 7e-5, 1.5e-6
+_BATCH_SIZES = 8, 256
+_MAX_DISCRETE_SIZE = 64  # A search takes far longer than its program's size says.
 # The part of a risk measure's weight that is on the tail, at the start and from halfway. The rest is on the mean:
 # the tail alone would leave all other scenarios free to cost as much as it does.
 _TAIL_WEIGHTS = 0.5, 0.98
@@ -44,21 +47,33 @@ class Batch:
     penalty_factor: float
     generator: np.random.Generator  # The same on every rank: draw for `size` scenarios, and keep `samples`.
     recourse: Recourse
+    free: Problem  # The same problem without penalties.
 
     def __post_init__(self) -> None:
         self.size, self.part = len(self.all_scenarios), slice(self.samples.start, self.samples.stop)
         self.scenarios, self.initial = self.all_scenarios[self.part], self.all_initial[self.part]
         self.repaired = np.zeros(len(self.samples), bool)  # In any rollout so far.
+        self.detour_failed = False
 
     def rollout(self, policy: Any, noise: np.ndarray | None = None, *, feedback: bool = True) -> Path:
         """`noise` `[B, T, n]` is added to the proposals. Without `feedback`, no gradient flows through the inputs."""
         repairer = functools.partial(self.recourse.repair, self.scenarios, self.initial)
         walk = Walk(self.problem, self.initial, skip=self.skip, numbers=self.samples, repairer=repairer)
-        pilot = choose_pilot(walk, policy, self.window)
-        pilot.noise, pilot.feedback = None if noise is None else np.ascontiguousarray(noise.swapaxes(0, 1)), feedback
-        path = follow(pilot, self.scenarios, self.window)
+        path = self._follow(walk, policy, noise, feedback)
         self.repaired |= walk.repaired
         return path
+
+    def detour(self, policy: Any, stage: int, states: np.ndarray, noise: np.ndarray | None) -> Path:
+        """The scenarios from `stage` on, starting in `states`. Those that cannot be solved from there are skipped."""
+        path = self._follow(Walk(self.problem, states, stage, skip=True, numbers=self.samples), policy, noise, True)
+        self.detour_failed |= path.failure is not None
+        return path
+
+    def _follow(self, walk: Walk, policy: Any, noise: np.ndarray | None, feedback: bool) -> Path:
+        pilot = choose_pilot(walk, policy, self.window)
+        pilot.noise = None if noise is None else np.ascontiguousarray(noise[:, walk.first :].swapaxes(0, 1))
+        pilot.feedback = feedback
+        return follow(pilot, self.scenarios[:, walk.first :], self.window)
 
 
 class Batcher:
@@ -84,14 +99,17 @@ class Batcher:
             problem if factor == 1 else problem.with_penalty(problem.penalty * factor, problem.penalty_l2 * factor)
             for factor in self.factors
         ]
+        self.free = problem.with_penalty(0.0)
         self.problem, self.risk, self.ranks, self.recourse = problem, risk, ranks, Recourse(problem)
         self._window, self._skip = window, skip
         solves = sum(problem.backend(first, window).seconds for first in range(0, problem.horizon, window))
+        overhead, each = _BATCH_OVERHEAD + _STAGE_OVERHEAD * problem.horizon, solves + _POLICY_SECONDS * problem.horizon
         if size is None:
-            size = int(np.clip(_STAGE_OVERHEAD * problem.horizon / solves, *_BATCH_SIZES))
+            size = int(np.clip(overhead / each, *_BATCH_SIZES)) // LANES * LANES
+            size = min(size, _MAX_DISCRETE_SIZE) if any(form.is_discrete for form in set(problem.forms)) else size
             size = max(size, ranks.size, round(min(_TAIL_SAMPLES / (1 - risk.level), 16 * size)) if risk.level else 1)
         self.size = check_count(size, "batch_size", ranks.size)
-        self.seconds = _STAGE_OVERHEAD * (problem.horizon + 10) + self.size * solves
+        self.seconds = overhead + self.size * each
         problem.check_size(self.size)
 
     def draw(self, iteration: int, progress: float) -> Batch:
@@ -110,6 +128,7 @@ class Batcher:
             penalty_factor=self.factors[phase],
             generator=generator,
             recourse=self.recourse,
+            free=self.free,
         )
 
     def draw_apart(self, count: int, stream: int) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,10 @@ from rulebound.multistage.training.soap import Soap
 
 PEAK_RATE = 0.015
 _WARM_UP = 0.03  # The share of training over which the rate climbs to its peak.
-_CLIP = 3.0  # Gradients are cut to this many times the recent norm, so that one rare scenario cannot undo the rest.
-_MEMORY = 0.9
+# A gradient is cut to so many times the largest of late. That stops a lone explosion, and lets a rare, costly outcome
+# through whole once it has come up a few times. A limit near the usual norm would erase such outcomes for good.
+_CLIP = 10.0
+_MEMORY = 0.999
 
 
 class Descent:
@@ -54,7 +56,7 @@ class Descent:
         if norm:  # Measured in the first norm, gradients meet the optimiser's epsilon alike whatever the currency.
             self._unit, self._norm = self._unit or norm, self._norm or norm
             clipped = min(norm, _CLIP * self._norm)
-            self._norm = _MEMORY * self._norm + (1 - _MEMORY) * clipped
+            self._norm = max(_MEMORY * self._norm, clipped)
             with torch.autocast(self.parameters[0].device.type, enabled=False):
                 self._optimizer.step(rate, clipped / norm / self._unit)
         return rate

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -126,23 +126,28 @@ def train(
                 if selection:
                     selection.look(done, len(history))
                 batch = batcher.draw(len(history), done)
-                estimate, costs, penalties, infeasible = _backward(policy, estimator, batch, descent, ranks)
+                estimate, outcome = _backward(policy, estimator, batch, descent, ranks)
                 with _uninterrupted():
                     rate = descent.step(done)
                     log = SampleLog(
                         iteration=len(history) + 1,
                         seconds=time.perf_counter() - start,
                         scenarios=batch.all_scenarios,
-                        costs=costs,
-                        penalties=penalties,
+                        costs=outcome.costs,
+                        penalties=outcome.penalties,
                         penalty_factor=batch.penalty_factor,
                         learning_rate=rate,
-                        infeasible=infeasible,
+                        infeasible=outcome.repaired,
                     )
                     history.append(log)
-                    batcher.recourse.learn(repaired=infeasible > 0, skipped=log.skipped > 0, progress=done)
+                    batcher.recourse.learn(
+                        repaired=log.infeasible > 0,
+                        skipped=log.skipped > 0,
+                        detour_failed=outcome.detour_failed,
+                        progress=done,
+                    )
                     if selection:
-                        selection.notice(batch, costs)
+                        selection.notice(batch, log.costs)
                 stops, clocks = zip(*ranks.gather(lambda: conclude(log, estimate, batch)), strict=True)  # noqa: B023
                 history.seconds[-1] = clocks[0]
                 history.stopped = "record" if any(stops) else ""
@@ -203,31 +208,42 @@ def _warn_if_weak(problem: Problem) -> None:
         )
 
 
+class _Outcome(NamedTuple):
+    """Of one rank's part of a batch, or of all of it."""
+
+    costs: np.ndarray
+    penalties: np.ndarray
+    repaired: int
+    detour_failed: bool
+    failure: Exception | None
+
+
 def _backward(
     policy: nn.Module, estimator: Estimator, batch: Batch, descent: Descent, ranks: Ranks
-) -> tuple[Estimate, np.ndarray, np.ndarray, int]:
-    """Leave the whole batch's gradient in the parameters, and return all ranks' costs, penalties and repairs."""
+) -> tuple[Estimate, _Outcome]:
+    """Leave the whole batch's gradient in the parameters, and return this rank's estimate and all ranks' outcome."""
     estimates = []
 
-    def forward() -> tuple[np.ndarray, np.ndarray, int, Exception | None]:
+    def forward() -> _Outcome:
         estimates.append(estimator(policy, batch))
         path = estimates[0].path
-        return (
-            path.cost.detach().sum(1).numpy(),
-            path.penalty.detach().sum(1).numpy(),
-            int(batch.repaired.sum()),
-            path.failure,
-        )
+        costs, penalties = (field.detach().numpy().sum(1) for field in (path.cost, path.penalty))
+        return _Outcome(costs, penalties, int(batch.repaired.sum()), batch.detour_failed, path.failure)
 
-    cost_parts, penalty_parts, repaired, failures = zip(*ranks.gather(forward), strict=True)
-    estimate, costs = estimates[0], np.concatenate(cost_parts)
-    solved = ~np.isnan(costs)
-    if not solved.any():
-        raise next(failure for failure in failures if failure)
-    weights = np.zeros(len(costs))
-    weights[solved] = batch.risk.weights(costs[solved])
-    mine = torch.from_numpy(solved[batch.part])
-    loss = (torch.from_numpy(weights[batch.part]) * estimate.costs + estimate.extra / solved.sum())[mine].sum()
-    descent.backward(loss)
+    parts = ranks.gather(forward)
+    outcome = _Outcome(
+        costs=np.concatenate([part.costs for part in parts]),
+        penalties=np.concatenate([part.penalties for part in parts]),
+        repaired=sum(part.repaired for part in parts),
+        detour_failed=any(part.detour_failed for part in parts),
+        failure=next((part.failure for part in parts if part.failure), None),
+    )
+    estimate, solved = estimates[0], ~np.isnan(outcome.costs)
+    if outcome.failure and not solved.any():
+        raise outcome.failure
+    weights = np.zeros(len(solved))
+    weights[solved] = batch.risk.weights(outcome.costs[solved])
+    losses = torch.from_numpy(weights[batch.part]) * estimate.costs + estimate.extra / int(solved.sum())
+    descent.backward((losses if solved.all() else losses[torch.from_numpy(solved[batch.part])]).sum())
     ranks.add_gradients(descent.parameters)
-    return estimate, costs, np.concatenate(penalty_parts), sum(repaired)
+    return estimate, outcome

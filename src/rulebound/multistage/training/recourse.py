@@ -22,17 +22,23 @@ from rulebound.programs.status import INFEASIBLE
 _PRICE = 4.0  # Of moving a state, over its penalty, so that no state is moved just to meet a target.
 # The charge's weight rises with each batch that is infeasible, and early in training falls slowly with the others.
 _RISE, _FALL, _MAX_WEIGHT, _FALL_ENDS = 1.03, 0.99, 1000.0, 0.6
+_SHRINK = 0.8
 _SCREENED_BATCHES = 20  # So many infeasible ones show whether some scenarios are beyond any policy.
 _MAX_SCREENED_COLUMNS = 25_000
 
 
 class Recourse:
-    """`batches` counts those in which a state had to be moved."""
+    """
+    Attributes:
+        batches: counts those in which a state had to be moved.
+        reach: how far detours may stray, from 1 down. It shrinks whenever one cannot be solved.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._backends: dict[tuple[StageForm, Backend], Backend] = {}
         self.batches, self._weight, self._has_skipped = 0, 1.0, False
+        self.reach = 1.0
 
     def repair(
         self,
@@ -54,17 +60,19 @@ class Recourse:
         solved = self._backends[key].solve(_with_stage_in_front(Inputs(*(f[samples] for f in inputs))), None, gradient)
         return Repair(samples=samples, solved=solved, weight=self._weight)
 
-    def learn(self, *, repaired: bool, skipped: bool, progress: float) -> None:
+    def learn(self, *, repaired: bool, skipped: bool, detour_failed: bool, progress: float) -> None:
         """Take note of a whole batch, over all ranks."""
         self.batches, self._has_skipped = self.batches + repaired, self._has_skipped or skipped
+        self.reach *= _SHRINK if detour_failed else 1.0
         change = _RISE if repaired else _FALL if progress < _FALL_ENDS else 1.0
         self._weight = min(max(self._weight * change, 1.0), _MAX_WEIGHT)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped}
+        return {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped, "reach": self.reach}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches, self._weight, self._has_skipped = state["batches"], state["weight"], state["has_skipped"]
+        self.reach = state["reach"]
 
     def _is_hopeless(self, scenarios: np.ndarray, initial: np.ndarray) -> np.ndarray:
         """`[B]`: whether a scenario is known to be infeasible even with foresight."""

@@ -1,23 +1,25 @@
 """Gradients for stages whose cost jumps, from how it responds to noise in the targets."""
 
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rulebound._runtime.arguments import check_positive
+from rulebound._runtime.arguments import check_number, check_positive
 from rulebound.errors import ModelError
+from rulebound.multistage.backends.window import Inputs
 from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.training.batches import Batch
 from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
+from rulebound.programs.status import FEASIBLE
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
 _STRAY = 2e-3  # On proposals that `Policy.restrict` moved.
+_IMITATION = 0.2
 _FEW_STATES, _FEW_TARGETS = 3, 100  # With more of both in a scenario, the score function is too noisy to lead.
 
 
@@ -33,23 +35,27 @@ class ScoreFunction(Estimator):
             geometrically between them.
         pathwise: the share of the gradient that comes from `Pathwise` instead, at the price of a third run. That has
             far less variance, but holds the integers fixed or relaxed, as the problem's `integer_gradients` says.
+        imitation: the share of training, from its start, in which the policy only learns to act as the myopic one.
     """
 
     __module__ = "rulebound.multistage"
 
     noise: tuple[float, float] = (1.0, 0.03)
     pathwise: float = 0.0
+    imitation: float = 0.0
 
     def __post_init__(self) -> None:
         if np.shape(self.noise) != (2,):
             raise ModelError(f"noise must be its size at the start and at the end, as (1, 0.03), not {self.noise!r}")
         for size in self.noise:
             check_positive(size, "the noise")
-        if not isinstance(self.pathwise, Real) or not 0 <= self.pathwise <= 1:
-            raise ModelError(f"pathwise must be a share from 0 to 1, but is {self.pathwise!r}")
+        check_number(self.pathwise, "pathwise", 0, 1)
+        check_number(self.imitation, "imitation", 0, 1)
 
     def __call__(self, policy: nn.Module, batch: Batch) -> Estimate:
         problem, (first, last) = batch.problem, self.noise
+        if batch.progress < self.imitation:
+            return _imitate(policy, batch)
         spread = first * (last / first) ** batch.progress * problem.calibration.step
         draw = batch.generator.standard_normal((batch.size, problem.horizon, problem.state_size))
         draw = draw[batch.part] * problem.steered
@@ -61,6 +67,23 @@ class ScoreFunction(Estimator):
             return Estimate(plus, torch.zeros_like(extra), extra)
         path, costs, own = Pathwise()(policy, batch)
         return Estimate(path, self.pathwise * costs, self.pathwise * own + (1 - self.pathwise) * extra)
+
+
+def _imitate(policy: nn.Module, batch: Batch) -> Estimate:
+    """Draw each target to the state that the myopic policy would choose in its place, as in DAgger (Ross et al.)."""
+    problem, path = batch.problem, batch.rollout(policy, feedback=False)
+    targets, states = path.targets.detach().numpy(), path.states.detach().numpy()
+    errors = np.zeros_like(targets)
+    for t in range(problem.horizon):
+        inputs = Inputs(states[:, t].copy(), targets[:, t, None], batch.scenarios[:, t, None])
+        solved = batch.free.backend(t, 1).solve(inputs, None, False)
+        errors[:, t] = np.where(solved.status[:, None] <= FEASIBLE, targets[:, t] - solved.states[:, 0], 0.0)
+    scales = problem.calibration
+    gradient = (
+        np.clip(errors / scales.step, -1, 1) * problem.steered * np.mean(scales.worth * scales.step) / scales.step
+    )
+    extra = (path.proposals * torch.from_numpy(gradient)).sum((1, 2))
+    return Estimate(path, torch.zeros_like(extra), extra)
 
 
 def _advantages(plus: Path, minus: Path, risk: CVaR) -> np.ndarray:
@@ -83,6 +106,23 @@ def default_estimator(problem: Problem) -> Estimator:
     """The one place where an estimator is chosen for a problem."""
     if not any(form.is_discrete for form in set(problem.forms)):
         return Pathwise()
+    if _has_whole_states(problem):  # They do not move with their targets, so pathwise gradients are zero.
+        if problem.calibration.is_myopic_near:
+            return ScoreFunction(noise=(0.3, 0.03), imitation=_IMITATION)
+        return ScoreFunction()
     if problem.steered.any(0).sum() > _FEW_STATES and problem.steered.sum() > _FEW_TARGETS:
         return ScoreFunction(noise=(0.2, 0.03), pathwise=0.9)
     return ScoreFunction()
+
+
+def _has_whole_states(problem: Problem) -> bool:
+    """Whether the steered states move, and only between 0 and 1 or as declared integers."""
+    n, steered = problem.state_size, problem.steered.any(0)
+    states = problem.calibration.states[:, 1:, steered]
+    is_declared = np.all([form.integer[n : 2 * n] for form in set(problem.forms)], 0)[steered]
+    is_binary = (problem.state_bounds[:, :, steered] == [[[0]], [[1]]]).all((0, 1)) & np.isin(states, (0, 1)).all(
+        (0, 1)
+    )
+    return bool(
+        problem.calibration.states.size and np.ptp(problem.calibration.states) and (is_declared | is_binary).all()
+    )

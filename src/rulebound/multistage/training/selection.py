@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from rulebound.multistage.problem import MAX_NUMBERS
-from rulebound.multistage.rollouts.evaluation import simulate, without_targets
+from rulebound.multistage.rollouts.evaluation import MAX_VIOLATION_SHARE, Report, simulate, without_targets
 from rulebound.multistage.rollouts.simulation import Journey
 from rulebound.multistage.training.batches import DECIDING, HELD_OUT, Batch, Batcher
 from rulebound.multistage.training.logs import History
@@ -20,6 +20,7 @@ _LOOKS = (0.0, 0.2, 0.4, 0.55, 0.7, 0.8, 0.86, 0.91, 0.95, 0.98, math.inf)  # By
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.005, 32  # Of the run's batches, and in batches.
 _DECIDING = 2  # The last comparison takes this many times the held-out scenarios.
 _WORST = 16  # So many of training's costliest scenarios join it, for outcomes too rare to turn up in a sample.
+_WORTH_FOLLOWING = 2e-4  # The share of the cost that is given up for a policy whose targets are followed.
 _TIE = 1e-9
 
 
@@ -55,7 +56,7 @@ class Selection:
             return
         if self._held_out is None:
             self._held_out = _distinct(*self._batcher.draw_apart(self._count, HELD_OUT))
-        score = list(self._score(self._costs(self._held_out), self._held_out))
+        score = list(self._score(self._report(self._held_out).costs, self._held_out))
         if not self._best or score <= self._best["score"]:
             self._best = {"score": score, "iteration": iteration, "weights": copy.deepcopy(self._policy.state_dict())}
         self._looks = sum(look <= progress for look in _LOOKS)
@@ -73,20 +74,23 @@ class Selection:
     def conclude(self, history: History) -> None:
         """Leave the best weights in the policy, and write the verdict in `history`."""
         sample = self._deciding_sample()
-        costs = self._costs(sample)
+        report = self._report(sample)
+        costs = report.costs
         if self._best and self._best["iteration"] < len(history):
             last, is_better = copy.deepcopy(self._policy.state_dict()), False
             try:
                 self._policy.load_state_dict(self._best["weights"])
-                earlier = self._costs(sample)
-                is_better = self._is_clearly_better(earlier, costs, sample)
+                earlier = self._report(sample)
+                follows_less = _share(earlier) > MAX_VIOLATION_SHARE >= _share(report)
+                margin = _WORTH_FOLLOWING * abs(report.mean) if follows_less else 0.0
+                is_better = self._is_clearly_better(earlier.costs, costs, sample, margin)
             finally:
                 if not is_better:
                     self._policy.load_state_dict(last)
             if is_better:
-                costs, history.best_iteration = earlier, self._best["iteration"]
+                costs, history.best_iteration = earlier.costs, self._best["iteration"]
         failed, history.held_out_cost = self._score(costs, sample)
-        journey = self._journey(sample)._replace(problem=self._batcher.problem.with_penalty(0.0))
+        journey = self._journey(sample)._replace(problem=self._batcher.free)
         myopic_failed, myopic = self._score(without_targets(journey, 1, self._batcher.ranks).costs, sample)
         history.myopic_cost = myopic if myopic_failed <= failed else math.inf
         if failed:
@@ -126,8 +130,8 @@ class Selection:
     def _journey(self, sample: _Sample) -> Journey:
         return Journey(self._batcher.problem, sample.scenarios, sample.initial, skip=True)
 
-    def _costs(self, sample: _Sample) -> np.ndarray:
-        return simulate(self._journey(sample), self._policy, 1, self._batcher.ranks)[0].costs
+    def _report(self, sample: _Sample) -> Report:
+        return simulate(self._journey(sample), self._policy, 1, self._batcher.ranks)[0]
 
     def _score(self, costs: np.ndarray, sample: _Sample) -> tuple[float, float]:
         """The chance of failure, and the risk measure of the other scenarios."""
@@ -135,8 +139,8 @@ class Selection:
         cost = math.inf if failed.all() else self._batcher.risk(costs[~failed], sample.probabilities[~failed])
         return float(sample.probabilities[failed].sum()), cost
 
-    def _is_clearly_better(self, costs: np.ndarray, others: np.ndarray, sample: _Sample) -> bool:
-        """By fewer failures, or else by more than the standard error of the difference."""
+    def _is_clearly_better(self, costs: np.ndarray, others: np.ndarray, sample: _Sample, margin: float) -> bool:
+        """By fewer failures, or else by more than `margin` and half the standard error of the difference."""
         (failed, cost), (others_failed, other) = self._score(costs, sample), self._score(others, sample)
         both = ~np.isnan(costs + others)
         if failed != others_failed or not both.any():
@@ -145,7 +149,11 @@ class Selection:
         gains = np.subtract(*(self._batcher.risk.influences(each[both], chances) for each in (others, costs)))
         # One of the costliest stands for less than a draw, and adds as much less to the variance.
         variance = (np.minimum(chances, 1 / sample.draws) * chances) @ np.square(gains - chances @ gains)
-        return other - cost > math.sqrt(variance)
+        return other - cost > max(math.sqrt(variance) / 2, margin)
+
+
+def _share(report: Report) -> float:
+    return report.violation_share if report.skipped < len(report.costs) else 1.0
 
 
 def _distinct(scenarios: np.ndarray, initial: np.ndarray, weights: np.ndarray | None = None) -> _Sample:

@@ -1,7 +1,8 @@
 """SOAP: Adam, run for each weight matrix in the eigenbasis of its gradients' covariances.
 
 A multistage cost is piecewise linear, with long narrow valleys that follow no axis. Adam zigzags across them, and in
-the rotated basis it makes more headway along them.
+the rotated basis it makes more headway along them. A second, slower mean of the gradients, as in AdEMAMix (Pagliardini
+et al.), lengthens the steps along a valley, where gradients agree, and not across it.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 MOMENTUM = 0.9
 MEMORY = 0.99  # Of the second moments.
+TREND, TREND_MEMORY = 3.0, 0.99  # The weight and the memory of a slow mean of the gradients.
 REFRESH = 10  # Steps between updates of a basis, which take an eigendecomposition.
 _MAX_SIDE = 512  # A longer side of a matrix keeps its own axes.
 _EPSILON = 1e-10
@@ -41,7 +43,8 @@ class Soap:
                         _refresh(state, side)
             left, right = state.get("left"), state.get("right")
             state["mean"].lerp_(gradient, 1 - MOMENTUM)
-            both = torch.stack([gradient, state["mean"]])
+            trend = state["trend"].lerp_(gradient, 1 - TREND_MEMORY)
+            both = torch.stack([gradient, state["mean"].add(trend, alpha=TREND)])
             both = both if left is None else left.T @ both
             gradient, mean = both if right is None else both @ right
             update = mean / state["square"].lerp_(gradient.square(), 1 - MEMORY).sqrt().add_(_EPSILON)
@@ -54,8 +57,8 @@ class Soap:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._steps = saved["steps"]
-        self._states = [
-            {name: tensor.to(parameter.device) for name, tensor in state.items()}
+        self._states = [  # Version 1 has no trend.
+            {name: tensor.to(parameter.device) for name, tensor in ({"trend": 0 * state["mean"]} | state).items()}
             for parameter, state in zip(self._parameters, saved["states"], strict=False)
         ]
 
@@ -63,7 +66,7 @@ class Soap:
 def _initial_state(parameter: Tensor) -> dict[str, Tensor]:
     matrix = parameter.detach().reshape(len(parameter) if parameter.ndim > 1 else 1, -1)
     zeros = torch.zeros_like(matrix, dtype=torch.promote_types(parameter.dtype, torch.float32))
-    state = {"mean": zeros, "square": zeros.clone()}
+    state = {"mean": zeros, "trend": zeros.clone(), "square": zeros.clone()}
     for side, size in zip(("left", "right"), matrix.shape, strict=True):
         if parameter.ndim > 1 and 1 < size <= _MAX_SIDE:
             state[side] = torch.eye(size, dtype=zeros.dtype, device=zeros.device)
