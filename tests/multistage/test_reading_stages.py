@@ -108,6 +108,8 @@ SETS = {
 def test_sets_mean_what_they_do_in_jump(tmp_path, name):
     cost, constraints, expected = SETS[name]
     assert optimum(tmp_path, cost, *constraints) == pytest.approx(expected, abs=1e-6)
+    stage = ms.Stage.from_mathoptformat(tmp_path / "stage.mof.json")
+    assert ms.lower_bound(ms.Problem([stage])).value == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("x", "y"), [(0.5, 2.0), (0.5, -2.0), (3.0, 0.0)])

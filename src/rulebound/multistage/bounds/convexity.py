@@ -94,10 +94,13 @@ class _Prover:
         return sign > 0 and (not is_odd_or_pole or self._is_nonnegative(base))
 
     def _is_perspective(self, factor: Term, other: Term) -> bool:
-        """Whether the product is `x log x`, or `y exp(x / y)` with `y >= 0`, for linear `x` and `y`."""
+        """Whether the product is `x log x`, or `x log(x / y)` or `y exp(x / y)` with `y >= 0`, for linear x, y."""
         if factor.degree != 1:
             return False
         if logarithm := _only(other, "log"):
+            if ratio := _only(logarithm.args[0], "div"):
+                above, below = ratio.args
+                return _same(above, factor) and below.degree <= 1 and self._is_nonnegative(below)
             return _same(logarithm.args[0], factor)
         ratio = (power := _only(other, "exp")) and _only(power.args[0], "div")
         return bool(
