@@ -120,3 +120,12 @@ def test_an_action_found_within_a_limit_is_returned_and_marked():
     for function, message in ((ms.myopic, "not proved best"), (ms.perfect_foresight, "no lower bound")):
         with pytest.warns(UserWarning, match=message):
             assert function(problem, scenarios) > 0
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_breaches_are_counted_in_any_unit(unit):
+    stage = ms.Stage()
+    stock, need = stage.state("stock", lower=0, upper=unit), stage.uncertainty("need")
+    stage.add(stock.outgoing >= unit * need, name="enough", soft=1 / unit)
+    problem = ms.Problem([stage], [0], ms.JointSampler([[0.3, 2]]), penalty=0)
+    assert ms.evaluate(problem, torch.zeros(2, 1, 1), [[[0.3]], [[2]]]).breach_counts == {"enough": 1}

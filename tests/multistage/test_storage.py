@@ -42,6 +42,7 @@ OF_THE_STAGES = [
     ({"stages": 4}, "the number of stages: 3 there, 4 here"),
     ({"discount": 0.9}, "the discount: 1 there, 0.9 here"),
     ({"policy": network(nn.Tanh)}, "the kind of policy.*ReLU.*Tanh"),
+    ({"policy": network(lambda: nn.ReLU(inplace=True))}, r"ReLU\(inplace=True\)"),
     ({"policy": network(width=4)}, r"0.weight is \[3, 2\] there and \[4, 2\] here"),
 ]
 OF_THE_RUN = [
@@ -50,6 +51,7 @@ OF_THE_RUN = [
     ({"penalty": 70}, "the penalties: derived there, 70"),
     ({"risk": ms.CVaR(0.9)}, r"the risk measure: the mean there, CVaR\(0.9"),
     ({"seed": 1}, "the seed: 0 there, 1 here"),
+    ({"integer_gradients": "relaxed"}, "integer_gradients: fixed there"),
     ({"window": 2}, "window: 1 there, 2 here"),
 ]
 

@@ -20,6 +20,7 @@ _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a ste
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
 _BLIND_SHARE = 0.5  # Of the movement of a state on the mean path, which counts where foresight moves it less.
 _JITTER = 0.05  # In steps. It moves targets on the mean path off the kinks where they tend to lie.
+_MAX_FAILED = 0.25
 _UNEVENNESS = 0.02  # Unequal penalties settle which state gives way when not all targets can be met.
 
 
@@ -32,6 +33,7 @@ class Calibrated(Protocol):
     state_bounds: np.ndarray
     discount: float
     sampler: Any
+    solver_options: dict[str, Any]
     integer_gradients: str
 
     @property
@@ -71,6 +73,7 @@ class _Runs(NamedTuple):
     states: np.ndarray  # [S, T + 1, n]
     prices: np.ndarray  # [S, T, n]
     cost: np.ndarray  # [S, T]
+    is_proved: bool  # False if a solver reached a limit.
 
 
 def calibrate(problem: Calibrated) -> Calibration:
@@ -81,6 +84,8 @@ def calibrate(problem: Calibrated) -> Calibration:
     count = int(np.clip(_COLUMN_BUDGET // (columns * (1 if plain else _NONLINEAR_WEIGHT)), 1, _MAX_PATHS))
     drawn = problem.sample(_UNCERTAINTY_PATHS, generator, stratified=hasattr(problem.sampler, "stratified"))
     scenarios, initial = drawn[:count], problem.sample_initial_states(count, generator)
+    if problem.solver_options and count > 1 and not _run(free, scenarios[:1], initial[:1], 1).is_proved:
+        count, scenarios, initial = 1, scenarios[:1], initial[:1]  # Every solve may take its whole limit.
     windows = -(-columns // _MAX_WINDOW_COLUMNS)
     myopic = _run(free, scenarios, initial, 1)
     choices = sum(form.integer.sum() + sum(rule.formula.size - 1 for rule in form.rules) for form in problem.forms)
@@ -141,28 +146,36 @@ def _run(
     (count, horizon, _), n = scenarios.shape, problem.state_size
     solved_all, states = np.ones(count, bool), np.repeat(initial[:, None], horizon + 1, axis=1)
     prices, cost = np.zeros((count, horizon, n)), np.zeros((count, horizon))
+    is_proved = True
     aims = np.zeros((count, horizon, n)) if targets is None else np.array(targets)
     for first in range(0, horizon, window):
         last = min(first + window, horizon)
-        inputs = Inputs(states[:, first], aims[:, first:last], scenarios[:, first:last])
-        solved = problem.backend(first, last - first).solve(inputs, None, False)
-        good = solved.status <= FEASIBLE
-        solved_all &= good
-        states[:, first + 1 : last + 1] = np.where(good[:, None, None], solved.states, inputs.incoming[:, None])
-        prices[good, first:last], cost[good, first:last] = solved.state_prices()[good], solved.cost[good]
-    return _Runs(solved_all, states, prices, cost)
+        states[:, first + 1 : last + 1] = states[:, first, None]
+        if len(alive := np.flatnonzero(solved_all)):
+            inputs = Inputs(states[alive, first], aims[alive, first:last], scenarios[alive, first:last])
+            solved = problem.backend(first, last - first).solve(inputs, None, False)
+            solved_all[alive] = good = solved.status <= FEASIBLE
+            is_proved &= not (solved.status == FEASIBLE).any()
+            states[alive[good], first + 1 : last + 1] = solved.states[good]
+            prices[alive[good], first:last], cost[alive[good], first:last] = (
+                solved.state_prices()[good],
+                solved.cost[good],
+            )
+    return _Runs(solved_all, states, prices, cost, is_proved)
 
 
 def _follow(
     problem: Calibrated, scenarios: np.ndarray, initial: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The states `[S, T + 1, n]` under `targets`, and the median `[n]` of the cost's nonzero slopes in them."""
+    """The states `[S, ≤ T + 1, n]` under `targets`, and the median `[n]` of the cost's nonzero slopes in them."""
     states, solves = [initial], []
     for t in range(problem.horizon):
         solved = problem.backend(t, 1).solve(Inputs(states[-1], targets[:, t, None], scenarios[:, t, None]), None, True)
         solved.take_warm_start()
         states.append(np.where(solved.status[:, None] <= FEASIBLE, solved.states[:, 0], states[-1]))
         solves.append(solved)
+        if np.mean(solved.status > FEASIBLE) > _MAX_FAILED:  # Failures are slow, and the path has led nowhere.
+            break
     later, slopes = np.zeros_like(initial), []
     for solved in reversed(solves):
         later, by_target = solved.pull_back(problem.discount * later[:, None], np.ones_like(solved.cost))

@@ -83,9 +83,14 @@ def problem_owner(problem: Problem) -> Owner:
 def policy_owner(policy: Any) -> Owner:
     if not isinstance(policy := unwrapped(policy), nn.Module):
         return {"the kind of policy": "a function"}
-    # A lazy module changes its class once it has run.
-    classes = [getattr(module, "cls_to_become", None) or type(module) for module in policy.modules()]
-    return {"the kind of policy": " ".join(module.__name__ for module in classes)}
+    return {"the kind of policy": " ".join(map(_module_text, policy.modules()))}
+
+
+def _module_text(module: nn.Module) -> str:
+    """Its class and, unless it has tensors to speak for it, its settings. A lazy one goes by what it will become."""
+    name = (getattr(module, "cls_to_become", None) or type(module)).__name__
+    settings = "" if module.state_dict() else module.extra_repr()
+    return f"{name}({settings})" if settings else name
 
 
 def check_weights(weights: Mapping[str, Any], policy: nn.Module, source: str, remedy: str) -> None:

@@ -19,7 +19,7 @@ from rulebound.multistage.rollouts.simulation import Journey, plan_journey
 from rulebound.programs.status import FEASIBLE
 
 MAX_VIOLATION_SHARE = 0.05
-_BREACH_TOLERANCE = 1e-7  # The solvers' own feasibility tolerance.
+_LINEAR_TOLERANCE, _CURVED_TOLERANCE = 1e-9, 1e-7  # Of a soft row's size: a smaller breach is the solver's.
 _CHUNK_BYTES = 2**27
 _MAX_CHUNK = 4096
 _SUM_TOLERANCE = 1e-6  # Allows for probabilities that were rounded to float32.
@@ -49,6 +49,7 @@ class Report:
     risk: CVaR = MEAN
     status: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))  # [B], as in a `Path`.
     probabilities: np.ndarray | None = None  # [B]; None where the scenarios are equally likely.
+    breach_tolerances: dict[str, float] = field(default_factory=dict)
     gap: float | None = None  # How far, at most, the cost is above the optimum, as a share.
     gap_stderr: float | None = None
 
@@ -77,7 +78,10 @@ class Report:
     @property
     def breach_counts(self) -> dict[str, int]:
         """For each soft constraint, the number of scenarios that break it in some stage."""
-        return {name: int((sizes > _BREACH_TOLERANCE).any(1).sum()) for name, sizes in self.breaches.items()}
+        return {
+            name: int((sizes > self.breach_tolerances.get(name, 0.0)).any(1).sum())
+            for name, sizes in self.breaches.items()
+        }
 
     @property
     def skipped(self) -> int:
@@ -225,7 +229,17 @@ def simulate(journey: Journey, policy: Any, window: int, ranks: Ranks) -> tuple[
     parts, failures = zip(*(result for results in gathered for result in results), strict=True)
     costs, penalties, states, status, *sizes = map(np.concatenate, zip(*parts, strict=True))
     report = Report(costs, penalties, states, dict(zip(soft, sizes, strict=True)), problem.state_names, status=status)
+    report = replace(report, breach_tolerances=_breach_tolerances(problem))
     return report, next(filter(None, failures), None)
+
+
+def _breach_tolerances(problem: Problem) -> dict[str, float]:
+    tolerances: dict[str, float] = {}
+    for form in set(problem.forms):
+        share = _LINEAR_TOLERANCE if form.is_linear and not problem.penalty_l2.any() else _CURVED_TOLERANCE
+        for name, columns in form.breaches.items():
+            tolerances[name] = max(tolerances.get(name, 0.0), share * float(form.sizes[columns].sum()))
+    return tolerances
 
 
 def _check_probabilities(probabilities: Any, count: int) -> np.ndarray | None:

@@ -145,12 +145,13 @@ class Path:
         return self._masked(torch.from_numpy(duals + 0.0).reshape(*self.cost.shape, *shape))
 
     def subproblems(self, sample: int) -> list[Subproblem]:
-        """One scenario's solved windows, in order."""
+        """One scenario's solved windows, in order, up to the first that failed."""
         return [
             Subproblem(
                 self._problem, step.first, self._numbers[sample], step.inputs.sample(sample), (step.solved, sample)
             )
             for step in self._steps
+            if step.failed is None or not step.failed[sample]
         ]
 
     def to(self, device: torch.device) -> "Path":

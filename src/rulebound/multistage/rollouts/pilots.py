@@ -184,10 +184,12 @@ class NetworkPilot(Pilot):
         (count, horizon, _), parameters, initial = scenarios.shape, self.network.parameters, self.walk.state
         needs_gradient = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters)
         tape = self.network.new_tape(horizon, count) if needs_gradient else None
-        steps, proposals = zip(*(self._advance(scenarios[:, t : t + 1], tape) for t in range(horizon)), strict=True)
+        steps, proposals, targets = zip(
+            *(self._advance(scenarios[:, t : t + 1], tape) for t in range(horizon)), strict=True
+        )
         arrays = [
             np.concatenate(proposals, 1),
-            np.concatenate([step.inputs.targets for step in steps], 1),
+            np.concatenate(targets, 1),
             np.concatenate([initial[:, None], *(step.states for step in steps)], 1),
             np.concatenate([step.cost for step in steps], 1),
         ]
@@ -195,7 +197,7 @@ class NetworkPilot(Pilot):
             return list(steps), Fields(*map(torch.from_numpy, arrays))
         return list(steps), Fields(*_Walked.apply(self, steps, tape, arrays, *parameters))
 
-    def _advance(self, uncertainty: np.ndarray, tape: Tape | None) -> tuple[Step, np.ndarray]:
+    def _advance(self, uncertainty: np.ndarray, tape: Tape | None) -> tuple[Step, np.ndarray, np.ndarray]:
         walk, scales = self.walk, self.network.scales
         stage, page = self._policy_stage(walk.stage), walk.stage - walk.first
         if stage >= len(scales.clock):
@@ -210,7 +212,7 @@ class NetworkPilot(Pilot):
             walk.refuse(proposals)
         step = walk.advance(targets, uncertainty, tape is not None)
         self.memory = None, torch.from_numpy(spent + self._weight(step) * step.cost[:, 0]) if self._observes else None
-        return step, proposals
+        return step, proposals, targets
 
     def _spent(self, stage: int) -> np.ndarray:
         if self.memory is None or self.memory[1] is None:

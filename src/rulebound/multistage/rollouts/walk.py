@@ -9,7 +9,7 @@ from rulebound.errors import ModelError
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, WarmStart
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.subproblem import Subproblem
-from rulebound.programs.status import FEASIBLE, INFEASIBLE
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 
 
 class Repair(NamedTuple):
@@ -35,12 +35,15 @@ class Step(NamedTuple):
     cost: np.ndarray
     has_gradient: bool
     repair: Repair | None = None
+    failed: np.ndarray | None = None  # [B], the samples that had failed before, whose solves are another's.
 
     def pull_back(
         self, states: np.ndarray, cost: np.ndarray, values: Mapping[int, np.ndarray] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `Solved.pull_back`."""
         incoming, targets = self.solved.pull_back(states, cost, values)
+        if self.failed is not None:
+            incoming, targets = incoming * ~self.failed[:, None], targets * ~self.failed[:, None, None]
         if self.repair is not None:
             samples, solved, weight = self.repair
             incoming, targets = incoming.copy(), targets.copy()
@@ -56,7 +59,7 @@ class Step(NamedTuple):
 class Walk:
     """Starts in `initial` `[B, n]` at `stage`. `numbers` are what messages call the samples.
 
-    With `skip`, a sample whose solve fails carries on from the state that it had. With a `repairer`, one that is
+    With `skip`, a sample whose solve fails stays in the state that it had. With a `repairer`, one that is
     infeasible after its first window carries on from the nearest state that is feasible, and pays for the difference.
 
     Attributes:
@@ -87,13 +90,16 @@ class Walk:
         """Solve the next window, of `k` stages, for `[B, k, n]` and `[B, k, W]`. If that fails, the walk stays."""
         length, inputs = targets.shape[1], Inputs(self.state, targets, uncertainty)
         backend = self.problem.backend(self.stage, length)
+        failed = None if self.failure is None else self.status > FEASIBLE
+        if failed is not None:
+            inputs = _with_stand_in(inputs, failed, backend.window.nominal)
         start = self.warm_start
         if start and self.backend and backend is not self.backend:
             start = backend.adopt(self.backend, start)
         solved = backend.solve(inputs, start, gradient)
         step = Step(self.stage, backend, inputs, solved, solved.states, solved.cost, gradient)
-        if np.count_nonzero(solved.status):
-            step = self._mend(step)
+        if failed is not None or np.count_nonzero(solved.status):
+            step = self._mend(step._replace(failed=failed))
         self.stage, self.state = self.stage + length, np.ascontiguousarray(step.states[:, -1])
         self.backend, self.warm_start = backend, solved.take_warm_start()
         return step
@@ -109,6 +115,8 @@ class Walk:
     def _mend(self, step: Step) -> Step:
         """`step` with states and costs for the samples that were not solved."""
         status, states, cost, repair = step.solved.status.copy(), step.states.copy(), step.cost.copy(), None
+        if step.failed is not None:
+            status[step.failed], states[step.failed], cost[step.failed] = OPTIMAL, self.state[step.failed, None], 0.0
         if self._repairer and self.stage > self.first and len(samples := np.flatnonzero(status == INFEASIBLE)):
             repair = self._repairer(self.stage, step.backend, step.inputs, samples, step.has_gradient)
         if repair is not None:
@@ -131,3 +139,12 @@ class Walk:
             self.failure = subproblem.error(status, message, explain=not self._skip)
         if not self._skip:
             raise self.failure
+
+
+def _with_stand_in(inputs: Inputs, failed: np.ndarray, nominal: Inputs) -> Inputs:
+    """`inputs` with another sample in the place of each that has failed, since failing again would be slow."""
+    stand_in = nominal if failed.all() else inputs.sample(int(failed.argmin()))
+    fields = [field.copy() for field in inputs]
+    for field, other in zip(fields, stand_in, strict=True):
+        field[failed] = other
+    return Inputs(*fields)

@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +103,10 @@ def train(
         parts |= {"selection": selection} if selection else {}
         owner = run_owner(problem, policy, measure) | ({} if seed is None else {"the seed": str(seed)})
         given = {"window": window, "batch_size": batch_size, "learning_rate": learning_rate, "anneal": batcher.factors}
-        settings = {name: str(value) for name, value in given.items()} | {"estimator": type(estimator).__name__}
+        settings = {name: str(value) for name, value in given.items()} | {
+            "estimator": repr(estimator) if is_dataclass(estimator) else type(estimator).__name__,
+            "integer_gradients": problem.integer_gradients,
+        }
         saved = Checkpoint(checkpoint, history, policy, parts, owner, dict(settings), ranks)
         saved.resume(batches, seconds)
     if measure.level and measure.weight and window == 1 and (inner := inner_policy(policy)):
