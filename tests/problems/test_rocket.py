@@ -30,6 +30,21 @@ def test_the_policy_flies_by_the_equations_of_motion_and_starts_near_the_best(pr
     assert h[0] == pytest.approx(1.012786, abs=2e-5)
 
 
+def test_training_mends_a_flight_that_starts_badly():
+    """A twentieth of the steps, twenty times as long."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rocket, "STAGES", 50)
+        patch.setattr(rocket, "STEP", 4e-3)
+        problem = rocket.load()
+        policy, calm = rocket.make_policy(problem), CALM[:, :50]
+        best = -ms.perfect_foresight(problem, calm).item() - 1
+        policy.drift[:, -1] = -0.012  # An even burn, with no singular arc.
+        before = -ms.evaluate(problem, policy, calm).cost - 1
+        ms.train(problem, policy, num_batches=100, batch_size=4, seed=0)
+        after = -ms.evaluate(problem, policy, calm).cost - 1
+    assert before < 0.95 * best and 0.99 * best < after <= best + 1e-8
+
+
 def test_another_problem_is_refused():
     with pytest.raises(rb.ModelError, match=r"rocket\.load"):
         rocket.make_policy(hydro.cascade(2))
