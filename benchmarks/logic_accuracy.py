@@ -36,7 +36,7 @@ SUITES = {
     | {"32 trees, 2 x 8,000": Recipe([8000] * 2, {"channels": [32], **TREES}, 8000, 0.1, 0, 0.1)},
     "learned": {
         "8,000 gates, learned wiring": Recipe(
-            [8000], {"wiring": "learned", "init": "gaussian"}, 12000, 0.05, 0.25, 0.1, 90
+            [8000], {"wiring": "learned", "init": "gaussian"}, 6000, 0.05, 0.25, 0.1, 90
         )
     },
     "depths": {

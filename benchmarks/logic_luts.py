@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import math
 import re
 import statistics
@@ -21,22 +22,27 @@ class Row(NamedTuple):
     data: str
     luts: int
     seconds: float
-    accuracy: float | None  # None for a table, where the target is one point below gradient boosting.
+    accuracy: float | None = None  # For a table, the target is one point below gradient boosting.
 
 
 ROWS = {
+    "mnist-250": Row("mnist", 250, 240),
     "mnist": Row("mnist", 1000, 240, 98.2),
+    "fashion-250": Row("fashion", 250, 240),
     "fashion": Row("fashion", 1000, 240, 88),
     "fashion-5000": Row("fashion", 5000, 480, 90),
-    "adult": Row("adult", 250, 90, None),
-    "satellite": Row("satellite", 1000, 90, None),
+    "adult": Row("adult", 250, 90),
+    "satellite": Row("satellite", 1000, 90),
 }
+IMAGES = "mnist", "fashion"
+PANELS = {"mnist": "MNIST", "fashion": "Fashion-MNIST", "adult": "Adult"}
+OTHERS = {"mnist": [("DWN", 2092, 97.8)], "adult": [("TreeLUT", 454, 86.35)]}  # Their LUTs and accuracy.
 RADII = [1, 2, 4, 8]  # In the features' own units.
 
 
 def load(name):
     """Training features and labels, and test features and labels. A table is tested on a random quarter."""
-    if name in ("mnist", "fashion"):
+    if name in IMAGES:
         data = images.load_mnist(CASES / "mnist") if name == "mnist" else images.load_fashion_mnist()
         return [part.numpy() for part in (data.train_images, data.train_labels, data.test_images, data.test_labels)]
     import pandas
@@ -94,7 +100,7 @@ def run(name, row, seed):
     )
     circuit.save(RESULTS / f"{name}.circuit")
     target, note = row.accuracy, ""
-    if target is None:
+    if row.data not in IMAGES:
         from sklearn.ensemble import HistGradientBoostingClassifier
 
         peer = 100 * HistGradientBoostingClassifier(random_state=seed).fit(x, labels).score(test_x, test_labels)
@@ -105,18 +111,40 @@ def run(name, row, seed):
     report(f"{name}: LUTs", counted, "", at_most=row.luts)
     note = f"{estimate:,}: {estimate.comparators:,} comparators, {estimate.logic:,} logic, {estimate.head:,} head"
     report(f"{name}: error of summary().luts", 100 * abs(estimate / counted - 1), "%", at_most=10, note=note)
-    if row.accuracy is None:
+    point = {"data": row.data, "luts": counted, "accuracy": accuracy}
+    (RESULTS / f"{name}.point").write_text(json.dumps(point))
+    if row.data not in IMAGES:
         time_proofs(name, circuit, test_x)
+
+
+def plot(file):
+    """The latest result of each row that has been run."""
+    from matplotlib.figure import Figure
+
+    points = sorted((json.loads(path.read_text()) for path in RESULTS.glob("*.point")), key=lambda point: point["luts"])
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    for axes, (data, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+        own = [point for point in points if point["data"] == data]
+        axes.plot([point["luts"] for point in own], [point["accuracy"] for point in own], "o-", label="logic.fit")
+        for name, luts, accuracy in OTHERS.get(data, ()):
+            axes.plot(luts, accuracy, "s", label=name)
+        axes.set(title=title, xscale="log", xlim=(100, 10_000), xlabel="LUTs", ylabel="Test accuracy, %")
+        axes.margins(y=0.3)
+        axes.legend(loc="lower right")
+    figure.savefig(file, dpi=90)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", help="a picture to write")
     options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for name in options.rows:
         run(name, ROWS[name], options.seed)
+    if options.plot:
+        plot(options.plot)
 
 
 if __name__ == "__main__":

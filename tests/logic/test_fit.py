@@ -30,7 +30,7 @@ def test_the_budget_holds_on_noise(rng, classes, luts):
 
 
 def test_a_seed_fixes_the_circuit_whatever_the_threads(rng, set_threads, monkeypatch):
-    monkeypatch.setattr(fitting, "_choose_recipe", lambda *_: fitting.Recipe(strength=1, hidden_share=0.2))
+    monkeypatch.setattr(fitting, "_choose_recipe", lambda *_: fitting.FitRecipe(strength=1, hidden_share=0.2))
     x = rng.integers(256, size=(900, 8), dtype=np.uint8)
     files = []
     for threads, seed in [(1, 3), (3, 3), (1, 4)]:
@@ -63,9 +63,9 @@ def test_held_out_data_decides_on_shifts(rng, monkeypatch, position_matters):
 
 
 def test_a_time_limit_cuts_the_work_and_still_gives_a_circuit(rng, monkeypatch):
-    clock, rounds, step = itertools.count(), [], fitting.Search.step
+    clock, rounds, step = itertools.count(), [], fitting.LutSearch.step
     monkeypatch.setattr(fitting.time, "monotonic", lambda: len(rounds) + 1e-6 * next(clock))  # A round takes a second.
-    monkeypatch.setattr(fitting.Search, "step", lambda *given: rounds.append(step(*given)))
+    monkeypatch.setattr(fitting.LutSearch, "step", lambda *given: rounds.append(step(*given)))
     x = rng.normal(size=(5000, 3))
     circuit = logic.fit(x, x[:, 0] > x[:, 1], max_luts=100, max_seconds=60, seed=0, progress=False)
     assert 40 < len(rounds) <= 63 and (circuit.predict(x) == (x[:, 0] > x[:, 1])).mean() > 0.95

@@ -3,15 +3,13 @@
 import copy
 import pickle
 import pickletools
-import types
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from rulebound import logic
-from rulebound.logic import version1
+from rulebound import logic, migrate
 from tests.logic.helpers import random_conv_net, random_net
 from tests.logic.version1.write import models
 
@@ -23,7 +21,9 @@ OLD = Path(__file__).parent / "version1"
 )
 def test_settings_that_decide_the_output_are_restored(saved, built):
     net, fresh, x = random_net(classes=1, **saved), random_net(classes=1, **built), torch.rand(9, 13)
-    fresh.load_state_dict(net.state_dict())
+    fresh.load_state_dict(
+        {key: value.float() if value.is_floating_point() else value for key, value in net.state_dict().items()}
+    )
     assert torch.equal(fresh(x), net(x))
 
 
@@ -63,16 +63,10 @@ def test_pickles_name_only_public_paths(tmp_path):
     assert pickle.loads(pickle.dumps(things))[4].luts.head == circuit.summary().luts.head > 0
 
 
-class OldUnpickler(pickle.Unpickler):
-    def find_class(self, module, name):
-        return version1.find_class(module, name) or super().find_class(module, name)
-
-
 @pytest.mark.parametrize("name", ["dense", "conv", "sequential"])
 def test_files_of_the_first_release_open_whole(name):
     plain, (fresh, _) = torch.load(OLD / "plain.pt")[name], models()[name]
-    reader = types.SimpleNamespace(Unpickler=OldUnpickler, __name__="reader")
-    whole = torch.load(OLD / "whole.pt", pickle_module=reader, weights_only=False)[name]
+    whole = migrate.load(OLD / "whole.pt")[name]
     fresh.load_state_dict(plain["state"])
     for model in (fresh, whole["model"], pickle.loads(pickle.dumps(whole["model"]))):
         torch.testing.assert_close(model(plain["x"]), plain["soft"])

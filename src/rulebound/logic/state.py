@@ -19,8 +19,9 @@ class StateDictError(ModelError, RuntimeError):
 class SavedModule(nn.Module):
     """A module that saves its sizes, which a `state_dict` must match, and then its settings, which it replaces.
 
-    Both are one float64 vector, so that the `state_dict` holds only tensors. The first release saved neither: its
-    `state_dict`s are checked as far as their tensors allow, and leave the settings alone.
+    Both are one vector, so that the `state_dict` holds only tensors. It has the bits of float64 numbers as int64, which
+    every device holds and code that casts or averages weights leaves alone. The first release saved neither: its
+    `state_dict`s are checked as far as their tensors allow, and leave the settings as they are.
     """
 
     def _sizes(self) -> dict[str, tuple[int, ...]]:
@@ -40,16 +41,16 @@ class SavedModule(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         sizes = [size for group in self._sizes().values() for size in group]
-        return torch.tensor([*sizes, *self._settings()], dtype=torch.float64, device="cpu")
+        return torch.tensor([*sizes, *self._settings()], dtype=torch.float64, device="cpu").view(torch.int64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._restore(state.tolist()[sum(map(len, self._sizes().values())) :])
+        self._restore(_numbers(state)[sum(map(len, self._sizes().values())) :])
 
     def _check_extra_state(self, saved: Any, prefix: str) -> None:
         place = f'"{prefix[:-1]}"' if prefix else "The module"
-        if not isinstance(saved, Tensor) or saved.ndim != 1 or saved.dtype != torch.float64:
-            raise StateDictError(f'"{prefix}{_KEY}" must be a float64 vector. Leave it as it is when you cast weights.')
-        values = saved.tolist()
+        if not isinstance(saved, Tensor) or saved.ndim != 1 or saved.dtype != torch.int64:
+            raise StateDictError(f'"{prefix}{_KEY}" must be an int64 vector. Leave it as it is when you cast weights.')
+        values = _numbers(saved)
         for name, own in self._sizes().items():
             given, values = values[: len(own)], values[len(own) :]
             if given != list(own):
@@ -70,6 +71,10 @@ class SavedModule(nn.Module):
                     module._check_extra_state(state[own + _KEY], own)
         state.setdefault(prefix + _KEY, self.get_extra_state())  # `state` is torch's copy.
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _numbers(saved: Tensor) -> list[float]:
+    return saved.cpu().view(torch.float64).tolist()
 
 
 def _shown(sizes: Any) -> str:

@@ -8,7 +8,7 @@ from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.team import spread
 from rulebound.logic.circuits.netlist import AND, AND_NOT, LUT3, NOR
-from rulebound.logic.circuits.schedule import BitTests, Schedule
+from rulebound.logic.circuits.schedule import BitTests, SlotSchedule
 from rulebound.logic.kernels.tiles import Matrix, clear_rows, load_tile, store_tile
 
 BLOCK = 8 * simd.BYTES
@@ -19,7 +19,7 @@ _BYTE = np.zeros(1, np.uint8)  # Stands for its dtype.
 class Counter(NamedTuple):
     """Where the counts go, and each thread's int32 memory."""
 
-    schedule: Schedule
+    schedule: SlotSchedule
     slots: np.ndarray  # [threads, ...]: the schedule's slots, then the planes.
     totals: np.ndarray  # [threads, ...]: for each 16 samples of a block, a row for each class.
 
@@ -83,7 +83,7 @@ def _look_up(slots: np.ndarray, scratch: np.ndarray, lut: np.ndarray, table: int
 
 
 @step
-def _evaluate(schedule: Schedule, slots: np.ndarray) -> None:
+def _evaluate(schedule: SlotSchedule, slots: np.ndarray) -> None:
     simd.store(slots, 0, simd.splat(slots, 0))
     start, first_lut, gates, scratch = 0, 0, schedule.gates, slots[schedule.slots * simd.lanes(slots) :]
     for run in range(len(schedule.runs)):
@@ -107,12 +107,12 @@ def _full_adder(a: Any, b: Any, c: Any) -> tuple[Any, Any]:
 
 
 @step(forceinline=True)
-def _output(schedule: Schedule, slots: np.ndarray, group: int, index: int) -> Any:
+def _output(schedule: SlotSchedule, slots: np.ndarray, group: int, index: int) -> Any:
     return simd.load(slots, schedule.outputs[group, index]) ^ simd.splat(slots, schedule.flips[group, index])
 
 
 @step(forceinline=True)
-def _add_four(schedule: Schedule, slots: np.ndarray, group: int, index: int, ones: Any, twos: Any) -> Any:
+def _add_four(schedule: SlotSchedule, slots: np.ndarray, group: int, index: int, ones: Any, twos: Any) -> Any:
     """Add four outputs to the two lowest digits. Return those, and the carry into the third."""
     ones, first = _full_adder(ones, _output(schedule, slots, group, index), _output(schedule, slots, group, index + 1))
     ones, second = _full_adder(
@@ -131,7 +131,7 @@ def _carry_into(slots: np.ndarray, plane: int, stop: int, carry: Any) -> None:
 
 
 @step
-def _count(schedule: Schedule, slots: np.ndarray, group: int, digits: int) -> None:
+def _count(schedule: SlotSchedule, slots: np.ndarray, group: int, digits: int) -> None:
     """Add up a group's outputs into the planes. Carry-save adders take 16 at a time (Harley and Seal's method)."""
     size, planes = schedule.outputs.shape[1], schedule.slots
     clear_rows(slots, planes, digits)

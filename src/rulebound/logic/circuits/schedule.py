@@ -10,7 +10,7 @@ from rulebound.logic.encoding.thresholds import in_dtype
 from rulebound.logic.sizes import MAX_INPUTS
 
 
-class Schedule(NamedTuple):
+class SlotSchedule(NamedTuple):
     """Slot 0 holds zeros, and input bit `i` starts in slot `1 + i`. All arrays but `tables` are int32."""
 
     slots: int
@@ -43,7 +43,7 @@ def _assign_slots(operands: np.ndarray, readers: np.ndarray, slot_of: np.ndarray
     return slots
 
 
-def make_schedule(netlist: Netlist) -> Schedule:
+def make_schedule(netlist: Netlist) -> SlotSchedule:
     nodes, kinds = netlist.first_gate + len(netlist.kinds), netlist.kinds
     readers = np.bincount(np.append(netlist.operands, netlist.outputs >> 1), minlength=nodes)
     slot_of = np.arange(nodes, dtype=np.int32)
@@ -54,7 +54,7 @@ def make_schedule(netlist: Netlist) -> Schedule:
     if len(netlist.tables):
         gates, luts = np.ascontiguousarray(rows[~is_table][:, [0, 1, -1]]), rows[is_table]
         stops = np.where(is_table, is_table.cumsum(), (~is_table).cumsum())[ends]
-    return Schedule(
+    return SlotSchedule(
         slots=slots,
         runs=np.column_stack([kinds[ends], stops]).astype(np.int32),
         gates=gates,

@@ -10,7 +10,7 @@ from rulebound.logic.circuits.netlist import FALSE, LUT3, TRUE, XOR, Interface, 
 from rulebound.logic.sizes import MAX_INPUTS
 
 
-class _Graph(NamedTuple):
+class _GateGraph(NamedTuple):
     """AND and XOR gates on literals and tables on nodes, with a hash table that finds a gate that is there already."""
 
     left: np.ndarray  # For each node. An AND has left < right, an XOR left > right, and a table two zeros.
@@ -22,7 +22,7 @@ class _Graph(NamedTuple):
 
 
 @step
-def _find_or_add(graph: _Graph, left: int, right: int) -> int:
+def _find_or_add(graph: _GateGraph, left: int, right: int) -> int:
     mask = len(graph.buckets) - 1
     bucket = ((left * 0x9E3779B1 + right) * 0x85EBCA6B9F3 >> 24) & mask
     while graph.buckets[bucket]:
@@ -37,7 +37,7 @@ def _find_or_add(graph: _Graph, left: int, right: int) -> int:
 
 
 @step
-def _conjunction(graph: _Graph, a: int, b: int) -> int:
+def _conjunction(graph: _GateGraph, a: int, b: int) -> int:
     a, b = min(a, b), max(a, b)
     if a == FALSE or a == b ^ 1:
         return FALSE
@@ -53,7 +53,7 @@ def _conjunction(graph: _Graph, a: int, b: int) -> int:
 
 
 @step
-def _gate(graph: _Graph, function: int, a: int, b: int) -> int:
+def _gate(graph: _GateGraph, function: int, a: int, b: int) -> int:
     """The literal of function number `function` of two literals."""
     inverted = function >> 3  # Afterwards f(00) = 0, which leaves eight functions.
     function ^= 15 * inverted
@@ -73,7 +73,7 @@ def _gate(graph: _Graph, function: int, a: int, b: int) -> int:
 
 
 @step
-def _two_input_gate(graph: _Graph, table: int, a: int, b: int) -> int:
+def _two_input_gate(graph: _GateGraph, table: int, a: int, b: int) -> int:
     function = 8 * (table & 1) + (table & 4) + (table & 2) + (table >> 3 & 1)
     return _gate(graph, function, a, b)
 
@@ -124,7 +124,7 @@ def _drop_unread(table: int, nodes: np.ndarray) -> int:
 
 
 @step
-def _find_or_add_table(graph: _Graph, table: int, nodes: np.ndarray) -> int:
+def _find_or_add_table(graph: _GateGraph, table: int, nodes: np.ndarray) -> int:
     mask, key = len(graph.buckets) - 1, table ^ table >> 32
     for node in nodes:
         key = key * 0x9E3779B1 + node
@@ -146,7 +146,7 @@ def _find_or_add_table(graph: _Graph, table: int, nodes: np.ndarray) -> int:
 
 
 @step
-def _table_gate(graph: _Graph, table: int, literals: np.ndarray, nodes: np.ndarray) -> int:
+def _table_gate(graph: _GateGraph, table: int, literals: np.ndarray, nodes: np.ndarray) -> int:
     """The literal of a table of literals. `nodes` is scratch space."""
     distinct = nodes[: _distinct_nodes(literals, nodes)]
     count = _drop_unread(_restated(table, literals, distinct), distinct)
@@ -163,7 +163,7 @@ def _table_gate(graph: _Graph, table: int, literals: np.ndarray, nodes: np.ndarr
 
 
 @kernel
-def _fold(graph: _Graph, literals: np.ndarray, tables: np.ndarray, operands: np.ndarray) -> None:
+def _fold(graph: _GateGraph, literals: np.ndarray, tables: np.ndarray, operands: np.ndarray) -> None:
     """Give each hardened gate a literal."""
     first, read, nodes = (
         len(literals) - len(tables),
@@ -188,7 +188,7 @@ def _mark_live(operands: np.ndarray, live: np.ndarray) -> None:
                 live[operands[gate, pin]] = True
 
 
-def _gates_of(graph: _Graph, first: int) -> tuple[np.ndarray, np.ndarray]:
+def _gates_of(graph: _GateGraph, first: int) -> tuple[np.ndarray, np.ndarray]:
     """The kinds and the operands of the graph's gates."""
     left, right = graph.left[first : graph.size[0]], graph.right[first : graph.size[0]]
     kinds = np.where(left > right, XOR, (left & 1) + (right & 1)).astype(np.uint8)
@@ -219,7 +219,7 @@ def simplify(
     repeated = np.append(False, np.diff(thresholds, prepend=np.nan) == 0)  # Equal thresholds give one bit.
     literals[:first] = np.maximum.accumulate(np.where(repeated, 0, literals[:first]))
     table_nodes = nodes if operands.shape[1] > 2 else 0
-    graph = _Graph(
+    graph = _GateGraph(
         left=np.zeros(nodes, np.int32),
         right=np.zeros(nodes, np.int32),
         pins=np.zeros((table_nodes, MAX_INPUTS), np.int32),

@@ -9,7 +9,7 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.logic.circuits.netlist import Netlist
-from rulebound.logic.circuits.schedule import BitTests, Schedule, make_bit_tests
+from rulebound.logic.circuits.schedule import BitTests, SlotSchedule, make_bit_tests
 from rulebound.logic.encoding.thresholds import FEWEST_FAR_VALUES, UNIT_LIMITS
 from rulebound.logic.export.formats import NumberFormat, float_fault, integer_fault
 from rulebound.logic.export.legend import legend
@@ -107,7 +107,7 @@ def _reader(dtype: np.dtype) -> dict[str, str]:
     return {"read_type": "long long", "read": "strtoll(text, &end, 10)", "read_failed": failed}
 
 
-def c_source(netlist: Netlist, schedule: Schedule, name: str, dtype: np.dtype) -> str:
+def c_source(netlist: Netlist, schedule: SlotSchedule, name: str, dtype: np.dtype) -> str:
     interface = netlist.interface
     comparisons = make_bit_tests(netlist, dtype)
     features = comparisons.features

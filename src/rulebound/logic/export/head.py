@@ -22,6 +22,7 @@ Columns = list[list[int]]
 
 
 class Head(NamedTuple):
+    first_net: int
     counts: list[list[int]]  # Each class's nets, from the lowest bit up.
     prediction: list[int]
 
@@ -136,10 +137,12 @@ def add_head(design: Design, outputs: list[list[int]], nets: Sequence[int], cuto
     def vote(literal: int) -> int:
         return design.table([nets[literal >> 1]], NOT, levels=0, merges=True) if literal & 1 else nets[literal >> 1]
 
-    width = len(outputs[0]).bit_length()
+    first_net, width = design.nets, len(outputs[0]).bit_length()
     counts = [count_votes(design, list(map(vote, literals))) for literals in outputs]
     counts = [count + [FALSE] * (width - len(count)) for count in counts]
-    return Head(counts, _tournament(design, counts) if len(counts) > 1 else [design.at_least(counts[0], cutoff + 1)])
+    return Head(
+        first_net, counts, _tournament(design, counts) if len(counts) > 1 else [design.at_least(counts[0], cutoff + 1)]
+    )
 
 
 def head_luts(outputs: list[list[int]], cutoff: int) -> int:

@@ -22,7 +22,7 @@ def has_slack(classes: int) -> bool:
 
 def synthesis_loss(classes: int) -> float:
     """About how many LUTs Yosys takes for each that would do."""
-    return 1.05 if has_slack(classes) else 1.09
+    return 1.05 if has_slack(classes) else 1.11
 
 
 class LutCount(int):

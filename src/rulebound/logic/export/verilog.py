@@ -46,11 +46,11 @@ def _expression(table: int, inputs: int) -> str:
     return f"({last} ? {yes} : {no})"
 
 
-class _Writer:
+class _WireWriter:
     """Declares a design's wires, and registers after every `pipeline` levels."""
 
-    def __init__(self, ports: int, pipeline: int, has_slack: bool) -> None:
-        self.pipeline, self.has_slack = pipeline, has_slack
+    def __init__(self, ports: int, pipeline: int, slack_nets: int) -> None:
+        self.pipeline, self.slack_nets = pipeline, slack_nets  # The nets below that number are off the longest path.
         self.lines: list[str] = []
         self.names = [*_CONSTANTS, *(f"features[{bit}]" for bit in range(ports))]
         self.levels = [0] * len(self.names)  # For each net, the steps on the longest path to it.
@@ -82,7 +82,7 @@ class _Writer:
             value += f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
         else:
             pins = [self.delayed(net, stage) for net in inputs]
-            form = _products if self.has_slack and width == 1 and not cell.merges else _expression
+            form = _products if cell.net < self.slack_nets else _expression
             parts = [form(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
             value = parts[0] if width == 1 else f"{{{', '.join(parts)}}}"
         self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
@@ -95,8 +95,8 @@ def verilog_source(
     netlist: Netlist, name: str, formats: tuple[NumberFormat, ...], pipeline: int
 ) -> tuple[str, VerilogModule]:
     design, head = whole_design(netlist, formats)
-    (counts, prediction), count_bits = head, len(head.counts[0])
-    writer = _Writer(design.ports, pipeline, has_slack(len(counts)))
+    counts, prediction, count_bits = head.counts, head.prediction, len(head.counts[0])
+    writer = _WireWriter(design.ports, pipeline, head.first_net * has_slack(len(counts)))
     for cell in design.cells:
         writer.cell(cell)
     latency = 1 + max(writer.stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0

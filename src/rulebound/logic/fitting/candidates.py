@@ -65,6 +65,10 @@ def _real_format(windows: np.ndarray) -> NumberFormat:
     return holding(math.floor(windows.min() * 2.0**exponent), math.ceil(windows.max() * 2.0**exponent), 2**exponent)
 
 
+def _rounded_up(bounds: set[int], unit: int, most: int) -> set[int]:
+    return {rounded for bound in bounds if (rounded := -(-bound // unit) * unit) <= most}
+
+
 def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> _Scale:
     values = column.reshape(-1)
     windows = _windows(values[:: -(-len(values) // _SAMPLES) | 1], counts)
@@ -80,9 +84,10 @@ def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> 
     form = form or _real_format(windows)
     ends = [(form.encode(lower), form.encode(upper)) for lower, upper in [*windows.tolist(), (low, high)]]
     bounds = {_roundest(lower, upper) for lower, upper in ends if lower < upper}
-    unit, (least, most) = 2 ** max(form.bits - MAX_INPUTS, 0), ends[-1]  # Multiples of the unit take one LUT.
-    cheap = {-(-bound // unit) * unit for bound in bounds}
-    return _Scale(form, sorted(bounds | {bound for bound in cheap if least < bound <= most}))
+    unit, most = 2 ** max(form.bits - MAX_INPUTS, 0), ends[-1][1]  # Multiples of the unit take one LUT.
+    # Synthesis spends many LUTs to shorten a comparator of three or more, so do without those if little is lost.
+    short = _rounded_up(bounds, 2 ** max(form.bits - 2 * MAX_INPUTS + 1, 0), most)
+    return _Scale(form, sorted((short if 2 * len(short) > len(bounds) else bounds) | _rounded_up(bounds, unit, most)))
 
 
 def _byte_format(data: np.ndarray, is_image: bool) -> NumberFormat | None:

@@ -9,7 +9,7 @@ from rulebound.logic.fitting.draw import Distortions
 # centre; and of the noise, as a share of that of the feature's rank.
 _SHIFTS = 0, 0.33, 0.5, 0.7
 _STRETCHES = 0, 0, 0.04, 0.06
-_NOISES = 0, 0.06, 0.12, 0.25
+_NOISES = 0, 0.12, 0.2, 0.3
 STRENGTHS = range(len(_SHIFTS))
 _WARP_PIXELS, _MAX_WARPS = 2**21, 2048
 _FEWEST_LEVELS = 4  # Features with fewer thresholds are flags or the like, and get no noise.

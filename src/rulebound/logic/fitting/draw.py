@@ -16,7 +16,7 @@ BLOCK = 256  # Consecutive samples that get the same distortion, so that they st
 _ROWS = BLOCK // simd.BYTES
 
 
-class Pool(NamedTuple):
+class SamplePool(NamedTuple):
     """Samples, padded to whole blocks with ones of weight 0."""
 
     codes: np.ndarray  # uint8 [features, samples]: how many of its feature's thresholds each value exceeds.
@@ -63,7 +63,7 @@ def uniform(state: np.ndarray) -> float:
 
 @step
 def _compare(
-    pool: Pool, distortions: Distortions, block: int, board: Board, planes: np.ndarray, state: np.ndarray
+    pool: SamplePool, distortions: Distortions, block: int, board: Board, planes: np.ndarray, state: np.ndarray
 ) -> None:
     """Fill the input slots' planes, with 255 for a bit that is set."""
     sources, start, last, shift = distortions.sources[distortions.warps[block]], distortions.starts[block], -1, 0
@@ -140,7 +140,13 @@ def _pack(
 
 @kernel
 def draw(
-    pool: Pool, distortions: Distortions, board: Board, least_chance: float, sure_error: float, seed: int, out: Drawn
+    pool: SamplePool,
+    distortions: Distortions,
+    board: Board,
+    least_chance: float,
+    sure_error: float,
+    seed: int,
+    out: Drawn,
 ) -> tuple[int, float]:
     """Draw blocks until `out` is full or none is left. Return the samples kept, and the weight of all that were drawn.
 

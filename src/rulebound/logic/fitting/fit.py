@@ -15,36 +15,38 @@ from rulebound.logic.circuit import Circuit
 from rulebound.logic.encoding.columns import NUMBER
 from rulebound.logic.export.formats import default_formats
 from rulebound.logic.export.head import head_luts
-from rulebound.logic.export.luts import count_luts, synthesis_loss
+from rulebound.logic.export.luts import count_luts, has_slack, synthesis_loss
 from rulebound.logic.fitting.candidates import find_candidates
 from rulebound.logic.fitting.distortions import STRENGTHS
-from rulebound.logic.fitting.draw import BLOCK, Pool
+from rulebound.logic.fitting.draw import BLOCK, SamplePool
 from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read_training_set, sample_weights
-from rulebound.logic.fitting.search import Effort, Recipe, Search, Task
+from rulebound.logic.fitting.search import Effort, FitRecipe, FitTask, LutSearch
 
 MAX_LUTS = 100_000
-_MARGIN = 0.9  # Times the root of the budget: LUTs that are left for synthesis to differ from the estimate.
+# Times the root of the budget: LUTs that are left for synthesis to differ from the estimate, with and without slack.
+_MARGIN, _TIGHT_MARGIN = 0.9, 1.45
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
-_TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=100, samples=256_000)  # For up to 1,000 LUTs.
-_FEWEST_ROUNDS = 12
+_TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
+_FEWEST_ROUNDS, _FEWEST_SAMPLES = 12, 1024
 _TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
 # Ladders of a setting's values, which lead away from the default recipe.
 _LADDERS: list[tuple[str, list[Any]]] = [
-    ("strength", list(STRENGTHS[1:])),
+    ("strength", list(STRENGTHS[1:])),  # For images alone: elsewhere noise would stand in for caution.
     ("price", [0.4, 1.5]),
     ("price", [0.03]),
-    ("caution", [6.0, 24.0]),
+    ("caution", [16.0]),
     ("hidden_share", [0.22]),
+    ("strength", list(STRENGTHS[1:])),  # For images again, since hidden nodes learn more by heart.
     ("temperature", [0.8, 1.3]),
 ]
 
 
-def _pool(task: Task, training: TrainingSet, weights: np.ndarray, samples: np.ndarray) -> Pool:
+def _pool(task: FitTask, training: TrainingSet, weights: np.ndarray, samples: np.ndarray) -> SamplePool:
     padded = np.resize(samples, -(-len(samples) // BLOCK) * BLOCK)
     targets = np.arange(len(training.labels))[:, None] == training.classes[padded]
     own = np.where(np.arange(len(padded)) < len(samples), weights[padded], 0)
-    return Pool(task.candidates.codes.take(padded, 1), targets.astype(np.float32), own.astype(np.float32))
+    return SamplePool(task.candidates.codes.take(padded, 1), targets.astype(np.float32), own.astype(np.float32))
 
 
 def _split(classes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,16 +62,17 @@ def _draw_sizes(effort: Effort) -> np.ndarray:
     return (effort.samples * 4 ** (np.linspace(0, 1, effort.rounds) ** 2 - 1)).astype(np.int64)
 
 
-def _run(search: Search, deadline: float, bar: tqdm) -> None:
-    """If the rounds would not end by the deadline, skip some, and at the last shrink the draws."""
+def _run(search: LutSearch, deadline: float, bar: tqdm) -> None:
+    """If the rounds would not end by the deadline, skip some, and if that is not enough keep the draws small."""
     sizes = _draw_sizes(search.effort)
-    done, last = 0, len(sizes) - 1
-    longest_skip, rate = max(last // _FEWEST_ROUNDS, 1), math.inf
+    done, last, samples = 0, len(sizes) - 1, 0
+    longest_skip, rate = max(last // _FEWEST_ROUNDS, 1), math.inf  # In samples a second.
     while done <= last:
-        start, reach = time.monotonic(), max(deadline - time.monotonic(), 1e-9) * rate  # In samples.
-        lag = max(sizes[done:].sum() / reach, 1)
+        start = time.monotonic()
+        lag = max(sizes[done:].sum() / (max(deadline - start, 1e-9) * rate), 1)
         skip = min(round(lag), longest_skip)
-        samples = max(int(sizes[done] * min(skip / lag, 1)), 4 * BLOCK) if lag > longest_skip else int(sizes[done])
+        least = samples if 2 * done > last else 0  # A smaller draw would now undo what has been learned.
+        samples = max(int(sizes[done] * min(longest_skip / lag, 1)), least, _FEWEST_SAMPLES)
         search.step(done / last, samples)
         rate = samples / (time.monotonic() - start + 1e-9) if done else math.inf  # The first round may compile.
         following = last + 1 if done == last else min(done + skip, last)
@@ -77,29 +80,38 @@ def _run(search: Search, deadline: float, bar: tqdm) -> None:
         done = following
 
 
+def _rungs_above(recipe: FitRecipe, name: str, values: list[Any]) -> list[Any]:
+    """None, if the recipe has gone up another ladder of that setting."""
+    ladder, own = [getattr(FitRecipe(), name), *values], getattr(recipe, name)
+    return ladder[ladder.index(own) + 1 :] if own in ladder else []
+
+
 def _choose_recipe(
-    task: Task, pools: tuple[Pool, Pool], effort: Effort, seed: int, deadline: float, bar: tqdm
-) -> Recipe:
+    task: FitTask, pools: tuple[SamplePool, SamplePool], effort: Effort, seed: int, deadline: float, bar: tqdm
+) -> FitRecipe:
     """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
-    The long search gains more from distortions than a short one. So the weakest need only do no such harm, and
-    stronger ones any good.
+    The long search gains more from distorted images than a short one. So the weakest warps need only do no such
+    harm, and stronger ones any good.
     """
 
-    def losses(recipe: Recipe) -> np.ndarray:
-        _run(search := Search(task, pools[0], recipe, effort, seed), deadline, bar)
+    def losses(recipe: FitRecipe) -> np.ndarray:
+        _run(search := LutSearch(task, pools[0], recipe, effort, seed), deadline, bar)
         return search.held_out_losses(pools[1])
 
-    best = Recipe()
-    least = losses(best)
-    for name, values in _LADDERS:
-        for value in values if getattr(best, name) == getattr(Recipe(), name) else ():
+    best = FitRecipe()
+    least, tried = losses(best), {best}
+    for name, values in _LADDERS if task.image else _LADDERS[1:]:
+        for value in _rungs_above(best, name, values):
             if time.monotonic() > deadline:
                 return best
             trial = dataclasses.replace(best, **{name: value})
+            if trial in tried:
+                break
+            tried.add(trial)
             gains = least - (found := losses(trial))
             error = gains.std() / math.sqrt(len(gains))
-            if gains.mean() <= error * (1 if name != "strength" else 0 if best.strength else -1):
+            if gains.mean() <= error * (1 if name != "strength" or not task.image else 0 if best.strength else -1):
                 break
             best, least = trial, found
     return best
@@ -110,7 +122,12 @@ def _fewest_luts(classes: int) -> int:
     return 3 if classes == 2 else 2 * classes + head_luts([[2 * group + 2] for group in range(classes)], 0)
 
 
-def _within_budget(search: Search, training: TrainingSet, luts: int) -> Circuit:
+def _search_budget(max_luts: int, classes: int, samples: int) -> int:
+    margin, fewest = (_MARGIN if has_slack(classes) else _TIGHT_MARGIN) * math.sqrt(max_luts), _fewest_luts(classes)
+    return min(max(int((max_luts - margin) / synthesis_loss(classes)), fewest), 2 * fewest + _LUTS_PER_SAMPLE * samples)
+
+
+def _within_budget(search: LutSearch, training: TrainingSet, luts: int) -> Circuit:
     while True:
         netlist = search.model.netlist(training.interface)
         if count_luts(netlist, default_formats(netlist)) <= luts:
@@ -154,15 +171,12 @@ def fit(
     if max_luts < (fewest := _fewest_luts(len(training.labels))):
         raise ModelError(f"{len(training.labels)} classes need max_luts of at least {fewest}, not {max_luts}.")
     interface, samples = training.interface, len(training.data)
-    task = Task(
+    task = FitTask(
         candidates=find_candidates(training.data, interface.image),
         image=interface.image,
         is_number=np.array([column.kind == NUMBER for column in interface.columns] or [True] * interface.features),
         directions=directions,
-        luts=min(
-            max(int((max_luts - _MARGIN * math.sqrt(max_luts)) / synthesis_loss(len(training.labels))), fewest),
-            2 * fewest + _LUTS_PER_SAMPLE * samples,
-        ),
+        luts=_search_budget(max_luts, len(training.labels), samples),
     )
     if not len(task.candidates.luts):
         raise ModelError("Every feature has the same value in all samples, so there is nothing to learn from.")
@@ -171,14 +185,14 @@ def fit(
     kept, held_out = _split(training.classes, order)
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
     trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
-    trial_work, recipe = trials * _draw_sizes(trial).sum(), Recipe()
+    trial_work, recipe = trials * _draw_sizes(trial).sum(), FitRecipe()
     total, layout = trial_work + _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
         if trials:
             pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
             recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, bar)
             bar.update(trial_work - bar.n)
-        search = Search(task, _pool(task, training, weights, order), recipe, final, int(rng.integers(2**62)))
+        search = LutSearch(task, _pool(task, training, weights, order), recipe, final, int(rng.integers(2**62)))
         _run(search, start + 0.95 * seconds, bar)
     return _within_budget(search, training, max_luts)
 

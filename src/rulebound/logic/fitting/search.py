@@ -16,10 +16,11 @@ from rulebound._runtime.tasks import share_out
 from rulebound.logic.fitting import hidden
 from rulebound.logic.fitting.candidates import Candidates
 from rulebound.logic.fitting.distortions import Distorter
-from rulebound.logic.fitting.draw import BLOCK, Board, Drawn, Pool, draw
+from rulebound.logic.fitting.draw import BLOCK, Board, Drawn, SamplePool, draw
 from rulebound.logic.fitting.model import VOTER_LUTS, LutModel
 from rulebound.logic.fitting.rewire import Market, Terms, make_bench
 from rulebound.logic.fitting.voters import Sweep, sweep_voters
+from rulebound.logic.sizes import MAX_INPUTS
 
 # When things happen, as shares of the rounds.
 _GROWN = 0.25  # The voters are all there.
@@ -29,18 +30,20 @@ _HARD = 0.9
 
 _FIRST_SOFTNESS = 0.7
 _SHRINKAGE, _HIDDEN_SHRINKAGE, _INERTIA = 1.5, 0.5, 0.3  # In samples' worth of loss. See `Terms`.
+_HIDDEN_MARGIN = 0.12  # The LUTs that synthesis adds for each hidden node.
 _ALLOTMENT = 0.6  # A class's voters grow with this power of the doubt about it.
 _COLUMNS, _HIDDEN_COLUMNS = 3, 2  # Of 32 candidates each, for one step.
 _NEAR = 0.7  # The share of a hidden node's columns that lie beside one of its inputs.
 _SPARE_FREE, _SPARE_PAID = 1024, 256  # Unread bits in a round.
 _NEW_VOTER_STEPS = 5
 _LEAST_CHANCE, _SURE_ERROR, _SURE_CLASS_ERROR = 0.03, 0.1, 0.05  # See `draw`.
-_MAX_PASSES = 16  # Over the training set in one draw.
+_RESCALINGS = np.geomspace(0.4, 4, 21, dtype=np.float32)
+_MAX_PASSES = 32  # Over the training set in one draw.
 _PIECES = 8  # Of a draw, and of hidden nodes that step at once.
 _MAX_ENTRIES = 2**28  # Bytes of `Standing.entries`.
 
 
-class Task(NamedTuple):
+class FitTask(NamedTuple):
     """What stays the same in all searches of one fit."""
 
     candidates: Candidates
@@ -51,7 +54,7 @@ class Task(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class FitRecipe:
     """What held-out data decides."""
 
     strength: int = 0  # Of the distortions.
@@ -97,8 +100,8 @@ def _losses(drawn: Drawn, probabilities: np.ndarray) -> np.ndarray:
     return -drawn.weights * np.log((probabilities * drawn.targets).sum(0) + 1e-9)
 
 
-class Search:
-    def __init__(self, task: Task, pool: Pool, recipe: Recipe, effort: Effort, seed: int) -> None:
+class LutSearch:
+    def __init__(self, task: FitTask, pool: SamplePool, recipe: FitRecipe, effort: Effort, seed: int) -> None:
         self.task, self.pool, self.recipe, self.effort = task, pool, recipe, effort
         self._rng, classes = np.random.default_rng(seed), len(pool.targets)
         self._voting = np.arange(1 if classes == 2 else 0, classes)  # Of two classes, one's count is a constant.
@@ -130,16 +133,18 @@ class Search:
         self._step_voters(drawn, board, market, progress)
         model.read_back(board, signals)
 
-    def held_out_losses(self, pool: Pool) -> np.ndarray:
-        """Each sample's, times its weight."""
+    def held_out_losses(self, pool: SamplePool) -> np.ndarray:
+        """Each sample's, times its weight, with the logits scaled as suits them best: their scale changes no class."""
         board, starts = self.model.board(np.empty(0, np.int64))[0], np.arange(0, len(pool.weights), BLOCK)
         unchanged = Distorter(self.task.candidates, (), self.task.is_number, 0, self._rng)(starts, self._rng)
         drawn = _empty_draw(0, len(pool.targets), len(pool.weights))
         count = draw(pool, unchanged, board, 1.0, 1.0, 0, drawn)[0]
-        return _losses(drawn, _probabilities(drawn))[:count]
+        scaled = (drawn._replace(logits=drawn.logits * factor) for factor in _RESCALINGS)
+        return min((_losses(one, _probabilities(one))[:count] for one in scaled), key=np.sum)
 
     def _resize(self, progress: float) -> None:
         model, luts = self.model, self.task.luts
+        luts -= int(_HIDDEN_MARGIN * self.recipe.hidden_share * luts)
         hidden_nodes = int(self.recipe.hidden_share * luts)
         grown = np.clip((progress - _HIDDEN_FROM) / (_HIDDEN_GROWN - _HIDDEN_FROM), 0, 1)
         if progress < _HIDDEN_UNTIL and (lacking := int(hidden_nodes * grown) - len(model.hidden_pins)) > 0:
@@ -211,7 +216,7 @@ class Search:
         count, first, stop = len(self.model.hidden_pins), len(board.hidden_pins) // 32, len(drawn.words)
         nodes = self._rng.permutation(count)[: -(-count // 2)]
         shape = len(nodes), _HIDDEN_COLUMNS
-        near = board.hidden_pins[nodes[:, None], self._rng.integers(6, size=shape)] // 32 + self._rng.integers(
+        near = board.hidden_pins[nodes[:, None], self._rng.integers(MAX_INPUTS, size=shape)] // 32 + self._rng.integers(
             -1, 2, shape
         )
         columns = np.where(

@@ -26,7 +26,7 @@ def _pysat() -> Any:
     return pysat
 
 
-class Clauses:
+class CircuitClauses:
     """Gates with constants folded and equal ones shared, and the solver that answers questions about them."""
 
     def __init__(self, deadline: float) -> None:

@@ -24,8 +24,8 @@ from rulebound.logic.encoding.columns import (
     plain,
 )
 from rulebound.logic.inputs import to_array
-from rulebound.logic.proofs.clauses import Clauses, OutOfTime
-from rulebound.logic.proofs.ranges import Box, features_for, input_bits, is_discrete, valid_box
+from rulebound.logic.proofs.clauses import CircuitClauses, OutOfTime
+from rulebound.logic.proofs.ranges import FeatureBox, features_for, input_bits, is_discrete, valid_box
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +41,10 @@ class Proof:
         return self.holds is True
 
 
-def _start(max_seconds: float | None) -> Clauses:
-    return Clauses(math.inf if max_seconds is None else time.monotonic() + check_positive(max_seconds, "max_seconds"))
+def _start(max_seconds: float | None) -> CircuitClauses:
+    return CircuitClauses(
+        math.inf if max_seconds is None else time.monotonic() + check_positive(max_seconds, "max_seconds")
+    )
 
 
 def _beats(netlist: Netlist, votes: list[list[int]], winner: int, loser: int) -> tuple[list[int], int]:
@@ -116,7 +118,7 @@ def prove_monotone(
 
 
 def _find_reversal(
-    clauses: Clauses, netlist: Netlist, bits: list[int], feature: int, first: int
+    clauses: CircuitClauses, netlist: Netlist, bits: list[int], feature: int, first: int
 ) -> tuple[list[list[int]], set[int]] | None:
     """The bits of two samples on either side of one threshold, of which the lower has class `first` and the upper not.
 
@@ -171,7 +173,7 @@ def _radii(netlist: Netlist, radius: Any) -> np.ndarray:
     return radii
 
 
-def _neighbourhood(netlist: Netlist, centre: np.ndarray, radii: np.ndarray) -> Box:
+def _neighbourhood(netlist: Netlist, centre: np.ndarray, radii: np.ndarray) -> FeatureBox:
     valid, exact, ends = valid_box(netlist, centre.dtype), centre.astype(np.float64), []
     for feature, column in enumerate(netlist.interface.columns):
         if column.kind != NUMBER or (column.least is not None and centre[feature] < column.least):
@@ -184,7 +186,7 @@ def _neighbourhood(netlist: Netlist, centre: np.ndarray, radii: np.ndarray) -> B
             end = np.clip(exact + side * radii, valid.low, valid.high).astype(centre.dtype)
             end = np.where(abs(end - exact) > radii, np.nextafter(end, centre), end)  # It was rounded outwards.
         ends.append(end)
-    return Box(np.fmin(ends[0], centre), np.fmax(ends[1], centre))
+    return FeatureBox(np.fmin(ends[0], centre), np.fmax(ends[1], centre))
 
 
 def _moved(netlist: Netlist, x: Any, centre: np.ndarray, features: np.ndarray) -> Any:

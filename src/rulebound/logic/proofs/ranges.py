@@ -8,10 +8,10 @@ import numpy as np
 from rulebound.logic.circuits.netlist import Netlist
 from rulebound.logic.encoding.columns import NUMBER
 from rulebound.logic.encoding.thresholds import UNIT_LIMITS, in_dtype
-from rulebound.logic.proofs.clauses import NO, YES, Clauses
+from rulebound.logic.proofs.clauses import NO, YES, CircuitClauses
 
 
-class Box(NamedTuple):
+class FeatureBox(NamedTuple):
     """The values that each feature may take. The arrays have the dtype in which features are compared."""
 
     low: np.ndarray
@@ -26,11 +26,11 @@ def is_discrete(netlist: Netlist) -> np.ndarray:
     return np.full(interface.features, not interface.levels)
 
 
-def valid_box(netlist: Netlist, dtype: np.dtype) -> Box:
+def valid_box(netlist: Netlist, dtype: np.dtype) -> FeatureBox:
     """All that the circuit accepts."""
     interface, largest = netlist.interface, np.finfo(dtype).max
     low, high = (-largest, largest) if interface.limits == UNIT_LIMITS else interface.limits[:2]
-    box = Box(*(np.full(interface.features, np.clip(limit, -largest, largest), dtype) for limit in (low, high)))
+    box = FeatureBox(*(np.full(interface.features, np.clip(limit, -largest, largest), dtype) for limit in (low, high)))
     box.low[is_discrete(netlist)], box.high[is_discrete(netlist)] = 0, 1
     for feature, column in enumerate(interface.columns):
         if column.categories:
@@ -51,7 +51,7 @@ def _thresholds(netlist: Netlist, dtype: np.dtype) -> np.ndarray:
     return thresholds
 
 
-def input_bits(clauses: Clauses, netlist: Netlist, box: Box) -> list[int]:
+def input_bits(clauses: CircuitClauses, netlist: Netlist, box: FeatureBox) -> list[int]:
     """A literal for each of the netlist's bits. A feature that exceeds one threshold exceeds all lower ones."""
     features, thresholds = netlist.bit_features, _thresholds(netlist, box.low.dtype)
     bits = np.where(box.low[features] > thresholds, YES, NO)
@@ -69,7 +69,9 @@ def input_bits(clauses: Clauses, netlist: Netlist, box: Box) -> list[int]:
     return bits.tolist()
 
 
-def features_for(netlist: Netlist, box: Box, bits: list[int], solution: set[int], near: np.ndarray) -> np.ndarray:
+def features_for(
+    netlist: Netlist, box: FeatureBox, bits: list[int], solution: set[int], near: np.ndarray
+) -> np.ndarray:
     """Features in the box that give the solution's bits: those of `near`, or else whole numbers if possible."""
     features, thresholds = netlist.bit_features, _thresholds(netlist, box.low.dtype)
     is_set = np.array([bit in solution for bit in bits], np.bool_)
