@@ -166,6 +166,36 @@ def test_a_cost_that_only_far_states_bound():
     assert ms.lower_bound(problem).value == pytest.approx(-0.5e7)
 
 
+def buy_then_pay(price, cost, lower=None, upper=None):
+    first, second = ms.Stage(), ms.Stage()
+    first.minimize(price * first.state("x", lower=lower, upper=upper).outgoing)
+    second.minimize(cost(second.state("x", lower=0, upper=1).incoming))
+    return ms.Problem([first, second], [1])
+
+
+@pytest.mark.parametrize(
+    ("cost", "bounds", "optimum"),
+    [
+        (lambda x: rb.maximum(3 * (1e4 - x), 0), (), 1e4),
+        (lambda x: 1e-4 * (x - 1e4) ** 2, (), 7500),
+        (lambda x: -rb.sqrt(x), (0, 10), -0.25),
+        (lambda x: -rb.log(x), (0, 10), 1),
+        (lambda x: 4 / x, (0, 10), 4),
+    ],
+)
+def test_optima_far_out_or_beside_an_infinite_slope(cost, bounds, optimum):
+    problem = buy_then_pay(1, cost, *bounds)
+    bound = ms.lower_bound(problem)
+    assert -1e-5 < (bound.value - optimum) / abs(optimum) < 1e-9
+    assert ms.evaluate(problem, bound.policy(), problem.sample(1)).cost == pytest.approx(optimum, rel=1e-5)
+
+
+@pytest.mark.parametrize("cost", [lambda x: -rb.log(x), lambda x: 1 / x])
+def test_a_cost_that_falls_ever_more_slowly_is_refused(cost):
+    with pytest.raises(rb.SolverError, match="keeps falling"):
+        ms.lower_bound(buy_then_pay(0, cost, 1))
+
+
 def consumption(utility):
     stage = ms.Stage()
     wealth, eaten = stage.state("wealth", lower=0.01, upper=10), stage.variable("eaten", lower=0.01)

@@ -18,6 +18,7 @@ from rulebound.multistage.problem import Problem
 from rulebound.programs.recourse import Answers, Functions, Tasks
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 
+_INSIDE = 1e-4  # Of a state's unit.
 _TYPICAL = 64  # Outcomes of a form, from which its units are found.
 
 
@@ -88,6 +89,14 @@ class Approximation:
         seen = np.vstack([self.pools[layer].listed()[1][:, :n], self.problem.initial_state])
         middle, reach = np.clip(np.median(seen, 0), lower, upper), 2 * self.units[:n]
         return np.where(np.isinf(lower), middle - reach, lower), np.where(np.isinf(upper), middle + reach, upper)
+
+    def inside(self, layer: int, states: np.ndarray) -> np.ndarray:
+        """`states`, moved just off their bounds if the stage may have no finite slope there."""
+        if not self._models[layer].has_poles:
+            return states
+        lower, upper, _ = self.boxes[layer]
+        margin = _INSIDE * np.minimum(upper - lower, self.units)
+        return np.clip(states, lower + margin, upper - margin)
 
     def tasks(self, layer: int, nodes: np.ndarray, states: np.ndarray, whole: bool) -> Tasks:
         return Tasks.at(self.data[layer][nodes], self.graph.layers[layer].leads_to[nodes], states, whole)

@@ -15,6 +15,7 @@ from rulebound.programs.status import FEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 _MARGIN = 2e-8  # An interior point's cost is above the optimum, by less than this share of its size.
 _VIOLATED = 1e-8
+_FAR = 2.0**14  # Units of a state.
 _ROUNDS = 8  # A solve that then still violates a cut is a relaxation, and so as valid as any.
 
 
@@ -97,6 +98,9 @@ class CurvedSolver:
             outgoing, cost = solved.states[:, 0], solved.cost[:, 0]
             value = cost + self._weight * money * base[pending] - _MARGIN * (np.abs(cost) + money * steepness.any())
             status = np.where(solved.status == FEASIBLE, UNKNOWN, solved.status)  # Only an optimum gives a cut.
+            if box is not None:  # A least cost that is reached only far out may be a slow fall that never ends.
+                chosen_states = solved.values(0, self._copies(backend))
+                status[((np.abs(chosen_states) > _FAR * self._units[:n]) & np.isinf(box).any(1)).any(1)] = UNBOUNDED
             answers.put(pending, Answers(status, value, solved.duals(0, links), incoming[pending], outgoing))
 
             excess = heights(outgoing)
@@ -108,6 +112,10 @@ class CurvedSolver:
                 break
             pending, chosen = pending[again], _renewed(chosen[again], excess[again])
         return answers
+
+    def _copies(self, backend: Backend) -> np.ndarray:
+        """The columns that were the stage's own incoming state."""
+        return np.array([backend.window.forms[0].position[s] for s in self._form.columns[: len(self._state)]], int)
 
     def _backend(self, shape: _Shape) -> tuple[Backend, np.ndarray]:
         """The back end, and the rows whose duals are the slopes in the incoming state."""

@@ -18,6 +18,7 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, 
 
 _CURIOSITY = 0.05  # The share of paths that take every branch alike, so that rare outcomes are followed too.
 _MOST_SIBLINGS = 64
+_FAR_OUT = 2.0**19  # Units of a state, at which the slope of 1 / x is within the simplex's tolerance.
 _FAR_PATHS = 64
 _EDGE = 0.1  # About so many of a survey's jumps end on each bound.
 _ROUND_OFF = 1e-10  # A cut that gains less than this share of its height adds nothing.
@@ -95,7 +96,11 @@ class Passes:
             if not alive.any():
                 return trials, False
             weights = weights[alive] * model.problem.discount
-            trials.append(self.merged(Trial(after, layer.leads_to[nodes[alive]], answers.outgoing[alive], weights)))
+            trials.append(
+                self.merged(
+                    Trial(after, layer.leads_to[nodes[alive]], model.inside(after, answers.outgoing[alive]), weights)
+                )
+            )
         return trials, exhaustive
 
     def merged(self, trial: Trial) -> Trial:
@@ -120,7 +125,7 @@ class Passes:
             )
             forks, states = (
                 np.append(forks, forks[drawn]),
-                np.vstack([states, np.where(moved, anywhere, states[drawn])]),
+                np.vstack([states, self.model.inside(place, np.where(moved, anywhere, states[drawn]))]),
             )
             trials.append(self.merged(Trial(place, forks, states, np.full(len(forks), 1 / len(forks)))))
         return trials
@@ -154,14 +159,20 @@ class Passes:
             # The cuts let the cost fall without limit. Paths from far out that way will show whether it does.
             if findings.added == added_before:
                 self.model.radius *= 8
-            if self.model.radius > LAST_RADIUS:
+            if self.model.radius > LAST_RADIUS or self._has_run_off(further):
                 raise SolverError(
-                    f"the problem is unbounded: the expected cost from stage {trial.layer} on falls without limit as "
+                    f"the problem is unbounded: the expected cost from stage {trial.layer} on keeps falling as "
                     "its outgoing state grows. Give the states bounds, or add the constraint that is missing."
                 )
             stack += [trial, *self.forward(further, _FAR_PATHS, len(self.model.pools), deadline)[0]]
             added_before = findings.added
         return findings
+
+    def _has_run_off(self, trial: Trial) -> bool:
+        """Whether a cost that is no quadratic still falls so far out that its slope would soon pass for zero."""
+        forms = set(self.model.problem.forms[: len(self.model.pools)])
+        may_creep = any(max(form.cost.degree, form.constraint_degree) > 2 for form in forms)
+        return may_creep and bool((np.abs(trial.states) > _FAR_OUT * self.model.units).any())
 
     def _cut(self, trial: Trial, findings: Findings, deadline: float, *, is_root: bool) -> Trial | None:
         """Solve all branches at each state, and add their mean as a cut. Returns states that need cuts first."""

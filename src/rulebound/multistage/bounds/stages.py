@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound.modeling.terms import Apply, atoms_of
 from rulebound.multistage.bounds.curved import CurvedSolver
 from rulebound.multistage.bounds.forms import Bits, Box, elastic
 from rulebound.multistage.bounds.linear import LinearModel, LinearSolver
@@ -13,6 +14,7 @@ from rulebound.programs.recourse import Answers, Functions, Tasks
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 FIRST_RADIUS, LAST_RADIUS = 2.0**10, 2.0**40  # In scaled units, in which a state is typically one.
+_PARTIAL = ("log", "sqrt", "div", "pow")  # Their slopes may be infinite where their domains end.
 _FLAT = 1e-10, 1e-6  # A change in the optimum this small is round-off: for a simplex method, and an interior one.
 
 
@@ -31,6 +33,8 @@ class Models:
 
     def __init__(self, form: StageForm, typical: np.ndarray, setting: Setting) -> None:
         self.form, self._typical, self.setting = form, typical, setting
+        atoms = atoms_of([form.cost, *(row.term for row in form.rows)])
+        self.has_poles = any(isinstance(atom, Apply) and atom.op in _PARTIAL and atom.degree > 2 for atom in atoms)
         self._models: dict[tuple[bool, bytes | None], LinearModel | CurvedSolver] = {}
 
     def get(self, distance: bool, whole: np.ndarray | None) -> LinearModel | CurvedSolver:
@@ -77,11 +81,16 @@ class StageSolver:
             return answers
         loose = np.flatnonzero((answers.status == UNBOUNDED) | (answers.status == UNKNOWN))
         money = 1.0 if self._distance else self._models.setting.units[-1]
+        has_point = np.zeros(len(loose), bool)
         while len(loose) and radius <= LAST_RADIUS:
             # The optimum is convex in the radius, so if doubling that gains nothing, no larger one would.
             near, far = (solver.solve(functions, tasks.take(loose)._replace(radius=r)) for r in (radius, 2 * radius))
             flat = near.value - far.value <= _FLAT[not self.is_linear] * (np.abs(far.value) + money)
             far.status[(far.status == OPTIMAL) & ~(flat & (near.status == OPTIMAL))] = FEASIBLE
-            answers.put(loose, far)
-            loose, radius = loose[near.status == INFEASIBLE], radius * 64
+            better = ~has_point | (far.status == OPTIMAL)
+            answers.put(loose[better], Answers(*(field[better] for field in far)))
+            # A linear solver starts from a few of the cuts, and the others may bound the cost further out.
+            further = (far.status == FEASIBLE) & (functions.sizes[tasks.function[loose]] > 0) & self.is_linear
+            going = further | (near.status == INFEASIBLE) & ~has_point
+            loose, has_point, radius = loose[going], (has_point | further)[going], radius * 64
         return answers
