@@ -190,6 +190,12 @@ def test_optima_far_out_or_beside_an_infinite_slope(cost, bounds, optimum):
     assert ms.evaluate(problem, bound.policy(), problem.sample(1)).cost == pytest.approx(optimum, rel=1e-5)
 
 
+@pytest.mark.parametrize("limit", [1e9, 1e12, 1e15, 1e17, 1e19])
+def test_bounds_that_stand_for_infinity_do_no_harm(limit):
+    problem = buy_then_pay(1.1, lambda x: 1.65 * (abs(x - 1.37) + abs(x - 2.74)), -limit, limit)
+    assert -1e-6 < ms.lower_bound(problem).value / (1.37 * 2.75) - 1 < 1e-12
+
+
 @pytest.mark.parametrize("cost", [lambda x: -rb.log(x), lambda x: 1 / x])
 def test_a_cost_that_falls_ever_more_slowly_is_refused(cost):
     with pytest.raises(rb.SolverError, match="keeps falling"):

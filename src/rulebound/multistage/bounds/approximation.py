@@ -18,6 +18,7 @@ from rulebound.multistage.problem import Problem
 from rulebound.programs.recourse import Answers, Functions, Tasks
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 
+_SLACK = 1e4  # Bounds so many units apart say nothing of where a state will be.
 _INSIDE = 1e-4  # Of a state's unit.
 _TYPICAL = 64  # Outcomes of a form, from which its units are found.
 
@@ -84,11 +85,13 @@ class Approximation:
     def extent(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Finite limits `[n]` on the incoming state: its bounds, or else some way from where most cuts were made."""
         n, (lower, upper, _) = self.problem.state_size, self.boxes[layer]
-        if np.isfinite([lower, upper]).all():
+        is_slack = ~(upper - lower < _SLACK * self.units[:n])
+        if not is_slack.any():
             return lower, upper
         seen = np.vstack([self.pools[layer].listed()[1][:, :n], self.problem.initial_state])
         middle, reach = np.clip(np.median(seen, 0), lower, upper), 2 * self.units[:n]
-        return np.where(np.isinf(lower), middle - reach, lower), np.where(np.isinf(upper), middle + reach, upper)
+        reach = np.where(is_slack, reach, np.inf)
+        return np.maximum(lower, middle - reach), np.minimum(upper, middle + reach)
 
     def inside(self, layer: int, states: np.ndarray) -> np.ndarray:
         """`states`, moved just off their bounds if the stage may have no finite slope there."""

@@ -21,6 +21,7 @@ from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.solvers.libraries.cut_highs import CutHighs
 from rulebound.solvers.simplex.cut_batch import CutSimplex, slot_count
 
+_HUGE, _ROUND_OFF = 1e3, 1e-12  # In a state's units; and the share of its terms that the simplex may be off by.
 MAX_ROWS = 400  # With its slots. Beyond that, HiGHS's sparse factors beat a dense inverse.
 
 
@@ -99,9 +100,18 @@ class LinearSolver:
         if answers.status.any() and len(doubtful := np.flatnonzero(answers.status == UNKNOWN)):
             answers.put(doubtful, self._highs.solve(functions, tasks.take(doubtful)))
         answers.value[:] += constant + tasks.parameters @ slopes
+        self._allow_for_round_off(answers)
         if tasks.whole:
             answers.outgoing[:, self._integers] = answers.outgoing[:, self._integers].round()
         return answers
+
+    def _allow_for_round_off(self, answers: Answers) -> None:
+        """At a huge state, such as a bound that stands for infinity, round-off could lift a cut above the truth."""
+        units = self._model.recourse.units
+        reach = np.maximum(np.abs(answers.incoming), np.abs(answers.outgoing))
+        if (reach > _HUGE * units[:-1]).any():
+            terms = np.abs(answers.value) + (reach * (np.abs(answers.slopes) + units[-1] / units[:-1])).sum(1)
+            answers.value[:] -= _ROUND_OFF * np.nan_to_num(terms, posinf=0.0)
 
     def _posed(self, tasks: Tasks) -> Tasks:
         return tasks._replace(parameters=np.ascontiguousarray(self._model.stage.parameters(tasks.parameters)))
