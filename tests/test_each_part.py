@@ -32,7 +32,7 @@ def test_a_gate_network_learns_and_hardens():
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(net(x), labels).backward()
         optimizer.step()
-    np.testing.assert_array_equal(logic.harden(net).predict(x.numpy()), labels)
+    np.testing.assert_array_equal(logic.to_circuit(net).predict(x.numpy()), labels)
 
 
 def store(curved=False, integer=False, **options):
