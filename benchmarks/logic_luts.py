@@ -130,7 +130,7 @@ def plot(file):
             axes.plot(luts, accuracy, "s", label=name)
         axes.set(title=title, xscale="log", xlim=(100, 10_000), xlabel="LUTs", ylabel="Test accuracy, %")
         axes.margins(y=0.3)
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper right")
     figure.savefig(file, dpi=90)
 
 
