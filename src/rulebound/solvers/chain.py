@@ -212,7 +212,7 @@ class Chain:
 
         task = Task(self.program, self.first.task.nominal, drop_far_bounds=False)
         if self.program.smooth is None:
-            return self.program.rules is None and descent_direction(task.instance(theta)).any()
+            return self.program.rules is None and bool(descent_direction(task.instance(theta)).any())
         from rulebound.solvers.libraries.ipopt import linear_descent
 
-        return linear_descent(task.nlp, task.nlp.inside(task.nlp.starts(theta[None])[0])).any()
+        return bool(linear_descent(task.nlp, task.nlp.inside(task.nlp.starts(theta[None])[0])).any())
