@@ -314,3 +314,17 @@ def test_public_programs(cases):
         if found != (None if right is None else pytest.approx(right, rel=tolerance, abs=tolerance)):
             wrong[name] = found, answer["optimum"]
     assert not wrong
+
+
+@pytest.mark.parametrize("steered", [False, True])
+@pytest.mark.parametrize("miss", [3e-10, -8e-10])
+def test_a_target_just_out_of_reach_is_not_met_at_the_cost_of_a_row(steered, miss):
+    stage = ms.Stage()
+    level, other = stage.state("level", target=steered), stage.state("other")
+    stage.uncertainty("w")
+    stage.add(level.outgoing == level.incoming)
+    stage.add(other.outgoing == rb.exp(stage.variable("push", lower=-1, upper=1)))
+    problem = ms.Problem([stage], [1.0, 1.0], penalty=1.0)
+    path = ms.rollout(problem, np.array([[[1 + miss, 2.0]]]), np.zeros((1, 1, 1)))
+    assert path.value("level").item() == pytest.approx(1.0, abs=2e-10)
+    assert path.value("push").item() == pytest.approx(np.log(2), abs=1e-6)

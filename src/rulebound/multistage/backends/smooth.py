@@ -34,13 +34,21 @@ class SmoothBackend(Backend):
     def solve(self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool) -> Solved:
         smooth, theta = self.smooth, self.smooth.parameters(inputs)
 
-        def check(samples: Any, x: np.ndarray) -> np.ndarray:
-            smooth.settle(x)
+        def obeys(samples: Any, x: np.ndarray) -> np.ndarray:
             results = [
                 passes(form, x[:, smooth.columns[j][: len(form.columns)]], inputs.uncertainty[samples, j])
                 for j, form in enumerate(self.window.forms)
             ]
             return functools.reduce(np.logical_and, results)
+
+        def check(samples: Any, x: np.ndarray) -> np.ndarray:
+            found = x[:, smooth.outgoing]
+            smooth.settle(x)
+            passed = obeys(samples, x)
+            if passed.all():
+                return passed
+            smooth.unsettle(x, found, np.flatnonzero(~passed))  # A target may lie just out of reach.
+            return obeys(samples, x)
 
         rounding = functools.partial(self.window.rounding, inputs, smooth.is_uncertain)
         is_unusual = self.window.is_unusual(inputs, _SMALL)

@@ -70,6 +70,7 @@ class SmoothWindow:
                 units=np.ones(width + height),
             ),
         )
+        self._steered = np.array([form.steered for form in forms])
         self._sizes, self._bounds = sizes[self.outgoing], (lower[self.outgoing], upper[self.outgoing])
 
     def parameters(self, inputs: Inputs) -> np.ndarray:
@@ -83,7 +84,11 @@ class SmoothWindow:
         states, targets = x[:, self.outgoing], x[:, self.targets]
         largest = np.abs(x[:, self.program.shift.index]).max(1, initial=0.0)[:, None, None]  # Of the sample's data.
         met = np.abs(states - targets) <= _MET * np.where(largest > 0, np.minimum(self._sizes, largest), self._sizes)
-        x[:, self.outgoing] = np.clip(np.where(met, targets, states), *self._bounds)
+        x[:, self.outgoing] = np.clip(np.where(met & self._steered, targets, states), *self._bounds)
+
+    def unsettle(self, x: np.ndarray, found: np.ndarray, samples: np.ndarray) -> None:
+        """Give the `samples` their states as they were `found`, within the bounds."""
+        x[np.ix_(samples, self.outgoing.ravel())] = np.clip(found[samples], *self._bounds).reshape(len(samples), -1)
 
 
 def _variables(form: SmoothForm, penalty: np.ndarray, penalty_l2: np.ndarray) -> np.ndarray:
