@@ -65,7 +65,10 @@ class CircuitClassifier(ClassifierMixin, BaseEstimator):
 
     def _checked(self, X: Any) -> Any:
         check_is_fitted(self)
-        return X if is_frame(X) and self.circuit_.columns else validate_data(self, X, reset=False)
+        if not self.circuit_.columns:
+            return validate_data(self, X, reset=False)
+        # As objects, an array holds the columns' values. As numbers it would hold their features.
+        return X if is_frame(X) else validate_data(self, X, reset=False, dtype=object, ensure_all_finite=False)
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._checked(X)

@@ -1,6 +1,7 @@
 """Data frames as numbers: one feature for each named column. Nothing here imports pandas."""
 
 import collections
+import datetime
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,8 @@ from rulebound.logic.inputs import to_array
 
 NUMBER, FLAG, ORDERED, TEXT = KINDS = "number", "flag", "ordered", "text"
 _MAX_CATEGORIES = 127  # The commonest are kept.
-_FEW_CATEGORIES, _LEAST_COUNT = (
-    32,
-    5,
-)  # Of more categories than the first, those rarer than the second count as unknown.
+_FEW_CATEGORIES = 32
+_LEAST_COUNT = 5  # Of more than a few categories, rarer ones count as unknown.
 _PRIOR_SAMPLES = 10  # A category's shares of the classes start from this many average samples.
 
 Name = str | int
@@ -72,6 +71,10 @@ def _is_numeric(values: np.ndarray) -> bool:
     return values.dtype.kind in "biuf" or all(isinstance(value, numbers.Number | np.bool_) for value in values)
 
 
+def _is_time(value: Any) -> bool:
+    return hasattr(value, "strftime") or isinstance(value, datetime.timedelta | np.datetime64 | np.timedelta64)
+
+
 def _by_class(values: list[Any], categories: list[Any], targets: np.ndarray) -> list[Any]:
     """Categories along the first principal axis of their shares of the classes, so that thresholds part them well.
 
@@ -92,6 +95,8 @@ def _describe(name: Name, series: Any, targets: np.ndarray | None) -> Column:
         raise ModelError(f"Column {name!r} holds {values.dtype}. Convert it to numbers or text.")
     absent = find_missing(values)
     present = values[~absent]
+    if values.dtype.kind == "O" and any(map(_is_time, present)):
+        raise ModelError(f"Column {name!r} holds dates or times. Convert it to numbers or text.")
     if _is_numeric(present):
         is_flag = len(present) and all(isinstance(value, bool | np.bool_) for value in present)
         if not absent.any():
@@ -120,12 +125,21 @@ def describe_columns(frame: Any, targets: np.ndarray | None = None) -> tuple[Col
     return tuple(_describe(name, series, targets) for name, series in _named(frame).items())
 
 
+def _places(column: Column, values: np.ndarray) -> np.ndarray:
+    places = {category: place for place, category in enumerate(column.categories)}
+    keys = [value if type(value) is str else plain(value) for value in values]
+    if all(category is None or type(category) is str for category in places):
+        for key in (key for key in keys if isinstance(key, int | float) and key == key):
+            raise ModelError(
+                f"Column {column.name!r} held text in training, but now holds {key!r}, which is not text. "
+                f"From a CSV file, read it with dtype={{{column.name!r}: str}}."
+            )
+    return np.array([places.get(key, column.missing) for key in keys], np.float64)
+
+
 def _feature(column: Column, values: np.ndarray) -> np.ndarray:
     if column.categories:
-        places = {category: place for place, category in enumerate(column.categories)}
-        return np.array(
-            [places.get(value if type(value) is str else plain(value), column.missing) for value in values], np.float64
-        )
+        return _places(column, values)
     absent = find_missing(values)
     if column.missing is None and absent.any():
         raise ModelError(
@@ -133,6 +147,8 @@ def _feature(column: Column, values: np.ndarray) -> np.ndarray:
         )
     if not _is_numeric(values[~absent]):
         raise ModelError(f"Column {column.name!r} held numbers in training, but now holds other values.")
+    if column.kind == FLAG and not np.isin(values[~absent].astype(np.float64), (0, 1)).all():
+        raise ModelError(f"Column {column.name!r} held True and False in training, but now holds other numbers.")
     feature = np.full(len(values), column.missing or 0.0)
     feature[~absent] = np.maximum(values[~absent].astype(np.float64), -np.inf if column.least is None else column.least)
     return feature
@@ -162,6 +178,11 @@ def encode_columns(columns: Sequence[Column], x: Any) -> np.ndarray:
     return np.column_stack([_feature(column, part) for column, part in zip(columns, rows.T, strict=True)]).reshape(
         values.shape
     )
+
+
+def encode_unraised(columns: Sequence[Column], x: Any) -> np.ndarray:
+    """As `encode_columns`, but numbers below a column's `least` stay as they are."""
+    return encode_columns([column._replace(least=None) for column in columns], x)
 
 
 def decode(column: Column, feature: float) -> Any:

@@ -24,7 +24,14 @@ from rulebound.logic.encoding.columns import (
     is_named,
 )
 from rulebound.logic.encoding.domains import are_domains, find_domains
-from rulebound.logic.encoding.thresholds import UNIFORM_LIMITS, Limits, check_range, fit_thresholds, limits_for
+from rulebound.logic.encoding.thresholds import (
+    UNIFORM_LIMITS,
+    Limits,
+    check_range,
+    fit_thresholds,
+    limits_for,
+    limits_for_data,
+)
 from rulebound.logic.inputs import batch_shape, check_tensor, to_array
 from rulebound.logic.sizes import check_size
 from rulebound.logic.state import SavedModule, StateDictError
@@ -191,7 +198,7 @@ class ThermometerEncoder(SavedModule):
         encoder.domains = torch.from_numpy(find_domains(data if per_feature else data.reshape(-1, 1)))
         encoder._name_columns(columns)
         if check_range:
-            encoder.limits.copy_(torch.tensor(limits_for(low, high)))
+            encoder.limits.copy_(torch.tensor(limits_for_data(data, low, high, is_table=bool(columns))))
         return encoder
 
     def _name_columns(self, columns: tuple[Column, ...]) -> None:

@@ -36,6 +36,14 @@ def limits_for(low: float, high: float) -> Limits:
     return Limits(bytes=float(low >= 0 and 128 <= high <= 255))
 
 
+def limits_for_data(data: np.ndarray, low: float, high: float, *, is_table: bool) -> Limits:
+    """For training data `[samples, features]`. It is not pixels if it has named columns, or a sample in 0..1."""
+    limits = limits_for(low, high)
+    if limits.bytes and (is_table or (data.dtype.kind == "f" and (data[data.max(1) <= 1] % 1).any())):
+        return Limits()
+    return limits
+
+
 def check_range(x: np.ndarray, limits: Limits) -> None:
     """Raise if `[samples, features]` holds NaN or is plainly in other units than the thresholds."""
     if x.size == 0 or (x.dtype.kind != "f" and limits.high == math.inf):

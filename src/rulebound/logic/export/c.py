@@ -11,7 +11,7 @@ from rulebound.errors import ModelError
 from rulebound.logic.circuits.netlist import Netlist
 from rulebound.logic.circuits.schedule import BitTests, SlotSchedule, make_bit_tests
 from rulebound.logic.encoding.thresholds import FEWEST_FAR_VALUES, UNIT_LIMITS
-from rulebound.logic.export.formats import NumberFormat, float_fault, integer_fault
+from rulebound.logic.export.formats import NumberFormat, float32_is_coarse, float_fault, integer_fault
 from rulebound.logic.export.legend import legend
 
 _TYPES = {"float32": "float", "float64": "double"}
@@ -40,7 +40,8 @@ def choose_dtype(netlist: Netlist, dtype: Any, trusted: bool) -> np.dtype:
     """The features' type. With `trusted`, the features are known to be of the given one."""
     if not netlist.interface.levels:
         return _feature_dtype("uint8" if dtype is None else dtype)
-    faithful = np.dtype(np.float64 if _fault(netlist, np.dtype(np.float32)) else np.float32)
+    needs_double = _fault(netlist, np.dtype(np.float32)) or float32_is_coarse(netlist)
+    faithful = np.dtype(np.float64 if needs_double else np.float32)
     if dtype is None:
         return faithful
     given = _feature_dtype(dtype)

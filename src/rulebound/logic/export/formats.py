@@ -112,6 +112,22 @@ def float_fault(netlist: Netlist, dtype: np.dtype) -> str:
     return ""
 
 
+def float32_is_coarse(netlist: Netlist) -> bool:
+    """Whether rounding to float32 could take features like those seen across a threshold, more than very rarely."""
+    for _, thresholds, domain in _features(netlist):
+        if not thresholds or not domain:
+            continue
+        spacing = math.ulp(max(-thresholds[0], thresholds[-1])) * 2.0**29
+        if domain[2] == 1:
+            needed = 0.5
+        else:
+            bins = [1 / domain[2]] if domain[2] else np.diff([domain[0], *thresholds, domain[1]]).tolist()
+            needed = min((width for width in bins if width > 0), default=math.inf) / _STEPS_PER_BIN
+        if spacing > needed:
+            return True
+    return False
+
+
 def _fitting_format(thresholds: list[float], domain: list[float] | None) -> NumberFormat:
     """A faithful format of one feature's own. It may be wider than the limit."""
     if domain and domain[2]:

@@ -14,6 +14,7 @@ _COARSE, _FINEST = 12, 127  # Thresholds for a feature: few, which can be rounde
 _ALL_FINE = 4096  # Fine thresholds of all features together.
 _SAMPLES = 20_000  # Of a feature, from which its thresholds are chosen.
 _MAX_BITS = 50  # With the half step that a threshold adds, a format's values are then exact in float64.
+_FAR = 2.0**12  # Times the other thresholds.
 
 
 class Candidates(NamedTuple):
@@ -56,10 +57,22 @@ def _windows(values: np.ndarray, counts: list[int]) -> np.ndarray:
     return np.concatenate(windows).astype(np.float64)
 
 
+def _without_far_ends(windows: np.ndarray) -> np.ndarray:
+    """The windows cut short where they reach out to a fill value such as 1e20, which would use up all the bits."""
+    inner = np.maximum(np.maximum(windows[:, 0], -windows[:, 1]), 0)
+    if not inner.any():
+        return windows
+    reach = 2 * inner[inner / _FAR**2 <= np.median(inner[inner > 0])].max()
+    if abs(windows).max() / _FAR <= reach:
+        return windows
+    return np.clip(windows[inner < reach], -reach, reach)
+
+
 def _real_format(windows: np.ndarray) -> NumberFormat:
     """Fixed point with some steps in every window. Values beyond the windows are clamped."""
     if not len(windows):
         return NumberFormat(1)
+    windows = _without_far_ends(windows)
     finest = 2 - math.floor(math.log2((windows[:, 1] / 2 - windows[:, 0] / 2).min() or 2.0**-900) + 1)
     exponent = min(finest, _MAX_BITS - math.frexp(abs(windows).max())[1], 900)
     return holding(math.floor(windows.min() * 2.0**exponent), math.ceil(windows.max() * 2.0**exponent), 2**exponent)
@@ -88,6 +101,13 @@ def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> 
     # Synthesis spends many LUTs to shorten a comparator of three or more, so do without those if little is lost.
     short = _rounded_up(bounds, 2 ** max(form.bits - 2 * MAX_INPUTS + 1, 0), most)
     return _Scale(form, sorted((short if 2 * len(short) > len(bounds) else bounds) | _rounded_up(bounds, unit, most)))
+
+
+def _threshold(form: NumberFormat, bound: int, dtype: np.dtype) -> float:
+    """Half a step below the bound. Where the data's dtype would round that up to it, the float before."""
+    threshold = (bound - 0.5) / form.divisor
+    rounded = in_dtype(np.array([threshold]), dtype)[0]
+    return float(np.nextafter(rounded, -np.inf)) if float(rounded) >= bound / form.divisor else threshold
 
 
 def _byte_format(data: np.ndarray, is_image: bool) -> NumberFormat | None:
@@ -124,7 +144,8 @@ def find_candidates(data: np.ndarray, image: tuple[int, ...]) -> Candidates:
     for index, (own, bounds) in enumerate(scales):
         domains[index] = own.least / own.divisor, own.most / own.divisor, own.divisor
         for level, bound in enumerate(bounds):
-            thresholds[index, level:], luts[index, level] = (bound - 0.5) / own.divisor, _comparator_luts(own, bound)
+            threshold = _threshold(own, bound, data.dtype)
+            thresholds[index, level:], luts[index, level] = threshold, _comparator_luts(own, own.floor(threshold) + 1)
             limit = in_dtype(thresholds[index, level : level + 1], data.dtype)[0]
             codes[index] += parts[index] > (limit if data.dtype.kind == "f" else int(limit))
     thresholds, luts, domains = (array.repeat(parts.shape[1], 0) for array in (thresholds, luts, domains))

@@ -18,7 +18,7 @@ from rulebound.logic.encoding.columns import (
     find_missing,
     is_frame,
 )
-from rulebound.logic.encoding.thresholds import limits_for
+from rulebound.logic.encoding.thresholds import limits_for_data
 from rulebound.logic.inputs import to_array
 
 MAX_CLASSES = 256
@@ -81,7 +81,7 @@ def read_training_set(x: Any, labels: Any) -> TrainingSet:
         features=data.shape[1],
         levels=0,
         image=image,
-        limits=limits_for(low, high),
+        limits=limits_for_data(data, low, high, is_table=bool(columns)),
         tau=1.0,
         bias=0.0,
         columns=columns,

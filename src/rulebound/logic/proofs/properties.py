@@ -18,6 +18,7 @@ from rulebound.logic.encoding.columns import (
     ORDERED,
     check_ordered,
     decode,
+    encode_unraised,
     find_feature,
     is_frame,
     is_named,
@@ -173,9 +174,11 @@ def _radii(netlist: Netlist, radius: Any) -> np.ndarray:
     return radii
 
 
-def _neighbourhood(netlist: Netlist, centre: np.ndarray, radii: np.ndarray) -> FeatureBox:
-    valid, exact, ends = valid_box(netlist, centre.dtype), centre.astype(np.float64), []
-    for feature, column in enumerate(netlist.interface.columns):
+def _neighbourhood(netlist: Netlist, x: Any, centre: np.ndarray, radii: np.ndarray) -> FeatureBox:
+    """The features of the samples around `x`, whose own features are `centre`."""
+    valid, columns, ends = valid_box(netlist, centre.dtype), netlist.interface.columns, []
+    exact = (encode_unraised(columns, x).reshape(-1) if columns else centre).astype(np.float64)
+    for feature, column in enumerate(columns):
         if column.kind != NUMBER or (column.least is not None and centre[feature] < column.least):
             radii[feature] = 0
         elif column.least is not None:
@@ -230,7 +233,7 @@ def prove_robust(circuit: Circuit, x: Any, radius: Any, *, max_seconds: float | 
         raise ModelError("prove_robust does not take bfloat16. Convert the sample with .float().")
     centre = circuit.encode(x).reshape(-1)
     centre = centre if centre.dtype.kind == "f" else centre.astype(np.float64)
-    box = _neighbourhood(netlist, centre, _radii(netlist, radius))
+    box = _neighbourhood(netlist, x, centre, _radii(netlist, radius))
     try:
         bits = input_bits(clauses, netlist, box)
         votes, counts = clauses.votes(netlist, bits), np.asarray(circuit.counts(centre))
