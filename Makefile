@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m rulebound
 
+# Idle threads must sleep, or the two processes spin on each other's cores.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 # The least versions that pyproject.toml allows, laid over the usual ones. Torch's comes only with gigabytes of CUDA.
 test-oldest: $(VENV)/.has-test $(VENV)/oldest/.installed

@@ -108,3 +108,19 @@ def test_violation_matches_the_rules_and_finite_differences():
     x = [[-1.25, 0.5], [-2, -1], [1, 2], [-3, 0.25], [np.nan, 0]]
     np.testing.assert_allclose(model.violation(x, p=[2, 2, 0.5, 4, 1]), [0.25, 3, 2, 8, np.nan])
     check(model.violation, [[-1.25, 0.5], [-2.1, -1.0]], p=[2.1, 2.0])
+
+
+@pytest.mark.parametrize("formulation", ["dnf", "cnf"])
+@pytest.mark.parametrize("far", [0.1, -1.0, 10.0])
+def test_a_hull_far_from_zero_has_the_jacobian_of_its_face(formulation, far):
+    offset, normal = far * np.array([24997271.0, 4982, 1044, 5346794]), np.array([1.0, 0, 3, -2])
+    model = rb.DisjunctiveModel(4)
+    model.set_bounds(offset - 4, offset + 4)
+    z = model.outputs - offset
+    model.add(z @ [-1, -3, 3, 1] <= 1)
+    model.add(z @ normal == 2)
+    model.add((3 * z[1] <= -1) | ((z @ [1, 1, -3, 3] <= -2) & (z[0] <= -1.5)))
+    model.add(((2 * z[1] <= -0.5) & (-z[1] - z[3] <= 0.5)) | (-2 * z[3] <= 2) | (2 * z[1] + z[3] <= 0.5))
+    layer = rb.DisjunctiveProjectionLayer(model, formulation=formulation)
+    jacobian = torch.autograd.functional.jacobian(layer, torch.tensor(np.array([1.64, -1.12, -0.07, -3.5]) + offset))
+    np.testing.assert_allclose(jacobian, np.eye(4) - np.outer(normal, normal) / 14, atol=1e-5)

@@ -12,6 +12,7 @@ _MAX_POINTS, _MAX_FACETS = 20_000, 3_000
 _ON_PLANE = 1e-12  # Of a row's terms.
 _FLAT = 1e-14  # A direction in which the points spread less than this share of their size is an equality,
 _THIN = 1e-6  # and one in which they spread less than this is too thin for facets, as is a row this near zero.
+_FAR = 1e3  # Points this many times their spread from zero give normals too rough to be told from the rows they repeat.
 _DIGITS = 10  # Facets that agree to this many are the same.
 
 
@@ -86,6 +87,8 @@ def _facets_of(points: np.ndarray) -> Halfspaces | None:
 
     center, spread, size = points.mean(0), np.ptp(points, axis=0), np.abs(points).max(0)
     spread = np.where(spread > _FLAT * size, spread, np.where(size > 0, size, 1.0))
+    if (size > _FAR * spread).any():
+        return None
     offsets = (points - center) / spread
     axes = np.linalg.svd(np.vstack([offsets, np.zeros((len(center), len(center)))]), full_matrices=False)[2]
     thickness = np.ptp(offsets @ axes.T, axis=0)
