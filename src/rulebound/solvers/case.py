@@ -26,6 +26,7 @@ class Case:
         self.sample, self.theta, self._check, self._solution = sample, theta, check, solution
         self._place = sample if place is None else place
         self.votes: dict[int, list[str]] = defaultdict(list)
+        self.answerers: set[str] = set()  # The solvers that have said anything but UNKNOWN.
         self.seen: np.ndarray | None = None  # The last point that a solver gave, in the program's units.
         self.attempts = 0
         self.solver: Solver | None = None  # The one that gave the answer, if that was in the third step.
@@ -43,7 +44,9 @@ class Case:
         status, task = int(found.status[0]), solver.task
         self.attempts += 1
         self._message = found.messages.get(0, self._message)
-        self.has_been_answered |= status != UNKNOWN
+        if status != UNKNOWN:
+            self.has_been_answered = True
+            self.answerers.add(solver.name)
         if status == INFEASIBLE or (status == UNBOUNDED and not task.is_relaxed):
             self.votes[status].append(solver.name)
         if status <= FEASIBLE:

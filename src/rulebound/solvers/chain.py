@@ -140,10 +140,14 @@ class Chain:
         return min(kinds, key=lambda kind: not kind.is_library).name
 
     def _verdict(self, case: Case, *, at_last: bool = False) -> int | None:
-        """The status that two solvers agree on. Where only one gives verdicts, or `at_last`, two attempts will do."""
+        """The status that two solvers agree on. Where only one gives verdicts, or `at_last`, two attempts will do.
+
+        The judge must be among them, unless `at_last` it has found nothing at all and two others agree.
+        """
         needed = 1 if at_last else min(2, sum(kind.gives_verdicts for kind in self._kinds))
         for status, names in case.votes.items():
             is_agreed = len(names) >= 2 and len(set(names)) >= needed and self._judge in names
+            is_agreed |= at_last and len(set(names)) >= 2 and self._judge not in case.answerers
             if is_agreed and not (status == INFEASIBLE and case.has_point):
                 return status
         return None
