@@ -1,8 +1,7 @@
-"""Where the entries of a sparse symmetric matrix's `L D Lᵀ` factors are. Importing this module loads CasADi."""
+"""Where the entries of a sparse symmetric matrix's `L D Lᵀ` factors are."""
 
 from typing import NamedTuple
 
-import casadi
 import numpy as np
 from scipy import sparse
 
@@ -25,6 +24,8 @@ def analyse(size: int, rows: np.ndarray, columns: np.ndarray, most: int, remedy:
 
     `most` limits the entries of `L`.
     """
+    import casadi  # Slow to load, and most projections never come here.
+
     ones = sparse.csc_array((np.ones(len(rows)), (rows, columns)), (size, size))
     whole = sparse.csc_array(ones + ones.T + sparse.eye_array(size))
     whole.sort_indices()
