@@ -227,7 +227,7 @@ def test_a_format_that_changes_the_model_is_refused_with_one_that_works(tmp_path
 
 def test_a_c_type_that_changes_the_model_is_refused(tmp_path, real_valued):
     for dtype in ("uint8", "int64"):
-        with pytest.raises(ModelError, match='dtype="float32"'):
+        with pytest.raises(ModelError, match='dtype="float64"'):  # Float32 is too coarse for 5 ± 1e-4.
             real_valued[0].to_c(tmp_path / "model.c", dtype=dtype)
     x = 1e9 + np.random.default_rng(0).normal(size=(99, 13))
     circuit = logic.to_circuit(random_net(encoder=logic.ThermometerEncoder.fit(x, 7)))
