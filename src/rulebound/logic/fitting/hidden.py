@@ -34,11 +34,13 @@ def find_all_entries(words: np.ndarray, pins: np.ndarray, entries: np.ndarray) -
         find_entries(words, pins[node], entries[node])
 
 
-@step
-def _find_readers(board: Board, node: int, readers: np.ndarray, flips: np.ndarray, changes: np.ndarray) -> int:
+@kernel
+def _find_readers(board: Board, node: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The voters that read a node, with the bits of their entries that it sets and what flipping those does."""
-    count = 0
-    for voter in range(len(board.pins)):
+    voters, count = len(board.pins), 0
+    readers, flips = np.empty(voters, np.int64), np.empty(voters, np.int64)
+    changes = np.empty((voters, ENTRIES), np.float32)
+    for voter in range(voters):
         flip = 0
         for pin in range(MAX_INPUTS):
             flip |= (board.pins[voter, pin] == node) << pin
@@ -47,7 +49,7 @@ def _find_readers(board: Board, node: int, readers: np.ndarray, flips: np.ndarra
             for entry in range(ENTRIES):
                 changes[count, entry] = board.scale * (board.tables[voter, entry ^ flip] - board.tables[voter, entry])
             count += 1
-    return count
+    return readers[:count], flips, changes
 
 
 @step
@@ -93,18 +95,11 @@ def propose(
     bench: Bench,
 ) -> None:
     """Step a hidden node. It changes the node alone: `apply` then brings the draw up to date."""
-    voters, samples = len(board.pins), len(drawn.weights)
-    readers, flips, changes = (
-        np.empty(voters, np.int64),
-        np.empty(voters, np.int64),
-        np.empty((voters, ENTRIES), np.float32),
-    )
-    count = _find_readers(board, node, readers, flips, changes)
+    samples = len(drawn.weights)
+    readers, _, changes = _find_readers(board, node)
     losses, sums, typical = np.empty(samples, np.float32), np.empty((2, _CHUNK), np.float32), 1e-20
     for start in range(0, samples, _CHUNK):
-        _flip_losses(
-            drawn, standing, board.groups, readers[:count], changes, start, sums, losses[start : start + _CHUNK]
-        )
+        _flip_losses(drawn, standing, board.groups, readers, changes, start, sums, losses[start : start + _CHUNK])
     for sample in range(0, samples, 16):
         typical += abs(losses[sample]) * 16 / samples
 
@@ -126,19 +121,13 @@ def propose(
 @kernel
 def apply(drawn: Drawn, standing: Standing, board: Board, node: int) -> None:
     """All but the probabilities."""
-    voters, samples = len(board.pins), len(drawn.weights)
-    readers, flips, changes = (
-        np.empty(voters, np.int64),
-        np.empty(voters, np.int64),
-        np.empty((voters, ENTRIES), np.float32),
-    )
-    count = _find_readers(board, node, readers, flips, changes)
+    samples = len(drawn.weights)
+    readers, flips, changes = _find_readers(board, node)
     entries, own, table = np.empty(samples, np.uint8), drawn.words[node >> 5], board.hidden_tables[node]
     find_entries(drawn.words, board.hidden_pins[node], entries)
     for sample in range(samples):
         if (table[entries[sample]] > 0) != (own[sample] >> (node & 31) & 1):
             own[sample] ^= 1 << (node & 31)
-            for index in range(count):
-                voter = readers[index]
+            for index, voter in enumerate(readers):
                 drawn.logits[board.groups[voter], sample] += changes[index, standing.entries[voter, sample]]
                 standing.entries[voter, sample] ^= flips[index]

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.arguments import check_choice, check_count, check_positive  # noqa: F401
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
 from rulebound.modeling.text import shorten
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+SUM_TOLERANCE = 1e-6  # Allows for probabilities that were rounded to float32, or to seven digits.
 
 
 def finite_numbers(value: Any, what: str) -> np.ndarray:

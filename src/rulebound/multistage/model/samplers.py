@@ -12,13 +12,13 @@ import numpy as np
 from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
+from rulebound.multistage.model.arguments import SUM_TOLERANCE
 from rulebound.multistage.model.graph import Graph, chain, tree
 
 Sampler = Callable[[int, np.random.Generator], Any]
 
 MAX_OUTCOMES = 100_000  # In one stage of a graph, each of which a lower bound solves for every cut.
 MAX_TREE = 2_000_000  # Paths times stages.
-_SUM_TOLERANCE = 1e-6  # Allows for probabilities that were rounded to float32, or to seven digits.
 
 
 class _Choice:
@@ -153,7 +153,7 @@ class MarkovSampler(_FiniteSampler):
                     f"transitions[{t}] must have shape [{before}, {nodes}] (nodes before, nodes), "
                     f"but has {list(matrix.shape)}"
                 )
-            for row in np.flatnonzero((matrix.min(1) < 0) | ~(abs(matrix.sum(1) - 1) <= _SUM_TOLERANCE)):
+            for row in np.flatnonzero((matrix.min(1) < 0) | ~(abs(matrix.sum(1) - 1) <= SUM_TOLERANCE)):
                 _check_probabilities(matrix[row], f"row {row} of transitions[{t}]")
             self._transitions.append(matrix / matrix.sum(1, keepdims=True))
 
@@ -285,7 +285,7 @@ def _vectors(values: Any, stage: int) -> np.ndarray:
 def _check_probabilities(weights: np.ndarray, place: str) -> None:
     if weights.min() < 0:
         raise ModelError(f"the probabilities of {place} must not be negative, but include {weights.min()}")
-    if abs(weights.sum() - 1) > _SUM_TOLERANCE:
+    if abs(weights.sum() - 1) > SUM_TOLERANCE:
         raise ModelError(f"the probabilities of {place} must sum to one, but sum to {weights.sum():.10g}")
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
+from rulebound.modeling.precision import SINGLE, precision_of
 from rulebound.multistage import storage
 from rulebound.multistage.model.arguments import as_vector
 from rulebound.multistage.policies.compiled import Watch
@@ -177,7 +178,7 @@ class Controller:
         vector = as_vector(uncertainty, self.problem.uncertainty_shapes, "the uncertainty")[None, None]
         parts = uncertainty.values() if isinstance(uncertainty, dict) else uncertainty
         parts = parts if isinstance(uncertainty, dict | list | tuple) else [uncertainty]
-        is_single = any(str(getattr(part, "dtype", "")).endswith("float32") for part in parts)
+        is_single = any(precision_of(part) == SINGLE for part in parts)
         return vector.astype(np.float32) if is_single and (vector.astype(np.float32) == vector).all() else vector
 
     def _measured(self, state: Any, planned: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 
 from rulebound._runtime.threads import thread_count
 from rulebound.errors import ModelError
-from rulebound.multistage.model.arguments import finite_numbers
+from rulebound.multistage.model.arguments import SUM_TOLERANCE, finite_numbers
 from rulebound.multistage.model.risk import MEAN, CVaR, check_risk
 from rulebound.multistage.policies.policy import in_mode
 from rulebound.multistage.problem import Problem
@@ -22,7 +22,6 @@ MAX_VIOLATION_SHARE = 0.05
 _LINEAR_TOLERANCE, _CURVED_TOLERANCE = 1e-9, 1e-7  # Of a soft row's size: a smaller breach is the solver's.
 _CHUNK_BYTES = 2**27
 _MAX_CHUNK = 4096
-_SUM_TOLERANCE = 1e-6  # Allows for probabilities that were rounded to float32.
 
 
 class Bound(Protocol):
@@ -248,7 +247,7 @@ def _check_probabilities(probabilities: Any, count: int) -> np.ndarray | None:
     chances = finite_numbers(probabilities, "a probability")
     if chances.shape != (count,):
         raise ModelError(f"there are {count} scenarios, but probabilities of shape {list(chances.shape)}")
-    if chances.min(initial=0) < 0 or abs(chances.sum() - 1) > _SUM_TOLERANCE:
+    if chances.min(initial=0) < 0 or abs(chances.sum() - 1) > SUM_TOLERANCE:
         raise ModelError(
             f"probabilities must not be negative and must sum to one, but the least is {chances.min(initial=1):.10g} "
             f"and they sum to {chances.sum():.10g}"

@@ -13,12 +13,12 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.multistage.io.documents import located, number, read_json
 from rulebound.multistage.io.mathoptformat import Model, unused
+from rulebound.multistage.model.arguments import SUM_TOLERANCE
 from rulebound.multistage.model.samplers import MarkovSampler
 from rulebound.multistage.model.stage import Stage
 from rulebound.multistage.stochoptformat.merging import Layout, Subproblem, merged_stage
 
 _KIND = "StochOptFormat"
-_SUM_TOLERANCE = 1e-6
 _MAX_NODES = 1_000_000  # Over all stages, counting a node in each that it is in.
 
 Nodes = tuple[str | None, ...]  # One stage's. None is the node at which a path has ended.
@@ -99,11 +99,11 @@ class _Graph:
         totals = [sum(row.values()) for row in rows]
         if not (most := max(totals)):
             return 0.0, []
-        ended = [{None: 1 - total / most} if total < most * (1 - _SUM_TOLERANCE) else {} for total in totals]
+        ended = [{None: 1 - total / most} if total < most * (1 - SUM_TOLERANCE) else {} for total in totals]
         rows = [
             {node: chance / most for node, chance in row.items()} | end for row, end in zip(rows, ended, strict=True)
         ]
-        return 1.0 if most > 1 - _SUM_TOLERANCE else most, rows
+        return 1.0 if most > 1 - SUM_TOLERANCE else most, rows
 
     def discounting(self) -> tuple[float, list[float]]:
         """One discount for all stages, and the factor on each stage's cost that makes up the file's own."""
@@ -121,7 +121,7 @@ class _Graph:
                 f"{self._path}: its graph has a cycle whose probabilities all sum to one, so it never ends"
             )
         start = sum(self._first.values())
-        ratios = [1.0 if start > 1 - _SUM_TOLERANCE else start, *(factor / discount for factor in factors[:-1])]
+        ratios = [1.0 if start > 1 - SUM_TOLERANCE else start, *(factor / discount for factor in factors[:-1])]
         return discount, np.cumprod(ratios).tolist()
 
     def transitions(self, chances: list[list[np.ndarray]]) -> list[np.ndarray]:
@@ -143,7 +143,7 @@ def _arcs(successors: Any, nodes: dict[str, Any]) -> dict[str, float]:
             raise ModelError(f'its successor "{name}" is not among the nodes')
         if number(chance) < 0:
             raise ModelError(f'the probability of its successor "{name}" is negative')
-    if (total := sum(successors.values())) > 1 + _SUM_TOLERANCE:
+    if (total := sum(successors.values())) > 1 + SUM_TOLERANCE:
         raise ModelError(f"the probabilities of its successors sum to {total:.10g}, which is more than one")
     return {name: float(chance) for name, chance in successors.items() if chance > 0}
 
@@ -169,7 +169,7 @@ def _realizations(document: Any, node: Any, names: list[str], path: str) -> list
                 ({name: number(value) for name, value in item["support"].items()}, number(item["probability"]))
             )
         chances = [chance for _, chance in drawn]
-        if min(chances) < 0 or not abs(sum(chances) - 1) <= _SUM_TOLERANCE:
+        if min(chances) < 0 or not abs(sum(chances) - 1) <= SUM_TOLERANCE:
             raise ModelError(
                 f"the probabilities of its realizations must be shares of one, but sum to {sum(chances):.10g}"
             )

@@ -13,9 +13,10 @@ from rulebound.programs.affine import Affine
 from rulebound.programs.program import BASIC, Program, Readout
 from rulebound.programs.status import OPTIMAL
 from rulebound.solvers.simplex import switches as big_m
-from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, expel_fixed, make_basis, make_lp
+from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, expel_fixed, make_basis
 from rulebound.solvers.simplex.branch_and_bound import MAX_DEPTH, Tree, release, search
-from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, NEW_MATRIX, solve
+from rulebound.solvers.simplex.family import LpFamily, load_member, make_family, update
+from rulebound.solvers.simplex.method import NEW_MATRIX, solve
 from rulebound.solvers.vectors import copy_to
 
 MAX_ROWS = 320  # Each sample keeps a dense inverse: 0.8 MB at this size.
@@ -38,16 +39,10 @@ class Results(NamedTuple):
 
 
 class _Model(NamedTuple):
-    """The program at zero, and how the parameters enter it and its readout."""
+    """The program without its big-Ms, its readout, and those big-Ms."""
 
-    lp: Lp
-    entries: Affine
-    lower: Affine
-    upper: Affine
-    cost: Affine
+    family: LpFamily
     readout: Readout
-    changed: int
-    integers: np.ndarray
     switch_rows: np.ndarray
     switch_columns: np.ndarray
     switch_entries: Affine
@@ -67,20 +62,11 @@ class _Job(NamedTuple):
 
 
 @step
-def _update(vector: Affine, theta: np.ndarray, result: np.ndarray) -> None:
-    """Rewrite the elements of `result` that depend on the parameters."""
-    for i in vector.index:
-        result[i] = vector.base[i]
-    for e in range(len(vector.index)):
-        result[vector.index[e]] += vector.slope[e] * theta[vector.parameter[e]]
-
-
-@step
 def _differentiate(
     model: _Model, lp: Lp, basis: Basis, weights: np.ndarray, places: np.ndarray, jacobian: np.ndarray
 ) -> None:
     """Add the outputs' derivatives in the leading parameters, each of which moves nonbasic variables' bounds."""
-    readout, shift = model.readout, model.lower
+    readout, shift = model.readout, model.family.lower
     position, listed = places[0], places[1]
     for i in range(len(basis.basic)):
         position[basis.basic[i]] = i
@@ -132,9 +118,9 @@ def _own_lp(shared: Lp, floats: np.ndarray) -> None:
 
 @step
 def _solve_share(thread: int, threads: int, job: _Job) -> None:
-    model, shared, bases, theta, results = job.model, job.model.lp, job.bases, job.theta, job.results
+    model, shared, bases, theta, results = job.model, job.model.family.lp, job.bases, job.theta, job.results
     floats, integers, pairs = job.floats[thread], job.integers[thread], job.pairs[thread]
-    m, size, q, s = bases.basic.shape[1], len(shared.cost), len(model.integers), len(model.switch_rows)
+    m, size, q, s = bases.basic.shape[1], len(shared.cost), len(model.family.integers), len(model.switch_rows)
     _own_lp(shared, floats)
     lp = Lp(
         row_starts=shared.row_starts,
@@ -150,19 +136,16 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
     weights, places = floats[4, : len(model.readout.column)], integers[1:]
     copy_to(model.readout.weights.base, weights)
     scratch = Scratch(floats[5, :m], floats[6, :size], integers[0, :size], floats[7, :size], floats[8, :size])
-    tree = Tree(model.integers, floats[9, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
+    tree = Tree(model.family.integers, floats[9, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
     switches = big_m.Switches(model.switch_rows, model.switch_columns, floats[10, :s], pairs[3, :s])
     copy_to(model.switch_entries.base, switches.entries)
     for b in range(len(theta) * thread // threads, len(theta) * (thread + 1) // threads):
         basis = Basis(bases.inverse[b], bases.basic[b], bases.side[b], bases.values[b], bases.reduced[b], bases.age[b])
-        _update(model.entries, theta[b], lp.entries)
-        _update(model.lower, theta[b], lp.lower)
-        _update(model.upper, theta[b], lp.upper)
-        _update(model.cost, theta[b], lp.cost)
-        _update(model.switch_entries, theta[b], switches.entries)
+        load_member(model.family, theta[b], lp)
+        update(model.switch_entries, theta[b], switches.entries)
         big_m.keep_limits(lp, switches)
         big_m.move_limits(lp, switches)
-        changed = model.changed
+        changed = model.family.changed
         if basis.age[0] < 0:  # Never used.
             expel_fixed(lp, basis, scratch)
             changed = NEW_MATRIX
@@ -172,8 +155,8 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
             results.status[b] = search(lp, basis, scratch, tree, switches)
         if results.status[b] == OPTIMAL:
             copy_to(model.readout.offset.base, results.outputs[b])
-            _update(model.readout.offset, theta[b], results.outputs[b])
-            _update(model.readout.weights, theta[b], weights)
+            update(model.readout.offset, theta[b], results.outputs[b])
+            update(model.readout.weights, theta[b], weights)
             _record(model, lp, basis, weights, results, b)
             if results.jacobian.shape[1] > 0:
                 _differentiate(model, lp, basis, weights, places, results.jacobian[b])
@@ -188,10 +171,10 @@ _solve_shares = spread(_solve_share)
 @kernel
 def _solve_all(team: tuple, model: _Model, theta: np.ndarray, *arrays: np.ndarray) -> None:
     """`arrays` are those of the bases and then of the results. Numba is slow to take named tuples from Python."""
-    threads, lp = team[1], model.lp
+    threads, lp = team[1], model.family.lp
     width = max(len(lp.entries), len(lp.cost), len(model.readout.column)) + _GAP
     floats, integers = np.empty((threads, 11, width)), np.empty((threads, 3, width), np.uint32)
-    pairs = np.empty((threads, 4, max(len(model.integers), len(model.switch_rows), MAX_DEPTH), 2))
+    pairs = np.empty((threads, 4, max(len(model.family.integers), len(model.switch_rows), MAX_DEPTH), 2))
     branched = np.empty((threads, MAX_DEPTH), np.int64)
     bases, results = Basis(*arrays[:6]), Results(*arrays[6:])
     _solve_shares(team, _Job(model, bases, theta, results, floats, integers, pairs, branched))
@@ -207,17 +190,12 @@ class BatchSimplex:
         m, n = program.shape
         switched = big_m.find_switches(program.at(nominal), big_m.SIMPLEX_LIMIT)
         entries = program.entries.scatter(np.where(switched, -1, np.arange(len(switched))), len(switched))
-        self._lp = lp = make_lp(program.at(np.zeros_like(nominal))._replace(entries=entries.base))
+        family = make_family(program, entries, len(nominal))
+        self._lp = lp = family.lp
         self._model = Struct(
             _Model(
-                lp=lp,
-                entries=entries._replace(base=lp.entries, index=entries.index + program.rows[entries.index]),
-                lower=program.shift._replace(base=lp.lower),
-                upper=program.shift._replace(base=lp.upper),
-                cost=program.cost,
+                family=family,
                 readout=readout,
-                changed=NEW_MATRIX if len(entries.index) else NEW_COSTS if len(program.cost.index) else NEW_BOUNDS,
-                integers=np.flatnonzero(program.integer),
                 switch_rows=n + program.rows[switched].astype(np.int64),
                 switch_columns=program.columns[switched].astype(np.int64),
                 switch_entries=program.entries.scatter(np.where(switched, switched.cumsum() - 1, -1), switched.sum()),

@@ -33,7 +33,7 @@ class Tree(NamedTuple):
 
 
 @step
-def _objective(lp: Lp, basis: Basis) -> tuple[float, float]:
+def objective(lp: Lp, basis: Basis) -> tuple[float, float]:
     """The cost, and how much of it may be round-off."""
     total = size = 0.0
     for j in range(len(lp.cost)):
@@ -43,7 +43,7 @@ def _objective(lp: Lp, basis: Basis) -> tuple[float, float]:
 
 
 @step
-def _most_fractional(lp: Lp, basis: Basis, tree: Tree) -> int:
+def most_fractional(lp: Lp, basis: Basis, tree: Tree) -> int:
     """The integer variable that is furthest from a whole number, or −1."""
     furthest, chosen = _WHOLE, -1
     for j in tree.integers:
@@ -72,7 +72,7 @@ def _split_point(lp: Lp, basis: Basis, j: int) -> float:
 
 
 @step
-def _branch(lp: Lp, tree: Tree, depth: int, j: int, value: float) -> None:
+def branch(lp: Lp, tree: Tree, depth: int, j: int, value: float) -> None:
     """Enter the child that is nearer to `value`, and note the other."""
     tree.branched[depth] = j
     tree.before[depth, 0] = tree.sibling[depth, 0] = lp.lower[j]
@@ -85,7 +85,7 @@ def _branch(lp: Lp, tree: Tree, depth: int, j: int, value: float) -> None:
 
 
 @step
-def _backtrack(lp: Lp, tree: Tree, depth: int) -> int:
+def backtrack(lp: Lp, tree: Tree, depth: int) -> int:
     """Enter the deepest child that is still open, and return its depth, or 0 if there is none."""
     for level in range(depth - 1, -1, -1):
         j = tree.branched[level]
@@ -106,7 +106,7 @@ def _fix_best(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Swit
     expel_fixed(lp, basis, scratch)
     if solve(lp, basis, scratch, NEW_COSTS) != OPTIMAL:
         return UNKNOWN
-    cost, round_off = _objective(lp, basis)
+    cost, round_off = objective(lp, basis)
     # A large coefficient can make much of an integer's last digits.
     return OPTIMAL if cost <= best + 1000 * round_off + _WHOLE else UNKNOWN
 
@@ -114,14 +114,13 @@ def _fix_best(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Swit
 @step
 def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Switches) -> int:
     """From the relaxation's optimal basis, find the integer optimum. Call `release` before the next program."""
-    for k, j in enumerate(tree.integers):
-        tree.root[k, 0], tree.root[k, 1] = lp.lower[j], lp.upper[j]
+    keep_root(lp, tree)
     best, depth, status, is_exact = np.inf, 0, OPTIMAL, False
     for _ in range(MAX_NODES):
-        cost, round_off = _objective(lp, basis)
+        cost, round_off = objective(lp, basis)
         j = -1
         if status == OPTIMAL and cost < best - round_off:
-            j = _most_fractional(lp, basis, tree)
+            j = most_fractional(lp, basis, tree)
             if j < 0:
                 j = broken_switch(lp, basis, switches)
             if j < 0:
@@ -139,11 +138,11 @@ def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Switche
                 for k, whole in enumerate(tree.integers):
                     tree.best[k] = np.rint(basis.values[whole]) + 0.0
         if j < 0:
-            depth = _backtrack(lp, tree, depth)
+            depth = backtrack(lp, tree, depth)
             if depth == 0:
                 return _fix_best(lp, basis, scratch, tree, switches, best) if best < np.inf else INFEASIBLE
         elif depth < MAX_DEPTH:
-            _branch(lp, tree, depth, j, _split_point(lp, basis, j))
+            branch(lp, tree, depth, j, _split_point(lp, basis, j))
             depth += 1
         else:
             break
@@ -152,6 +151,13 @@ def search(lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, switches: Switche
         if status != OPTIMAL and status != INFEASIBLE:
             break
     return UNKNOWN
+
+
+@step
+def keep_root(lp: Lp, tree: Tree) -> None:
+    """Note the integer variables' bounds, for `release`."""
+    for k, j in enumerate(tree.integers):
+        tree.root[k, 0], tree.root[k, 1] = lp.lower[j], lp.upper[j]
 
 
 @step

@@ -12,11 +12,11 @@ from rulebound.programs.affine import Affine
 from rulebound.programs.program import AT_LOWER, AT_UPPER, Program
 from rulebound.programs.recourse import DEPTH, Answers, Functions, Recourse, Tasks
 from rulebound.programs.status import OPTIMAL
-from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, make_basis, make_lp
-from rulebound.solvers.simplex.batch import _update
+from rulebound.solvers.simplex.basis import Basis, Lp, Scratch, make_basis
 from rulebound.solvers.simplex.branch_and_bound import MAX_DEPTH, Tree, release
 from rulebound.solvers.simplex.cuts import BLOCK, Cuts, Slots, search_with_cuts, solve_with_cuts
-from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS, NEW_MATRIX
+from rulebound.solvers.simplex.family import LpFamily, load_member, make_family
+from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_COSTS
 from rulebound.solvers.vectors import copy_to
 
 _SPARE_SLOTS = 3  # Beyond the `n + 1` that can bind: they keep cuts that may soon be needed again.
@@ -26,16 +26,10 @@ _GAP = 16  # Keeps the threads' work spaces off each other's cache lines.
 
 
 class _Model(NamedTuple):
-    """The program with its slots, and how the parameters enter it."""
+    """The program with its slots, and the units of its states and of θ."""
 
-    lp: Lp
-    entries: Affine
-    lower: Affine
-    upper: Affine
-    cost: Affine
+    family: LpFamily
     units: np.ndarray
-    changed: int
-    integers: np.ndarray
 
 
 class _Desks(NamedTuple):
@@ -67,14 +61,11 @@ def _pose(model: _Model, lp: Lp, tasks: Tasks, b: int, floor: float) -> None:
     """Write task `b` into the program."""
     n, theta = len(model.units) - 1, tasks.parameters[b]
     for j in range(n):
-        lp.cost[j] = model.lp.cost[j]
-        lower, upper = model.lp.lower[n + j], model.lp.upper[n + j]
+        lp.cost[j] = model.family.lp.cost[j]
+        lower, upper = model.family.lp.lower[n + j], model.family.lp.upper[n + j]
         lp.lower[n + j] = -tasks.radius if np.isinf(lower) else lower
         lp.upper[n + j] = tasks.radius if np.isinf(upper) else upper
-    _update(model.entries, theta, lp.entries)
-    _update(model.lower, theta, lp.lower)
-    _update(model.upper, theta, lp.upper)
-    _update(model.cost, theta, lp.cost)
+    load_member(model.family, theta, lp)
     for j in range(n):
         lp.lower[j], lp.upper[j] = tasks.lower[b, j] / model.units[j], tasks.upper[b, j] / model.units[j]
         if len(tasks.rewards):
@@ -127,17 +118,17 @@ def _record(lp: Lp, basis: Basis, units: np.ndarray, point: np.ndarray, answers:
 def _solve_share(thread: int, threads: int, job: _Job) -> None:
     model, desks, functions, tasks, answers = job.model, job.desks, job.functions, job.tasks, job.answers
     bases, work, pairs, count = desks.bases, job.floats[thread], job.pairs[thread], len(tasks.function)
-    n, m, size, q = len(model.units) - 1, bases.basic.shape[1], bases.side.shape[1], len(model.integers)
+    n, m, size, q = len(model.units) - 1, bases.basic.shape[1], bases.side.shape[1], len(model.family.integers)
     scratch = Scratch(work[0, :m], work[1, :size], job.candidates[thread, :size], work[2, :size], work[3, :size])
-    tree = Tree(model.integers, work[4, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
-    best = work[5, : 2 * n]
+    tree = Tree(model.family.integers, work[4, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
+    shared, best = model.family.lp, work[5, : 2 * n]
     for b in range(count * thread // threads, count * (thread + 1) // threads):
         function = tasks.function[b]
         d = 1 + thread * job.per_thread + function % job.per_thread if job.per_thread else 0
         if job.afresh:
             _copy_first_desk(desks, d)
         vectors = desks.vectors[d]
-        lp = Lp(*model.lp[:2], desks.entries[d], *model.lp[3:6], vectors[0], vectors[1], vectors[2])
+        lp = Lp(*shared[:2], desks.entries[d], *shared[3:6], vectors[0], vectors[1], vectors[2])
         basis = Basis(bases.inverse[d], bases.basic[d], bases.side[d], bases.values[d], bases.reduced[d], bases.age[d])
         slots = Slots(model.units, desks.loaded[d], work[6, :n], work[7, :BLOCK])
         cuts = Cuts(functions.table[function], functions.sizes[function])
@@ -146,7 +137,7 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
             for j in range(size - len(slots.loaded), size):
                 lp.lower[j] = -np.inf
         _pose(model, lp, tasks, b, functions.floors[function])
-        changed = max(model.changed, NEW_COSTS if len(tasks.rewards) else NEW_BOUNDS)
+        changed = max(model.family.changed, NEW_COSTS if len(tasks.rewards) else NEW_BOUNDS)
         status, value = solve_with_cuts(lp, basis, scratch, changed, slots, cuts), 0.0
         if status == OPTIMAL and tasks.whole and q > 0:
             status, value = search_with_cuts(lp, basis, scratch, tree, slots, cuts, best)
@@ -173,9 +164,9 @@ def _solve_all(
     per_thread: int,
     afresh: bool,
 ) -> None:
-    threads, width = team[1], max(len(model.lp.cost), BLOCK) + _GAP
+    threads, width = team[1], max(len(model.family.lp.cost), BLOCK) + _GAP
     floats, candidates = np.empty((threads, 8, width)), np.empty((threads, width), np.uint32)
-    pairs = np.empty((threads, 3, max(len(model.integers), MAX_DEPTH), 2))
+    pairs = np.empty((threads, 3, max(len(model.family.integers), MAX_DEPTH), 2))
     branched = np.empty((threads, MAX_DEPTH), np.int64)
     _solve_shares(
         team, _Job(model, desks, functions, tasks, answers, per_thread, afresh, floats, candidates, pairs, branched)
@@ -195,21 +186,9 @@ class CutSimplex:
     def __init__(self, recourse: Recourse) -> None:
         slots = slot_count(len(recourse.units) - 1)
         program = _with_slots(recourse.program, len(recourse.units) - 1, slots)
-        entries, shift, (m, columns) = program.entries, program.shift, program.shape
-        lp = make_lp(
-            program.at(np.zeros(1 + max(part.parameter.max(initial=0) for part in (entries, shift, program.cost))))
-        )
-        self._model = _Model(
-            lp,
-            entries._replace(base=lp.entries, index=entries.index + program.rows[entries.index]),
-            shift._replace(base=lp.lower),
-            shift._replace(base=lp.upper),
-            program.cost,
-            recourse.units,
-            NEW_MATRIX if len(entries.index) else NEW_COSTS if len(program.cost.index) else NEW_BOUNDS,
-            np.flatnonzero(program.integer),
-        )
-        basis = make_basis(m, columns)
+        parameters = 1 + max(part.parameter.max(initial=0) for part in (program.entries, program.shift, program.cost))
+        self._model = _Model(make_family(program, program.entries, parameters), recourse.units)
+        lp, basis = self._model.family.lp, make_basis(*program.shape)
         basis.age[0] = 2**40  # So old that its first solve computes everything anew.
         vectors = np.stack([lp.cost, lp.lower, lp.upper])
         own = (lp.entries.copy(), vectors, np.zeros(slots, np.int64), np.array(-1))
@@ -224,7 +203,7 @@ class CutSimplex:
 
     def solve(self, functions: Functions, tasks: Tasks) -> Answers:
         count, answers = len(tasks.function), Answers.zeros(*tasks.lower.shape)
-        threads = max(1, min(thread_count(), count, count * len(self._model.lp.entries) // _ENTRIES_PER_THREAD))
+        threads = max(1, min(thread_count(), count, count * len(self._model.family.lp.entries) // _ENTRIES_PER_THREAD))
         per_thread = (
             1 if self._afresh else max(1, min(len(functions.sizes), _BYTES // self._desks.bases.inverse[0].nbytes))
         )

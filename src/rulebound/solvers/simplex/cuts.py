@@ -17,12 +17,13 @@ from rulebound.solvers.simplex.branch_and_bound import (
     MAX_DEPTH,
     MAX_NODES,
     Tree,
-    _backtrack,
-    _branch,
-    _most_fractional,
-    _objective,
+    backtrack,
+    branch,
+    keep_root,
+    most_fractional,
+    objective,
 )
-from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_MATRIX, _iterate, _tolerance, solve
+from rulebound.solvers.simplex.method import NEW_BOUNDS, NEW_MATRIX, iterate, solve, tolerance_for
 
 BLOCK = 128  # Cuts that are weighed together, in the first-level cache.
 _VIOLATED = 1e-10  # Relative to θ and its unit.
@@ -145,8 +146,8 @@ def solve_with_cuts(lp: Lp, basis: Basis, scratch: Scratch, changed: int, slots:
         _load(lp, basis, slots, slot, cuts, cut)
         slots.loaded[slot], last = turn, cut
         # The checks of `solve` cost more than the pivot or two that a cut takes, so they wait for the last one.
-        dual_zero = _tolerance(lp.cost, 0.0) if dual_zero < 0 else dual_zero
-        is_checked = _iterate(lp, basis, scratch, (lp.lower, lp.upper), dual_zero, 0.0) != OPTIMAL
+        dual_zero = tolerance_for(lp.cost, 0.0) if dual_zero < 0 else dual_zero
+        is_checked = iterate(lp, basis, scratch, (lp.lower, lp.upper), dual_zero, 0.0) != OPTIMAL
         if is_checked:
             status = solve(lp, basis, scratch, NEW_MATRIX)
     return UNKNOWN
@@ -157,24 +158,23 @@ def search_with_cuts(
     lp: Lp, basis: Basis, scratch: Scratch, tree: Tree, slots: Slots, cuts: Cuts, best: np.ndarray
 ) -> tuple[int, float]:
     """From the relaxation's optimal basis: the integer optimum, and in `best` its first columns. Then `release`."""
-    for k, j in enumerate(tree.integers):
-        tree.root[k, 0], tree.root[k, 1] = lp.lower[j], lp.upper[j]
+    keep_root(lp, tree)
     least, depth, status = np.inf, 0, OPTIMAL
     for _ in range(MAX_NODES):
-        cost, round_off = _objective(lp, basis)
+        cost, round_off = objective(lp, basis)
         j = -1
         if status == OPTIMAL and cost < least - round_off:
-            j = _most_fractional(lp, basis, tree)
+            j = most_fractional(lp, basis, tree)
             if j < 0:
                 least = cost
                 for k in range(len(best)):
                     best[k] = basis.values[k]
         if j < 0:
-            depth = _backtrack(lp, tree, depth)
+            depth = backtrack(lp, tree, depth)
             if depth == 0:
                 return OPTIMAL if least < np.inf else INFEASIBLE, least
         elif depth < MAX_DEPTH:
-            _branch(lp, tree, depth, j, basis.values[j])
+            branch(lp, tree, depth, j, basis.values[j])
             depth += 1
         else:
             break

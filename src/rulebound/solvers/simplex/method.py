@@ -38,7 +38,7 @@ _DRIFT = 1e-7  # A pivot's value by row and by column may differ by this fractio
 
 
 @step(fastmath=True)
-def _tolerance(vector: np.ndarray, round_off: float) -> float:
+def tolerance_for(vector: np.ndarray, round_off: float) -> float:
     """What counts as zero beside `vector`: 1e-9, less if all of it is small, and at least `round_off` of its size."""
     size = 0.0
     for value in vector:
@@ -137,11 +137,11 @@ def _proves_infeasible(basis: Basis, row: np.ndarray, leaving: int, bound: float
 
 
 @step
-def _iterate(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, dual_zero: float, round_off: float) -> int:
+def iterate(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, dual_zero: float, round_off: float) -> int:
     """Pivot from a dual feasible basis until no basic variable is outside its bounds."""
     lower, upper = bounds
     settle(lp, basis, scratch.column)
-    zero = _tolerance(basis.values, round_off)
+    zero = tolerance_for(basis.values, round_off)
     for _ in range(_PIVOTS_PER_VARIABLE * len(lower) + 1):
         position = _most_violated(basis, lower, upper, zero)
         if position < 0:
@@ -152,7 +152,7 @@ def _iterate(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, dual_zero: f
         tableau_row(lp, basis, position, scratch.row)
         count = _list_candidates(basis, scratch, 1.0 if too_high else -1.0)
         if count == 0:
-            if abs(basis.values[leaving] - bound) > _LENIENCY * _tolerance(basis.values, _ROUND_OFF):
+            if abs(basis.values[leaving] - bound) > _LENIENCY * tolerance_for(basis.values, _ROUND_OFF):
                 return INFEASIBLE if _proves_infeasible(basis, scratch.row, leaving, bound, zero) else UNKNOWN
             basis.values[leaving] = bound  # Round-off, unless the final check finds otherwise.
             continue
@@ -190,7 +190,7 @@ def _seek_dual_feasibility(lp: Lp, basis: Basis, scratch: Scratch, dual_zero: fl
         scratch.box_upper[j] = 1.0 if np.isinf(lp.upper[j]) else 0.0
         basis.values[j] = 0.0
     _place(basis, scratch.box_lower, scratch.box_upper, 0.0)
-    status = _iterate(lp, basis, scratch, (scratch.box_lower, scratch.box_upper), dual_zero, 0.0)
+    status = iterate(lp, basis, scratch, (scratch.box_lower, scratch.box_upper), dual_zero, 0.0)
     for j in range(len(lp.lower)):
         basis.values[j] = 0.0
     return status
@@ -242,7 +242,7 @@ def solve(lp: Lp, basis: Basis, scratch: Scratch, changed: int) -> int:
     stalled = False
     for attempt in range(_ATTEMPTS):
         round_off = 0.0 if attempt < _STRICT_ATTEMPTS else _ROUND_OFF
-        dual_zero = _tolerance(lp.cost, round_off)
+        dual_zero = tolerance_for(lp.cost, round_off)
         stale = changed == NEW_MATRIX or basis.age[0] >= _MAX_AGE or attempt > 1 or stalled
         if stale:
             refactor(lp, basis, scratch.column)
@@ -253,13 +253,13 @@ def solve(lp: Lp, basis: Basis, scratch: Scratch, changed: int) -> int:
             if _seek_dual_feasibility(lp, basis, scratch, dual_zero) != OPTIMAL:
                 continue
             price(lp, basis)
-            bounded = _place(basis, lp.lower, lp.upper, 10 * _tolerance(lp.cost, _ROUND_OFF))
+            bounded = _place(basis, lp.lower, lp.upper, 10 * tolerance_for(lp.cost, _ROUND_OFF))
         if not bounded:  # All that is left to learn is whether a point exists, and any costs will show that.
             _perturb(basis, 0.0, 1.0)
         elif stalled:
             _perturb(basis, 1.0, max(1000 * dual_zero, 1e-100))
 
-        status = _iterate(lp, basis, scratch, (lp.lower, lp.upper), dual_zero, round_off)
+        status = iterate(lp, basis, scratch, (lp.lower, lp.upper), dual_zero, round_off)
         if stalled or not bounded:
             basis.age[0] = _MAX_AGE  # The reduced costs are not the program's own.
         stalled = status == UNKNOWN
@@ -267,7 +267,7 @@ def solve(lp: Lp, basis: Basis, scratch: Scratch, changed: int) -> int:
             return INFEASIBLE
         if status == OPTIMAL:
             residual = settle(lp, basis, scratch.column)
-            slack = _LENIENCY * _tolerance(basis.values, round_off)
+            slack = _LENIENCY * tolerance_for(basis.values, round_off)
             if residual <= slack and _most_violated(basis, lp.lower, lp.upper, slack) < 0:
                 if not bounded:
                     return UNBOUNDED
