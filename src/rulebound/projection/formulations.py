@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,15 +12,16 @@ from rulebound.errors import ModelError
 from rulebound.programs.table import TableBuilder
 from rulebound.programs.tree import Node
 from rulebound.projection.audit import Audit
+from rulebound.projection.convex import convex_route
+from rulebound.projection.discrete import discrete_route
+from rulebound.projection.general import general_route
 from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.projection.recovery import CheckedSearch
+from rulebound.projection.routes import Route
 from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
-
-if TYPE_CHECKING:
-    from rulebound.projection.checked_hull import CheckedHull
 
 _PRINTED_PIECES = 40
 
@@ -64,7 +64,10 @@ class ProjectionProblem:
                 yield f"  and {len(block.pieces) - _PRINTED_PIECES} more"
 
 
-def make_solver(model: NumericModel, options: Options) -> tuple[CheckedSearch | CheckedHull, ProjectionProblem]:
+def make_solver(model: NumericModel, options: Options) -> tuple[Route, ProjectionProblem]:
+    for offer in (discrete_route, convex_route, general_route):
+        if (route := offer(model, options)) is not None:
+            return route, ProjectionProblem(model, options)
     blocks = [] if options.searches else outline_blocks(model, options)
     if model.units.integer.any() and not options.searches:
         raise ModelError(

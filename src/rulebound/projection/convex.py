@@ -1,0 +1,9 @@
+"""Linear models without rules that another solver takes faster than the search."""
+
+from rulebound.projection.numeric import NumericModel
+from rulebound.projection.options import Options
+from rulebound.projection.routes import Route
+
+
+def convex_route(model: NumericModel, options: Options) -> Route | None:
+    return None
