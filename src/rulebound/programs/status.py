@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     """An input is NaN, infinite or too large."""
     UNBOUNDED = 5
     """The objective falls without limit."""
+    LOCAL = 6
+    """The model is not known to be convex. The point obeys it, and none nearby is better."""
 
     @classmethod
     def _missing_(cls, value: Any) -> "Status | None":
@@ -28,4 +30,9 @@ class Status(enum.IntEnum):
         return cls(value.item()) if hasattr(value, "item") else None
 
 
-OPTIMAL, FEASIBLE, INFEASIBLE, UNKNOWN, INVALID_INPUT, UNBOUNDED = map(int, Status)
+OPTIMAL, FEASIBLE, INFEASIBLE, UNKNOWN, INVALID_INPUT, UNBOUNDED, LOCAL = map(int, Status)
+
+
+def has_point(statuses: Any) -> Any:
+    """For a projection's statuses. Solvers never say LOCAL, so for theirs `<= FEASIBLE` is the same."""
+    return (statuses <= FEASIBLE) | (statuses == LOCAL)
