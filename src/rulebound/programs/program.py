@@ -1,11 +1,12 @@
 """`Program`, which is all that a solver sees of a model, and `Instance`, its numbers for one sample."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rulebound.programs.affine import Affine
+from rulebound.programs.cones import Cone, touch
 
 if TYPE_CHECKING:
     from rulebound.programs.smooth import Smooth
@@ -102,6 +103,7 @@ class Program:
         shift: `[n + m]`, moves both bounds of a variable or row.
         sizes: `[n + m]`, how large each variable and row is likely to be, where the model knows; a row's may be zero.
         smooth: functions that are added to the objective and to the rows.
+        cones: never together with `smooth`, which has its own.
     """
 
     rows: np.ndarray
@@ -116,6 +118,7 @@ class Program:
     sizes: np.ndarray | None = None
     smooth: "Smooth | None" = None
     rules: Rules | None = None
+    cones: tuple[Cone, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -123,21 +126,39 @@ class Program:
 
     @property
     def is_curved(self) -> bool:
-        return self.hessian is not None or self.smooth is not None
+        return self.hessian is not None or self.smooth is not None or bool(self.cones)
 
     def at(self, theta: np.ndarray) -> Instance:
-        """One sample's numbers, without the smooth functions and the rules."""
+        """One sample's numbers, without the smooth functions, the cones and the rules."""
         shift, hessian = self.shift.at(theta), self.hessian
+        lower, upper = self.lower + shift, self.upper + shift
         return Instance(
             rows=self.rows,
             columns=self.columns,
             entries=self.entries.at(theta),
-            lower=self.lower + shift,
-            upper=self.upper + shift,
+            lower=np.where((lower <= -INFINITE) & (upper == np.inf), -np.inf, lower),
+            upper=np.where((upper >= INFINITE) & (lower == -np.inf), np.inf, upper),
             cost=self.cost.at(theta),
             integer=self.integer if self.integer.any() else None,
             hessian=hessian and (hessian.rows, hessian.columns, hessian.entries.at(theta)),
         )
+
+    def touching(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray) -> Instance:
+        """`at`, with each cone replaced by what touches it at an answer."""
+        instance, none = self.at(theta), np.zeros(0, np.int64)
+        rows, hessian = [instance[:3]], [instance.hessian or (none, none, np.zeros(0))]
+        for cone in self.cones:
+            members = cone.members
+            if (surface := touch(cone, x[members])) is None:
+                instance.lower[members[x[members] == 0]] = instance.upper[members[x[members] == 0]] = 0.0
+                continue
+            rows.append((np.full(len(members), cone.row), members, surface.normal))
+            multiplier = max(-duals[cone.row], 0.0)
+            hessian.append((members[surface.rows], members[surface.columns], multiplier * surface.curvature))
+        first, second, entries = map(np.concatenate, zip(*rows, strict=True))
+        order = np.argsort(first, kind="stable")
+        curvature: Any = tuple(map(np.concatenate, zip(*hessian, strict=True)))
+        return instance._replace(rows=first[order], columns=second[order], entries=entries[order], hessian=curvature)
 
     def scaled(self, units: np.ndarray, objective: float = 1.0) -> "Program":
         """The same program with each variable and row `[n + m]`, and the objective, measured in the given units."""

@@ -214,6 +214,8 @@ class Chain:
         """Whether the cost falls for ever along a line that nothing curves in."""
         from rulebound.solvers.libraries.certificates import descent_direction
 
+        if self.program.cones:
+            return False
         task = Task(self.program, self.first.task.nominal, drop_far_bounds=False)
         if self.program.smooth is None:
             return self.program.rules is None and bool(descent_direction(task.instance(theta)).any())

@@ -27,5 +27,5 @@ def choose(program: Program, first: str | None = None) -> Iterator[type[Solver]]
     """The solvers that take `program`: the one called `first`, and then the others, fastest first."""
     for name in sorted(SOLVERS, key=lambda name: name != first):
         kind = pkgutil.resolve_name(SOLVERS[name])
-        if kind.takes(program):
+        if all(cone.kind in kind.cone_kinds for cone in program.cones) and kind.takes(program):
             yield kind

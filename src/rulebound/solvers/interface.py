@@ -63,6 +63,7 @@ class Solver(ABC):
     name: ClassVar[str]
     is_library: ClassVar[bool] = False
     gives_verdicts: ClassVar[bool] = True  # Whether it can say INFEASIBLE or UNBOUNDED.
+    cone_kinds: ClassVar[tuple[str, ...]] = ()  # Those that it takes among a program's `cones`.
     seconds: float  # A rough time for one solve, from the program's size alone.
 
     def __init__(self, task: Task, options: Mapping[str, Any]) -> None:

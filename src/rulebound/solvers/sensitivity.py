@@ -26,7 +26,7 @@ def pull_back(
         return bounds, cost * factors
     bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
     for b, held in enumerate(stiffness > 1):
-        instance = task.program.at(theta[b])
+        instance = task.instance(theta[b], x[b], duals[b])
         if instance.hessian is None and np.isinf(stiffness[b, held]).all() and held.sum() == x.shape[1]:
             bounds[b] = pull_back_to_bounds(instance, ~held, cotangent[b])
         else:

@@ -35,7 +35,7 @@ class Task:
         self.nominal, self.scaling = nominal, _find_scaling(program, nominal)
         self.program = program.scaled(*self.scaling)
         self.readout = readout._replace(weights=readout.weights.times(self.scaling.units[readout.column]))
-        is_quadratic = program.smooth is None or program.smooth.kind == "quadratic"
+        is_quadratic = not program.cones if program.smooth is None else program.smooth.kind == "quadratic"
         self.tolerance = _QUADRATIC_TOLERANCE if is_quadratic else _SMOOTH_TOLERANCE
         self.is_relaxed = False
         if drop_far_bounds and program.is_curved:
@@ -67,7 +67,10 @@ class Task:
         return np.clip(0.0, lower, upper), lower < upper
 
     def instance(self, theta: np.ndarray, x: np.ndarray | None = None, duals: np.ndarray | None = None) -> Instance:
-        """One sample's numbers. Smooth functions are replaced by what touches them at an answer, or at the start."""
+        """One sample's numbers. Smooth functions are replaced by what touches them at an answer, or at the start;
+        cones likewise, or by nothing."""
+        if self.program.cones and x is not None and duals is not None:
+            return self.program.touching(theta, x, duals)
         if self.program.smooth is None:
             return self.program.at(theta)
         if x is None or duals is None:
@@ -92,7 +95,7 @@ class Task:
 def sample_sizes(program: Program, theta: np.ndarray, seen: np.ndarray | None = None) -> np.ndarray:
     """`[n]`: sizes from one sample's own data, and from a point that was `seen` for it."""
     if program.smooth is None:
-        return find_sizes(program.at(theta), seen=seen)
+        return find_sizes(program.at(theta), [cone.members.tolist() for cone in program.cones], seen)
     (m, n), smooth = program.shape, program.smooth
     units = np.ones(n) if program.sizes is None else program.sizes[:n]
     instance = _typical_instance(program.scaled(np.append(units, np.ones(m))), theta)
@@ -113,9 +116,11 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
     if not program.is_curved:
         return find_scaling(program.at(nominal), sizes)
     if smooth is None:
-        return find_curved_scaling(
-            program.at(nominal), curved_units(sizes[:n], (), is_quadratic=True), np.zeros(m), np.zeros(n, bool)
-        )
+        columns = curved_units(sizes[:n], [cone.members for cone in program.cones], is_quadratic=True)
+        scaling = find_curved_scaling(program.at(nominal), columns, np.zeros(m), np.zeros(n, bool))
+        for cone in program.cones:
+            scaling.units[n + cone.row] = columns[cone.members[0]]
+        return scaling
     columns = curved_units(sizes[:n], [members for _, members in smooth.cones], is_quadratic=smooth.kind == "quadratic")
     instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
     room = np.nan_to_num(np.abs(instance.upper[n:]), posinf=0.0)

@@ -4,17 +4,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rulebound.programs.cones import are_on_same_parts
 from rulebound.programs.program import Answer, Instance
 from rulebound.programs.status import FEASIBLE, OPTIMAL
 from rulebound.solvers import optimality
 from rulebound.solvers.interface import DOUBTFUL, Solution
 from rulebound.solvers.task import Task
 
+_NEWTON_STEPS, _SETTLED = 5, 1e-8  # After a step this short, the next would be lost in rounding.
+
 
 def verified(task: Task, answer: Answer, instance: Instance) -> Answer:
     """`answer`, which is DOUBTFUL unless its duals bear out that it is OPTIMAL."""
     if answer.status == OPTIMAL and not optimality.instance_error(instance, *answer[1:3]) <= task.tolerance:
         return answer._replace(status=DOUBTFUL)
+    return answer
+
+
+def on_cones(task: Task, theta: np.ndarray, answer: Answer) -> Answer:
+    """`answer`, polished onto its face and its cones' surfaces by Newton's method, if that converges."""
+    from rulebound.solvers.faces import polish
+
+    better: Answer | None = answer
+    for _ in range(_NEWTON_STEPS if answer.status == OPTIMAL else 0):
+        assert better is not None
+        last, better = better.x, polish(task.instance(theta, better.x, better.duals), better)
+        if better is None or not are_on_same_parts(task.program.cones, last, better.x):
+            break
+        if (np.abs(better.x - last) <= _SETTLED * (np.abs(last) + _SETTLED**0.5)).all():
+            return better
     return answer
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rulebound.programs.cones import EXPONENTIAL, POWER, SECOND_ORDER, Cone
 from rulebound.programs.program import Program
-from rulebound.solvers.adapters.answers import gather
+from rulebound.solvers.adapters.answers import gather, on_cones
 from rulebound.solvers.interface import Solution, Solver, WarmStart
 from rulebound.solvers.libraries.workers import Spread
 from rulebound.solvers.task import Task
@@ -33,6 +34,9 @@ class _InteriorLibrary(Solver):
         answers = self._library.solve_all([(instance,) for instance in instances])
         if not self.task.program.is_curved:  # Those of a linear program say only what is held.
             answers = [answer._replace(stiffness=np.where(answer.stiffness > 1, np.inf, 0.0)) for answer in answers]
+        if self.task.program.cones:
+            answers = [on_cones(self.task, *pair) for pair in zip(theta, answers, strict=True)]
+            instances = [self.task.instance(own, *answer[1:3]) for own, answer in zip(theta, answers, strict=True)]
         return gather(self.task, theta, answers, instances)
 
 
@@ -55,6 +59,7 @@ class ClarabelSolver(_InteriorLibrary):
     """For linear, convex quadratic and conic programs."""
 
     name, set_up_seconds = "clarabel", 1e-3
+    cone_kinds = SECOND_ORDER, EXPONENTIAL, POWER
 
     @staticmethod
     def takes(program: Program) -> bool:
@@ -63,8 +68,9 @@ class ClarabelSolver(_InteriorLibrary):
     def library(self, options: Mapping[str, Any]) -> Any:
         from rulebound.solvers.libraries.clarabel import Clarabel
 
-        smooth = self.task.program.smooth
-        return Clarabel(smooth.cones if smooth else (), options)
+        if (smooth := self.task.program.smooth) is None:
+            return Clarabel(self.task.program.cones, options)
+        return Clarabel([Cone(SECOND_ORDER, *cone) for cone in smooth.cones], options, is_smooth=True)
 
 
 def _is_convex(program: Program, kinds: tuple[str, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Clarabel, an interior-point solver for convex quadratic programs with second-order cones."""
+"""Clarabel, an interior-point solver for convex quadratic programs with second-order, exponential and power cones."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from scipy import sparse
 
 from rulebound._runtime.threads import run_apart
 from rulebound.errors import ModelError
+from rulebound.programs.cones import EXPONENTIAL, SECOND_ORDER, Cone, settle
 from rulebound.programs.program import Answer, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
@@ -26,17 +27,19 @@ _BRIEF_SIZE = 600  # With no more rows and columns, even a dense program takes w
 
 
 class Clarabel:
-    """Clarabel for programs in which some rows stand for cones, as in `Smooth.cones`. It is set up afresh for each.
+    """Clarabel for programs in which some rows stand for cones. It is set up afresh for each.
 
-    Whatever the program says in such a row is ignored; its dual and stiffness are those of `Σ s² / t − t <= 0`.
+    Whatever the program says in such a row is ignored. If the cones are those of `Smooth.cones`, `is_smooth` makes a
+    row's dual and stiffness those of `Σ s² / t − t <= 0`.
     """
 
-    def __init__(self, cones: Sequence[tuple[int, np.ndarray]], options: Mapping[str, Any] | None = None) -> None:
-        self._options = dict(options or {})
-        self._rows = np.array([row for row, _ in cones], int)
-        self._members = np.concatenate([np.zeros(0, int), *(members for _, members in cones)])
-        self._sizes = [len(members) for _, members in cones]
-        self._heads = np.cumsum([0, *self._sizes])[:-1].astype(int)
+    def __init__(
+        self, cones: Sequence[Cone], options: Mapping[str, Any] | None = None, *, is_smooth: bool = False
+    ) -> None:
+        self._options, self._cones, self._is_smooth = dict(options or {}), cones, is_smooth
+        self._rows = np.array([cone.row for cone in cones], int)
+        self._members = np.concatenate([np.zeros(0, int), *(cone.members for cone in cones)])
+        self._heads = np.cumsum([0, *(len(cone.members) for cone in cones)])[:-1].astype(int)
         self._check_options()
 
     def solve(self, program: Instance) -> Answer:
@@ -54,7 +57,7 @@ class Clarabel:
         rows, columns, values = program.hessian or ([], [], [])
         hessian = sparse.triu(sparse.coo_matrix((values, (rows, columns)), (n, n)), format="csc")
         cones = [clarabel.ZeroConeT(len(equal)), clarabel.NonnegativeConeT(len(below) + len(above))]
-        cones += map(clarabel.SecondOrderConeT, self._sizes)
+        cones += map(_library_cone, self._cones)
 
         def run(cost: np.ndarray) -> Any:
             for accuracy in _ACCURACIES:
@@ -74,7 +77,10 @@ class Clarabel:
             np.add.at(duals, picked[:linear], -(signs * z)[:linear])
             np.add.at(stiffness, picked[len(equal) : linear], (z / gaps)[len(equal) : linear])
             stiffness[equal] = np.inf
-            self._read_cones(x, z[linear:][self._heads] / 2, duals[n:], stiffness)
+            if self._is_smooth:
+                self._read_cones(x, z[linear:][self._heads] / 2, duals[n:], stiffness)
+            else:
+                settle(self._cones, x, np.bincount(self._members, z[linear:], n), duals[n:], stiffness)
         return Answer(status, x, duals[n:], np.maximum(stiffness, _TINY), f"Clarabel: {solution.status}")
 
     def _read_cones(self, x: np.ndarray, multipliers: np.ndarray, duals: np.ndarray, stiffness: np.ndarray) -> None:
@@ -101,6 +107,12 @@ class Clarabel:
             except (AttributeError, TypeError, ValueError, OverflowError):
                 raise ModelError(f"Clarabel has no option {name}={value!r}; check solver_options") from None
         return settings
+
+
+def _library_cone(cone: Cone) -> Any:
+    if cone.kind == SECOND_ORDER:
+        return clarabel.SecondOrderConeT(len(cone.members))
+    return clarabel.ExponentialConeT() if cone.kind == EXPONENTIAL else clarabel.PowerConeT(cone.power)
 
 
 def _solve_interruptibly(data: tuple[Any, ...]) -> Any:

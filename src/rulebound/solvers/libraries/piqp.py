@@ -35,7 +35,7 @@ class Piqp:
         self._options = dict(options or {})
         m, n = example.shape
         self._equal = equal = example.lower == example.upper
-        self._loose = ~equal & (np.isfinite(example.lower) | np.isfinite(example.upper))
+        self._loose = ~equal  # A row without bounds in `example` may have some in another sample.
         self._loose[:n] = False
         # Row j of `numbered` is variable or row j. It holds places in [1, entries], counted from 1.
         places = np.concatenate([np.ones(n), 2 + np.arange(len(example.entries))])
@@ -64,12 +64,14 @@ class Piqp:
             sparse.csc_matrix((entries[part.data.astype(int)], part.indices, part.indptr), part.shape)
             for part in self._patterns
         )
+        is_absent = (np.isinf(program.lower) & np.isinf(program.upper))[loose]
+        inequalities.data[is_absent[inequalities.indices]] = 0.0  # It becomes 0 <= 1, which PIQP takes in silence.
         rows, columns, values = program.hessian or ([], [], [])
         hessian = sparse.csc_matrix((values, (rows, columns)), (n, n))
         bounds = np.where(equal[:n], -np.inf, program.lower[:n]), np.where(equal[:n], np.inf, program.upper[:n])
         return (
             *(hessian, program.cost, equalities, program.lower[equal]),
-            *(inequalities, program.lower[loose], program.upper[loose], *bounds),
+            *(inequalities, program.lower[loose], np.where(is_absent, 1.0, program.upper[loose]), *bounds),
         )
 
     def solve(self, program: Instance) -> Answer:
