@@ -17,3 +17,8 @@ def test_answers_agree_with_the_oracle(first, solve):
 def test_a_named_library_agrees_too(solver, power):
     models = [model for model in map(draw, range(1000, 1000 + 40 * power**2)) if model.power == power]
     assert {judge(model, optimum(model), solve_stage(model, solver=solver)) for model in models} == {RIGHT}
+
+
+def test_bounds_that_a_rule_implies_may_cross_by_rounding():
+    model = draw(14603)
+    assert judge(model, optimum(model), solve_stage(model)) == RIGHT

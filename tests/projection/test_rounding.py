@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import rulebound as rb
+from tests.projection import disguises
 
 
 def simplex(size):
@@ -87,3 +88,55 @@ def test_a_function_with_no_value_matters_only_where_its_row_is_needed(formulati
     assert result.status.tolist() == [0, 0, 0, rb.Status.INFEASIBLE] and rb.Status(result.status[0]).name == "OPTIMAL"
     np.testing.assert_allclose(result.y[:3, 0].detach(), [1, 9, 9])
     np.testing.assert_allclose(torch.autograd.grad(result.y[:3].sum(), values)[0], [1, 1, 1, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e-9, 1e-14])
+def test_a_strict_margin_follows_the_units_of_parameters(unit):
+    model = rb.DisjunctiveModel(2)
+    y, least = model.outputs, model.parameter("least")
+    model.add([y.sum() > 3 * least, (y[0] < 0) | (y[0] > least)])
+    units = np.array([[unit], [1.0], [unit]])
+    out = rb.project(model, np.array([0.8, 2.0]) * units, least=units[:, 0]).y
+    assert (out.sum(1) > 3 * units[:, 0]).all() and (out[:, 0] > units[:, 0]).all()
+    assert out / units == pytest.approx(np.array([[1.0, 2.0]] * 3), rel=1e-7)
+
+
+def test_a_strict_margin_from_zero_is_that_of_the_scale():
+    model = rb.DisjunctiveModel(1)
+    model.add(model.outputs[0] > 0)
+    assert rb.project(model, [0.0]).y[0] == pytest.approx(1e-9, rel=1e-3, abs=0)
+
+
+def test_a_bound_holds_against_a_row_that_passes_it_by_a_digit():
+    model = rb.DisjunctiveModel(1)
+    model.set_bounds(upper=0.3)
+    model.add(model.outputs[0] >= 0.1 + 0.2)
+    assert rb.project(model, [0.0]).y[0] == 0.3
+
+
+@pytest.mark.parametrize("formulation", ["exact", "dnf", "cnf"])
+def test_only_rows_with_rounded_data_give_way(formulation):
+    model = rb.DisjunctiveModel(3)
+    model.set_bounds(0, 1)
+    y = model.outputs
+    model.add([y.sum() == model.parameter("total"), *((unit == 0) | (unit >= 0.7) for unit in y)])
+    out = rb.project(model, np.array([0.5, 0.1, 0.2]), total=np.float32(0.7), formulation=formulation).y
+    if formulation == "exact":
+        assert out.tolist() == [0.7, 0, 0]
+    else:
+        assert out == pytest.approx(np.array([0.5, 0.1, 0.2]) - 0.1 / 3, abs=1e-7)
+
+
+def test_rounding_is_followed_through_functions_of_parameters():
+    model = rb.DisjunctiveModel(3)
+    model.set_bounds(lower=0)
+    model.add(model.outputs.sum() <= model.parameter("size") * (1 - model.parameter("shares", 5).sum()))
+    shares = torch.randn(50, 5, generator=torch.Generator().manual_seed(0)).softmax(1)
+    assert (shares.double().sum(1) > 1).any()
+    assert rb.project(model, torch.ones(50, 3), shares=shares, size=3.0).y.abs().max() < 1e-6
+    assert (rb.project(model, torch.ones(50, 3), shares=shares * 1.0001, size=3.0).status == rb.Status.INFEASIBLE).all()
+
+
+@pytest.mark.parametrize("seed", [10195, 11979, 16110, 16509, 18954])
+def test_strict_rows_on_rounded_data_agree_with_the_oracle(seed):
+    assert set(disguises.verdicts(seed)) == {"right"}

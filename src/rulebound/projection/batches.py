@@ -8,6 +8,7 @@ import numpy as np
 from rulebound.modeling.precision import data_rounding
 from rulebound.programs.status import FEASIBLE, OPTIMAL
 from rulebound.projection.numeric import NumericModel
+from rulebound.projection.parameters import ParameterLayout
 from rulebound.solvers.search.batch import STATUS_BITS
 from rulebound.solvers.search.solver import Projections
 
@@ -29,6 +30,17 @@ class ProjectionBatch(NamedTuple):
         """For each feature, the share of itself by which it may be off. Functions count as the coarsest parameter."""
         given = np.array([data_rounding(code) for code in range(self.precision.max() + 1)])[self.precision]
         return np.pad(given, (0, max(self.features.shape[1] - len(given), 0)), constant_values=given.max())
+
+    def noise_of_functions(self, layout: ParameterLayout) -> np.ndarray:
+        """`[B, F]`: `noise` with each function's own. If parameters nearly cancel in it, that is far larger."""
+        noise, given = self.noise(), layout.num_given
+        shares, errors = np.tile(noise, (len(self.features), 1)), np.abs(self.features[:, :given]) * noise[:given]
+        for k in range(given, layout.width if len(shares) else 0):
+            seed, values = np.zeros(shares.shape), np.abs(self.features[:, k])
+            seed[:, k] = 1.0
+            off = (np.abs(np.hstack(layout.pull_back(self.features, seed))) * errors).sum(axis=1)
+            np.divide(off, values, out=shares[:, k], where=np.isfinite(off) & (values > 0))
+        return shares
 
 
 def replace_samples(found: Projections, samples: np.ndarray, other: Projections, chosen: np.ndarray) -> None:

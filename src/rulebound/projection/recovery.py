@@ -32,7 +32,7 @@ FIRST_ATTEMPTS = [Attempt(Tolerances(rounding=rounding)) for rounding in (DOUBLE
 # point, smaller shares are tried in turn, so that the answer is off by little more than it must be.
 _MOST_FORGIVENESS = 0.9
 _FOR_FLOAT64 = [{"grain": 1e-11}, {"forgiveness": 1e-5}, {"forgiveness": 1e-3}, {"forgiveness": 0.05}]
-_FOR_ROUNDED_DATA = [{"forgiveness": 0.1}, {"forgiveness": 0.3}]
+_FOR_ROUNDED_DATA = [{"forgiveness": share, "spares_exact": True} for share in (0.1, 0.3, _MOST_FORGIVENESS)]
 _THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict margins.
 
 
@@ -62,7 +62,7 @@ class CheckedSearch:
         self._forgive(batch, found)
         if self._has_strict_rows:
             for margin in _THINNER_MARGINS:
-                self._try_where_unsolved(batch, found, margin=margin)
+                self._try_where_unsolved(batch, found, _unsolved(found), batch.noise(), margin=margin)
         if self._fallback is not None:
             for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL).tolist():
                 inputs = np.append(features[b], predictions[b])
@@ -91,9 +91,9 @@ class CheckedSearch:
         lifter.add_rows(self._table, self._rules.rows)
         return lifter.build(set()), np.zeros(0, bool)
 
-    def _attempt(self, batch: ProjectionBatch, **changes: float) -> Projections:
+    def _attempt(self, batch: ProjectionBatch, noise: np.ndarray, **changes: float) -> Projections:
         tolerances = dataclasses.replace(FIRST_ATTEMPTS[batch.is_single].tolerances, **changes)  # type: ignore[arg-type]
-        attempt = Attempt(tolerances, batch.noise())
+        attempt = Attempt(tolerances, noise)
         found = self._search(batch, attempt)
         self._resolve_doubts(batch, found, attempt)
         return found
@@ -142,23 +142,36 @@ class CheckedSearch:
 
     def _forgive(self, batch: ProjectionBatch, found: Projections) -> None:
         """Solve the samples that have no point only because of rounding."""
-        samples = _unsolved(found)
+        samples, noise, layout = _unsolved(found), batch.noise(), self._model.parameters
+        if len(samples) and noise.any() and self._has_strict_rows and not self._rules.need:
+            closed = self._solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
+            is_tie = closed.statuses & ~IN_MARGIN == OPTIMAL  # As in `y < p` with `y >= p`, which no rounding excuses.
+            self._give_way(batch, found, samples[is_tie], 0 * noise)
+            samples = samples[~is_tie]
+        self._give_way(batch, found, samples, noise)
+        if noise.any() and layout.width > layout.num_given:
+            samples = np.intersect1d(samples, _unsolved(found))
+            for b, own in zip(samples, batch.some(samples).noise_of_functions(layout), strict=True):
+                if (own > 2 * noise).any():
+                    self._give_way(batch, found, np.array([b]), np.maximum(own, noise))
+
+    def _give_way(self, batch: ProjectionBatch, found: Projections, samples: np.ndarray, noise: np.ndarray) -> None:
         if not len(samples):
             return
-        widest = self._attempt(batch.some(samples), forgiveness=_MOST_FORGIVENESS)
+        widest = self._attempt(batch.some(samples), noise, forgiveness=_MOST_FORGIVENESS)
         found.statuses[samples[widest.statuses == INFEASIBLE]] = INFEASIBLE
         hopeful = samples[widest.statuses != INFEASIBLE]
-        for changes in _FOR_ROUNDED_DATA if batch.noise().any() else _FOR_FLOAT64:
-            self._try_where_unsolved(batch, found, hopeful, **changes)
+        for changes in _FOR_ROUNDED_DATA if noise.any() else _FOR_FLOAT64:
+            self._try_where_unsolved(batch, found, hopeful, noise, **changes)
         is_needed = np.isin(samples, _unsolved(found)) & (widest.statuses & STATUS_BITS <= FEASIBLE)
         replace_samples(found, samples, widest, is_needed)
 
     def _try_where_unsolved(
-        self, batch: ProjectionBatch, found: Projections, among: np.ndarray | None = None, **changes: float
+        self, batch: ProjectionBatch, found: Projections, among: np.ndarray, noise: np.ndarray, **changes: float
     ) -> None:
-        samples = _unsolved(found) if among is None else np.intersect1d(_unsolved(found), among)
+        samples = np.intersect1d(_unsolved(found), among)
         if len(samples):
-            other = self._attempt(batch.some(samples), **changes)
+            other = self._attempt(batch.some(samples), noise, **changes)
             replace_samples(found, samples, other, other.statuses & STATUS_BITS <= FEASIBLE)
 
 

@@ -63,6 +63,7 @@ class _Writer:
             for symbol, (least, most) in _implied_bounds(rule.formula).items():
                 if (j := form.position[symbol]) >= form.state_size:
                     lower[j], upper[j] = max(lower[j], least), min(upper[j], most)
+        lower, upper = np.minimum(lower, upper), np.maximum(lower, upper)  # Rounding may cross two that meet.
         continuous = np.zeros_like(form.integer)
         self.relaxation = form.variant(rules=[], written=[], integer=continuous, lower=lower, upper=upper)
         if form.rules:

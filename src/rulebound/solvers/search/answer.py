@@ -46,6 +46,8 @@ def _write(
         result = sample.limit[row] / sample.data[sample.table.start[row]] + 0.0
     else:
         result = prediction if value == prediction / scale else value * scale
+    if not sample.units.integer[output]:  # A row's limit may lie past a bound by its last digit.
+        result = min(max(result, sample.units.lower[output]), sample.units.upper[output])
     answer.point[output] = result
     if len(answer.rounded):
         here = state.domains.intervals[locate(state.domains, variable, value)]

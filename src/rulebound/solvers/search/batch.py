@@ -7,7 +7,7 @@ import numpy as np
 
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.structs import fetch_add
-from rulebound.programs.margins import DOUBLE_ROUNDING
+from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, INVALID_INPUT, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, FIRST_PIECE, fill, full_residual
 from rulebound.solvers.search import domains, lagrangian
@@ -24,6 +24,7 @@ from rulebound.solvers.search.rows import (
     bound_leeway,
     has_whole_sum,
     is_interval,
+    least_limit,
     margin_for,
     normalise,
     rival_accuracy,
@@ -44,6 +45,8 @@ _L1_WEIGHT = 2.0**24  # Of the L1 norm against the Euclidean term that breaks it
 _WIDENINGS = 8
 _ROUGHLY = 1e-6  # Of its terms: a strict row that is farther from its limit than this is outside any margin.
 _ENOUGH = 0.5  # Of the margin that a row's terms call for.
+_ONLY_MARGINS = 1e3 * ACCURACY  # Of its size. A smaller answer may owe itself to the strict margins.
+_TINY = 1e-2  # Of its size. Where no output comes to this, the sizes say nothing of the sample's units.
 
 
 @dataclass
@@ -234,16 +237,36 @@ def _is_valid(values: np.ndarray) -> bool:
 
 
 @step
-def _project_safely(worker: Worker, answer: SampleAnswer) -> int:
-    """Project, and again with wider margins for as long as rounding could break a strict row."""
-    status = _project_parts(worker, answer)
+def _extent(sample: Sample, answer: SampleAnswer) -> float:
+    """The largest share of its size that any output comes to, before or after. Whole numbers have no units."""
+    before = after = 0.0
+    for output in range(len(answer.point)):
+        if not sample.units.integer[output]:
+            before = max(before, abs(answer.prediction[output]) / sample.units.size[output])
+            after = max(after, abs(answer.point[output]) / sample.units.size[output])
+    return max(before, after if after > _ONLY_MARGINS else least_limit(sample))
+
+
+@step
+def _project_safely(worker: Worker, answer: SampleAnswer, features: np.ndarray) -> int:
+    """Project; again with finer margins if the sample is tiny; and with wider ones for as long as rounding could
+    break a strict row."""
+    sample = worker.search.state.sample
     widenings = 0
-    while status <= FEASIBLE and _widen_margins(worker, answer):
-        status = _project_parts(worker, answer) if widenings < _WIDENINGS else UNKNOWN
-        widenings += 1
+    status = _project_parts(worker, answer)
+    while status <= FEASIBLE:
+        extent = _extent(sample, answer)
+        if sample.tolerances.extent == 1 and 0 < extent < _TINY:
+            sample.tolerances.extent, worker.is_loaded = extent, False
+            _load(worker, features)
+        elif _widen_margins(worker, answer):
+            widenings += 1
+        else:
+            break
+        status = _project_parts(worker, answer) if widenings <= _WIDENINGS else UNKNOWN
     if widenings:
         for row in worker.plan.strict_rows:
-            normalise(worker.search.state.sample, row, 0.0)
+            normalise(sample, row, 0.0)
     return status
 
 
@@ -256,8 +279,10 @@ def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
         if not len(worker.plan.strict_rows):
             status = _project_parts(worker, answer) if has_values else INFEASIBLE
         else:
-            status = _project_safely(worker, answer) if has_values else INFEASIBLE
+            status = _project_safely(worker, answer, features) if has_values else INFEASIBLE
             flags = IN_MARGIN * _is_in_margin(worker, answer.prediction)
+            tolerances = worker.search.state.sample.tolerances
+            worker.is_loaded, tolerances.extent = tolerances.extent == 1, 1.0
         flags += DOUBTFUL * worker.is_doubtful
     if status > FEASIBLE:
         for output in range(len(answer.point)):
@@ -272,9 +297,11 @@ def configure(
     worker: Worker,
     rounding: float,
     margin: float,
+    extent: float,
     is_tight: bool,
     grain: float,
     forgiveness: float,
+    spares_exact: bool,
     noise: float,
     least_floor: float,
 ) -> None:
@@ -283,8 +310,10 @@ def configure(
     face, tolerances = worker.search.state.face, worker.search.state.sample.tolerances
     tolerances.rounding = rounding
     tolerances.margin = margin
+    tolerances.extent = extent
     tolerances.is_tight = is_tight
     tolerances.forgiveness = forgiveness
+    tolerances.spares_exact = spares_exact
     tolerances.grain = grain
     face.grain = (grain + 0.5 * forgiveness * ROW_TOLERANCE) * least_floor
     face.least_share = RIVAL_ROUNDING if rival_accuracy(worker.search.state.sample) else 0.0

@@ -75,7 +75,8 @@ class PreciseSearch:
                     part.record(best, answer)
         except OutOfWork:
             return answer._replace(status=UNKNOWN)
-        return answer
+        units = sample.units
+        return answer._replace(point=np.where(units.integer, answer.point, answer.point.clip(units.lower, units.upper)))
 
 
 class _PartSearch:

@@ -46,6 +46,7 @@ class Units(NamedTuple):
     size: np.ndarray  # Strict margins take it to be this large,
     floor: np.ndarray  # tolerances at least this large,
     close_floor: np.ndarray  # and those of a first answer at least this.
+    finest: np.ndarray  # The change in it that weighs as much, in any of its rows, as the least of their terms.
     integer: np.ndarray
     leeway: np.ndarray  # The most that it may be off: a small share of its bounds, or of one if it is whole.
     lower: np.ndarray
@@ -58,9 +59,11 @@ class Tolerances:
 
     rounding: float = DOUBLE_ROUNDING  # As for `strict_margin`.
     margin: float = 1.0  # Strict rows get this share of their margins.
+    extent: float = 1.0  # They take the outputs to be this share of their sizes. The search sets it for each sample.
     is_tight: bool = False  # Whether each row must hold at its own size, however large the rest of the point is.
     grain: float = 0.0  # Any row may be off by this share of the least of the outputs' floors.
-    forgiveness: float = 0.0  # Rows give way by this share of `ROW_TOLERANCE` and of their data's rounding.
+    forgiveness: float = 0.0  # Rows give way by this share of `ROW_TOLERANCE` and of their data's rounding,
+    spares_exact: bool = False  # unless this is set and their data have none.
 
     @property
     def is_lenient(self) -> bool:
@@ -129,6 +132,27 @@ def _reach(sample: Sample, row: int, sizes: np.ndarray) -> float:
 
 
 @step
+def _finest_term(sample: Sample, row: int) -> float:
+    """The least `|a| · size` in a row. If other rows pin the rest, this one output takes all of the row's error."""
+    table, finest = sample.table, np.inf
+    for entry in range(table.start[row], table.start[table.stop[row]]):
+        if sample.data[entry]:
+            finest = min(finest, abs(sample.data[entry]) * sample.units.size[table.column[entry]])
+    return finest
+
+
+@step
+def least_limit(sample: Sample) -> float:
+    """The least right-hand side that is not zero, as a share of its row's outputs at their sizes; or zero."""
+    table, least = sample.table, np.inf
+    for row in range(len(table.sense)):
+        side, reach = abs(sample.data[len(table.column) + row]), _reach(sample, row, sample.units.size)
+        if side and reach:
+            least = min(least, side / reach)
+    return least if least < np.inf else 0.0
+
+
+@step
 def has_whole_sum(sample: Sample, row: int) -> bool:
     """Whether a row's left side is always a whole number."""
     table = sample.table
@@ -150,7 +174,7 @@ def margin_for(sample: Sample, row: int, terms: float) -> float:
     for entry in range(table.start[row], table.start[table.stop[row]]):
         if not sample.units.integer[table.column[entry]]:
             rounding = max(rounding, tolerances.margin * tolerances.rounding)
-    reach = _reach(sample, row, sample.units.size)
+    reach = tolerances.extent * _reach(sample, row, sample.units.size)
     terms = max(terms, 2 * abs(side), 0.0 if is_interval(sample.rows, row) else reach)
     margin = compiled_strict_margin(reach, terms, rounding, tolerances.margin * ACCURACY)
     if tolerances.forgiveness or tolerances.grain:  # `y < p` must still contradict `y >= p`, which now gives way.
@@ -165,7 +189,7 @@ def rival_accuracy(sample: Sample) -> float:
     """The share of their sizes within which rows must hold, so that none is taken to agree with a strict rival."""
     tolerances = sample.tolerances
     is_needed = sample.has_strict_rows and tolerances.margin and not (tolerances.forgiveness or tolerances.grain)
-    return _RIVAL * tolerances.margin * ACCURACY if is_needed else 0.0
+    return _RIVAL * tolerances.margin * tolerances.extent * ACCURACY if is_needed else 0.0
 
 
 @step
@@ -186,9 +210,11 @@ def _give(sample: Sample, row: int) -> float:
     """How far a row gives way. Bounds never do, nor does a row like `y >= 0`."""
     table, units, forgiveness = sample.table, sample.units, sample.tolerances.forgiveness
     terms, noise = sample.side_terms[row] + 0.5 * _reach(sample, row, units.floor), sample.side_noise[row]
+    for piece in range(row + 1, table.stop[row]):
+        noise += 0.5 * sample.side_noise[piece]  # Only one of a maximum's pieces counts, and `abs` has two.
+    if sample.tolerances.spares_exact and not noise:
+        return 0.0
     if not is_interval(sample.rows, row):
-        for piece in range(row + 1, table.stop[row]):
-            noise += 0.5 * sample.side_noise[piece]  # Only one of a maximum's pieces counts, and `abs` has two.
         return forgiveness * noise + min(forgiveness, _SHARED_GIVE) * ROW_TOLERANCE * terms
     weight, side = sample.data[table.start[row]], table.data[len(table.column) + row]
     bound = (units.upper if weight > 0 else units.lower)[table.column[table.start[row]]]
@@ -242,7 +268,7 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
             allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.close_floor)
             leeway = min(leeway, _TIGHT * allowed)
         if rival_accuracy(sample):
-            leeway = min(leeway, rival_accuracy(sample) * _reach(sample, row, sample.units.size))
+            leeway = min(leeway, rival_accuracy(sample) * _finest_term(sample, row))
         if sense == BELOW:
             limit -= margin_for(sample, row, terms)
         elif tolerances.forgiveness:
@@ -270,7 +296,7 @@ def bound_leeway(sample: Sample, output: int) -> float:
     if sample.tolerances.is_tight:
         leeway = min(leeway, _TIGHT * ROW_TOLERANCE * sample.units.size[output])
     if rival_accuracy(sample):
-        leeway = min(leeway, rival_accuracy(sample) * sample.units.size[output])
+        leeway = min(leeway, rival_accuracy(sample) * sample.units.finest[output])
     return leeway / sample.units.scale[output]
 
 

@@ -26,6 +26,7 @@ def find_units(table: Table, scale: np.ndarray, integer: np.ndarray, lower: np.n
         size=size,
         floor=floor,
         close_floor=np.minimum(floor, _IMBALANCE * size),
+        finest=_finest(table, size),
         integer=integer.copy(),
         leeway=np.minimum(_LEEWAY * reach, np.where(integer, _WHOLE_LEEWAY, np.inf)),
         lower=lower.copy(),
@@ -48,6 +49,14 @@ def _balanced(table: Table, sizes: np.ndarray) -> np.ndarray:
     np.minimum.at(least_term, rows, weights * sizes[columns])
     np.minimum.at(least_size, rows, sizes[columns])
     np.minimum.at(result, columns, _IMBALANCE * np.maximum(least_term[rows] / weights, least_size[rows]))
+    return result
+
+
+def _finest(table: Table, sizes: np.ndarray) -> np.ndarray:
+    rows, columns, weights = _entries(table)
+    least_term, result = np.full(table.num_rows, np.inf), sizes.copy()
+    np.minimum.at(least_term, rows, weights * sizes[columns])
+    np.minimum.at(result, columns, least_term[rows] / weights)
     return result
 
 
