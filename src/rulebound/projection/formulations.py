@@ -17,11 +17,11 @@ from rulebound.projection.discrete import discrete_route
 from rulebound.projection.general import general_route
 from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
+from rulebound.projection.limits import limited_search
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.projection.routes import Route
-from rulebound.solvers.search.solver import DEFAULT_MAX_NODES
 
 _PRINTED_PIECES = 40
 
@@ -78,9 +78,7 @@ def make_solver(model: NumericModel, options: Options) -> tuple[Route, Projectio
     copied = [*itertools.islice(itertools.chain(*(block.outputs for block in blocks)), model.num_outputs + 1)]
     # Where no two blocks meet, every vertex of the L1 program is a point of one disjunct, as with the DNF.
     if options.searches or (options.norm == "l1" and len(set(copied)) == len(copied)):
-        limit = options.max_nodes or DEFAULT_MAX_NODES
-        solver = CheckedSearch(model, model.table, model.everything, Audit(model), options.norm, limit)
-        return solver, ProjectionProblem(model, options)
+        return limited_search(model, options, Audit(model)), ProjectionProblem(model, options)
 
     blocks, builder = expand_blocks(model, options, blocks), TableBuilder()
     varying = set(model.table.varying_rows().tolist())

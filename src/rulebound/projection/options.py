@@ -10,6 +10,7 @@ from typing import Any
 from rulebound.errors import ModelError
 
 REGULARISERS = ("y_regularization", "ycopy_regularization", "gamma_regularization", "anchor_regularization")
+_LEAST_SECONDS = 1e-6
 _CHOICES = {
     "formulation": ("exact", "dnf", "cnf", "partial_dnf"),
     "norm": ("l2", "l1"),
@@ -27,7 +28,9 @@ class Options:
         norm: "l2" or "l1", of `(y − ŷ) / scale`.
         leak: the backward pass uses `(1 − leak)·J + leak·I` in place of the Jacobian J in the prediction.
         on_failure: "raise", or "nan" to give samples with no point NaN and a zero gradient.
-        max_nodes: the exact search's limit, for each independent part of each sample; 100,000 by default.
+        max_nodes: the exact search's limit, for each independent part of each sample.
+        max_seconds: the time that each sample may take. With neither of these two, the limit is a few seconds' work.
+        max_gap: a sample ends once its distance is proved to be within this share of the least.
         num_dnf_rules: how many rules, from the start of `rule_ordering`, "partial_dnf" expands together.
         rule_ordering: names of rules. Those not listed follow in the order that they were added.
         y_regularization: a hull's objective gains this times `‖y‖²`,
@@ -49,6 +52,8 @@ class Options:
     ycopy_regularization: float = 0.0
     gamma_regularization: float = 0.0
     anchor_regularization: float = 0.0
+    max_seconds: float | None = None
+    max_gap: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -57,6 +62,8 @@ class Options:
         for name, kind, least, most in [
             ("leak", numbers.Real, 0, 1),
             ("max_nodes", numbers.Integral | None, 1, math.inf),
+            ("max_seconds", numbers.Real | None, _LEAST_SECONDS, math.inf),
+            ("max_gap", numbers.Real | None, 0, 1),
             ("num_dnf_rules", numbers.Integral | None, 0, math.inf),
             *[(name, numbers.Real, 0, math.inf) for name in REGULARISERS],
         ]:
@@ -64,7 +71,9 @@ class Options:
             is_of_kind = isinstance(value, kind)
             if not is_of_kind or (value is not None and not (least <= value <= most and value < math.inf)):
                 limits = f"from {least} to {most}" if most < math.inf else f"{least} or more"
-                raise ModelError(f"{name} must be a {'whole ' * (kind != numbers.Real)}number, {limits}, not {value!r}")
+                raise ModelError(
+                    f"{name} must be a {'whole ' * (not isinstance(0.5, kind))}number, {limits}, not {value!r}"
+                )
         if self.rule_ordering is not None:
             if isinstance(self.rule_ordering, str):
                 raise ModelError(f'rule_ordering takes a list of names, as in ["{self.rule_ordering}"]')
@@ -91,8 +100,9 @@ class Options:
         for name in ("num_dnf_rules", "rule_ordering"):
             if not is_partial and getattr(self, name) is not None:
                 raise ModelError(f'{name} applies only to formulation="partial_dnf", and would be ignored by {where}')
-        if self.max_nodes is not None and not self.searches:
-            raise ModelError(f"max_nodes applies only to the exact search, and would be ignored by {where}")
+        for name in ("max_nodes", "max_seconds", "max_gap"):
+            if getattr(self, name) is not None and not self.searches:
+                raise ModelError(f"{name} applies only to the exact search, and would be ignored by {where}")
         for name in REGULARISERS:
             if getattr(self, name) and (self.formulation == "exact" or self.norm == "l1"):
                 raise ModelError(f'{name} applies only to the hulls with norm="l2", not to {where}')

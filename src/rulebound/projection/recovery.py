@@ -1,6 +1,9 @@
 """The exact search with its answers checked, and the further ways in which a sample is solved when one fails."""
 
+import copy
 import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +25,7 @@ from rulebound.projection.hulls.lifted import Lifter
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.interior.batch import LaneProgram
-from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS, UNLIMITED
+from rulebound.solvers.search.batch import DOUBTFUL, IN_MARGIN, STATUS_BITS
 from rulebound.solvers.search.rows import Tolerances
 from rulebound.solvers.search.solver import Attempt, ExactSolver, Projections
 
@@ -37,13 +40,16 @@ _THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict mar
 
 
 class CheckedSearch:
-    """Projects onto `rules`, which are rows of `table`. No point leaves it that `audit` has not passed."""
+    """Projects onto `rules`, which are rows of `table`. No point leaves it that `audit` has not passed.
+
+    `limits` are those of `ExactSolver`.
+    """
 
     def __init__(
-        self, model: NumericModel, table: Table, rules: Node, audit: Audit, norm: str = "l2", max_nodes: int = UNLIMITED
+        self, model: NumericModel, table: Table, rules: Node, audit: Audit, norm: str = "l2", **limits: Any
     ) -> None:
         self._model, self._audit = model, audit
-        self._solver = ExactSolver(table, rules, model.units, norm=norm, max_nodes=max_nodes)
+        self._solver = ExactSolver(table, rules, model.units, norm=norm, **limits)
         self._table, self._rules, self._norm = table, conjunction([rules]), norm
         self._fallback = None if self._rules.need or model.units.integer.any() else Fallback(model, audit, self._lift)
         self._has_strict_rows = BELOW in table.sense
@@ -85,6 +91,36 @@ class CheckedSearch:
                 own = self._fallback.pull_back(np.append(features[b], predictions[b]), found.points[b], gradients[b])
                 pulled[0][b], pulled[1][b] = own[features.shape[1] :], own[: pulled[1].shape[1]]
         return pulled
+
+    def within(self, work: int | None = None, deadline: float = math.inf) -> "CheckedSearch":
+        """See `ExactSolver.within`."""
+        other = copy.copy(self)
+        other._solver = self._solver.within(work, deadline)
+        return other
+
+    def bound_of(self, predictions: np.ndarray, found: Projections) -> float:
+        """A lower bound on the distance, after `within(...).solve` on one sample."""
+        order, shortfall = 1 if self._norm == "l1" else 2, max(self._solver.shortfalls or [math.inf])
+        if found.statuses[0] > FEASIBLE:
+            return math.inf if found.statuses[0] == INFEASIBLE else 0.0
+        distance = float(np.linalg.norm((found.points[0] - predictions[0]) / self._model.units.scale, order))
+        if found.statuses[0] == OPTIMAL:
+            return distance
+        is_sure = shortfall > 0 and len(self._solver.shortfalls or ()) == 1  # A further attempt means doubt.
+        return max(distance**order - order * shortfall, 0.0) ** (1 / order) if is_sure else 0.0
+
+    def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
+        """`[B]`, proved lower bounds on the distances. The limits are counted, so a search that met one repeats."""
+        order = 1 if self._norm == "l1" else 2
+        bounds = np.linalg.norm((found.points - predictions) / self._model.units.scale, order, axis=1)
+        bounds[found.statuses == INFEASIBLE], bounds[found.statuses == UNKNOWN] = np.inf, 0.0
+        for b in np.flatnonzero(found.statuses == FEASIBLE):
+            again, one = self.within(), slice(b, b + 1)
+            other = again._solver.solve(predictions[one], features[one], FIRST_ATTEMPTS[False], False)
+            is_sure = not other.statuses[0] & DOUBTFUL
+            settle(other)
+            bounds[b] = min(bounds[b], again.bound_of(predictions[one], other)) if is_sure else 0.0
+        return bounds
 
     def _lift(self, origin: np.ndarray, inputs: np.ndarray) -> tuple[LaneProgram, np.ndarray]:
         lifter = Lifter(self._model, Options(norm=self._norm), origin)

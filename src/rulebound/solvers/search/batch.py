@@ -59,6 +59,7 @@ class Worker:
     max_nodes: int
     plain_nodes: int  # A part that has a Lagrangian bound is first searched this far without it.
     leeway: np.ndarray  # `bound_leeway` of each variable, in the plan's order.
+    shortfall: np.ndarray  # [1]: by how much the last sample's ½‖y − ŷ‖², or its L1 distance, may exceed the least.
     is_loaded: bool = False
     has_empty_domain: bool = False  # Among the constant ones.
     is_doubtful: bool = False
@@ -175,10 +176,14 @@ def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
     _search_part(worker, answer, part, False, worker.plain_nodes if part["is_dualised"] else UNLIMITED)
     if part["is_dualised"] and not state.is_complete:
         _search_part(worker, answer, part, True, UNLIMITED)
+    is_spared = search.max_gap > 0 and search.num_nodes > 1 and search.cutoff < np.inf
+    if search.cutoff < np.inf and (is_spared or search.is_doubtful or not state.is_complete):
+        excess, kink = search.best - max(min(search.lowest, search.cutoff), 0.0), state.face.kink
+        worker.shortfall[0] += (excess + 0.5 * (search.best / kink) ** 2) / kink if kink else excess
     if state.is_complete:
         # One node's proof is checked, but the bounds that pruned others are not.
         worker.is_doubtful |= search.is_doubtful or (state.face.is_ill_conditioned and search.num_nodes > 1)
-        if not search.is_doubtful:
+        if not (search.is_doubtful or is_spared):
             return OPTIMAL if search.cutoff < np.inf else INFEASIBLE
     return FEASIBLE if search.cutoff < np.inf else UNKNOWN
 
@@ -186,6 +191,7 @@ def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
 @step
 def _project_parts(worker: Worker, answer: SampleAnswer) -> int:
     plan, state, status = worker.plan, worker.search.state, OPTIMAL
+    worker.shortfall[0] = 0.0
     for variable in range(plan.num_single):
         record_single(state, answer, variable)
     for k in range(len(plan.parts)):
@@ -273,6 +279,7 @@ def _project_safely(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
 @step
 def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -> int:
     worker.search.state.face.work += 20 * len(answer.point)
+    worker.search.first_work = worker.search.state.face.work
     status, flags = INVALID_INPUT, 0
     if _is_valid(answer.prediction) and _is_valid(features):
         worker.is_doubtful, has_values = False, _load(worker, features)

@@ -35,6 +35,12 @@ class Search:
     dual: LagrangianDual
     stack: np.ndarray
     store: np.ndarray  # Snapshots of the pending moves' parents, for as many as fit.
+    max_work: np.ndarray  # [1], for one sample. A search that has no point by then may take as much again.
+    max_gap: float  # A node must promise this share of the distance.
+    first_work: int = 0  # The count when this sample began.
+    best: float = math.inf  # The objective at the best point so far,
+    lowest: float = math.inf  # the least bound of any node that was given up,
+    node_bound: float = 0.0  # and a bound for the current node.
     depth: int = 0
     store_used: int = 0
     num_nodes: int = 0
@@ -59,7 +65,8 @@ def _accept(search: Search, answer: SampleAnswer) -> None:
     search.margin = distance * (_OPTIMALITY_GAP * min(distance, face.length) + _ROUNDING * face.length)
     if face.kink:  # The Euclidean term only breaks ties within a node, and is not worth a search.
         search.margin += 0.5 * squared + _OPTIMALITY_GAP * face.value + _ROUNDING * face.kink * face.length
-    search.cutoff = face.value - search.margin
+    spared = search.max_gap * (face.value if face.kink else (1 - 0.5 * search.max_gap) * squared)
+    search.best, search.cutoff = face.value, face.value - max(search.margin, spared)
     if search.state.has_sharp_rules:
         commit(search.state, search.scan)
     record_part(search.state, answer)
@@ -89,7 +96,7 @@ def _resume(search: Search) -> bool:
     pending = search.stack[search.depth]
     undo(state, pending["num_changes"])
     state.face.num_enforced, search.store_used = pending["num_enforced"], pending["store_used"]
-    search.is_guessing = False
+    search.is_guessing, search.node_bound = False, pending["bound"]
     if pending["snapshot"] >= 0:
         transfer(state.face, search.store, pending["snapshot"], False)
     else:
@@ -104,6 +111,7 @@ def _branch_by_multipliers(search: Search, first: Move, second: Move) -> bool:
     bound = maximise(state, dual, search.cutoff, 0.5 * search.margin, first.bound - state.face.value)
     if bound >= search.cutoff:
         return False
+    search.node_bound = max(search.node_bound, bound)
     if bound < first.bound - search.margin:
         search.pause = 2 * search.pause + 1
         search.next_dualised = search.num_nodes + search.pause
@@ -138,8 +146,10 @@ def _visit(search: Search, answer: SampleAnswer) -> bool:
     state.face.work += 50 + 10 * (state.face.basis.size + state.tree.end[state.root] - state.root)
     outcome = solve(state.face, state.sample.rows, search.cutoff)
     if outcome != SOLVED:
-        search.is_doubtful |= outcome == STALLED
+        if outcome == STALLED:
+            search.is_doubtful, search.lowest = True, min(search.lowest, search.node_bound)
         return False
+    search.node_bound = max(search.node_bound, state.face.value)
     if search.is_dualised:
         adopt_rows(state, search.dual)
     first, second = choose(state, search.scan)
@@ -154,6 +164,18 @@ def _visit(search: Search, answer: SampleAnswer) -> bool:
 
 
 @step
+def _give_up(search: Search, is_alive: bool) -> None:
+    """Note the least bound of all that is still open. Of nodes that found no room, nothing is known."""
+    if not search.state.is_complete:
+        search.lowest = 0.0
+    if is_alive:
+        search.lowest = min(search.lowest, search.node_bound)
+    for k in range(search.depth):
+        search.lowest = min(search.lowest, search.stack[k]["bound"])
+    search.state.is_complete = False
+
+
+@step
 def explore(search: Search, answer: SampleAnswer, soft_limit: int, hard_limit: int) -> None:
     """Search from the current node, keeping any earlier answer that is as good. Sets `state.is_complete`.
 
@@ -163,13 +185,18 @@ def explore(search: Search, answer: SampleAnswer, soft_limit: int, hard_limit: i
     search.depth, search.store_used, search.is_guessing, search.last_guess = 0, 0, False, math.nan
     state.is_complete = is_alive = True
     search.pause = search.next_dualised = 0
+    search.lowest, search.node_bound = np.inf, 0.0
     reset(face)
     while True:
         while not is_alive and search.depth and search.stack[search.depth - 1]["bound"] >= search.cutoff:
             search.depth -= 1
         if not (is_alive or search.depth):
+            if not state.is_complete:
+                _give_up(search, False)
             return
-        if search.num_nodes >= (hard_limit if is_alive else soft_limit) or face.work > face.allowance[0]:
-            state.is_complete = False
+        work = face.work - search.first_work
+        is_spent = (work if search.cutoff < np.inf else work // 2) > search.max_work[0] or face.work > face.allowance[0]
+        if is_spent or search.num_nodes >= (hard_limit if is_alive else soft_limit):
+            _give_up(search, is_alive)
             return
         is_alive = _visit(search, answer) if is_alive else _resume(search)

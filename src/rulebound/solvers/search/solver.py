@@ -1,7 +1,11 @@
 """The search's Python driver: workspaces, threads and Ctrl-C."""
 
+import copy
 import dataclasses
 import functools
+import math
+import threading
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +14,10 @@ from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
 from rulebound.errors import ModelError
-from rulebound.programs.status import OPTIMAL, UNKNOWN
+from rulebound.programs.status import FEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import Table
 from rulebound.programs.tree import Node
-from rulebound.solvers.search.batch import UNLIMITED, Worker, configure, load_sample, project_batch
+from rulebound.solvers.search.batch import UNFINISHED, UNLIMITED, Worker, configure, load_sample, project_batch
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains
 from rulebound.solvers.search.face import new_face
@@ -28,6 +32,7 @@ from rulebound.solvers.search.state import CHANGE, NodeState
 
 MAX_FACTOR_BYTES = 2**31  # For one thread's dense factorisation.
 DEFAULT_MAX_NODES = 100_000
+DEFAULT_MAX_WORK = 2_000_000_000
 PLAIN_NODES = 40  # They cost about as much as one Lagrangian bound.
 _SNAPSHOT_NUMBERS = 2**21  # 16 MB a thread, touched only as far as a search is deep.
 _SPLITS_PER_INTEGER = 64  # Room on one path; a search that needs more reports that it did not finish.
@@ -60,13 +65,29 @@ class _SearchThread:
 
     def __init__(self, worker: Worker) -> None:
         self.worker, self.allowance = Struct(worker), worker.search.state.face.allowance
+        self.max_work, self.shortfall = worker.search.max_work, worker.shortfall
         self.attempt: Attempt | None = None
 
 
 class ExactSolver:
-    """Projects batches onto the points that obey `rules`, and differentiates. Threads may share one."""
+    """Projects batches onto the points that obey `rules`, and differentiates. Threads may share one.
 
-    def __init__(self, table: Table, rules: Node, units: Units, *, norm: str = "l2", max_nodes: int = UNLIMITED):
+    `max_nodes` is for each part of a sample, `max_work` for each sample, and `max_gap` a share of the distance.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        rules: Node,
+        units: Units,
+        *,
+        norm: str = "l2",
+        max_nodes: int = UNLIMITED,
+        max_work: int = UNLIMITED,
+        max_gap: float = 0.0,
+    ) -> None:
+        self._max_work, self._max_gap, self._deadline = max_work, max_gap, math.inf
+        self.shortfalls: list[float] | None = None
         self._table, self._units, self._is_l1, self._max_nodes = table, units, norm == "l1", min(max_nodes, UNLIMITED)
         self._rules, self._plan = rules, make_plan(table, rules, units)
         self._size, self._rank = (int(self._plan.parts[name].max(initial=0)) for name in ("size", "rank"))
@@ -79,6 +100,15 @@ class ExactSolver:
         self._threads: Spares[_SearchThread] = Spares()
         self._adjoints: Spares[Struct] = Spares()
 
+    def within(self, work: int | None = None, deadline: float = math.inf) -> "ExactSolver":
+        """This solver with other limits, for one call. A `deadline`, on `time.perf_counter`, needs a batch of one.
+
+        For each such batch, `shortfalls` gains the `Worker.shortfall` of each `solve`.
+        """
+        other = copy.copy(self)
+        other._max_work, other._deadline, other.shortfalls = self._max_work if work is None else work, deadline, []
+        return other
+
     def solve(self, predictions: np.ndarray, features: np.ndarray, attempt: Attempt, round_too: bool) -> Projections:
         """Project `predictions[B, n]`, given `features[B, F]`; both are C-ordered float64."""
         count, size = predictions.shape
@@ -87,10 +117,38 @@ class ExactSolver:
         first = self._take_thread(attempt)
         patience = _WORK_WORTH_THREADS if count > 1 and thread_count() > 1 else UNLIMITED
         found = Projections(points, rounded, faces, statuses)
-        if not project_batch(first.worker, predictions, features, *found, _NO_QUEUE, count, patience):
+        if self._deadline < math.inf:
+            self._solve_by_deadline(first, predictions, features, found)
+        elif not project_batch(first.worker, predictions, features, *found, _NO_QUEUE, count, patience):
             self._finish_on_pool(first, predictions, features, found, attempt)
+        if self.shortfalls is not None:
+            self.shortfalls.append(float(first.shortfall[0]))
         self._threads.give_back(first)
         return found
+
+    def _solve_by_deadline(
+        self, first: _SearchThread, predictions: np.ndarray, features: np.ndarray, found: Projections
+    ) -> None:
+        """A kernel has no clock, so a timer takes its allowance away. It leaves its best point behind, or NaN."""
+
+        def stop() -> None:
+            first.allowance[0] = -1
+
+        def work(_: int) -> None:
+            project_batch(first.worker, predictions, features, *found, _NO_QUEUE, 1, UNLIMITED)
+
+        seconds = self._deadline - time.perf_counter()
+        first.allowance[0], timer = UNLIMITED if seconds > 0 else 0, threading.Timer(max(seconds, 0.0), stop)
+        found.points[:] = found.rounded[:] = np.nan
+        timer.start()
+        try:
+            run_threads(work, 1, cancel=stop)
+        finally:
+            timer.cancel()
+            timer.join()
+        first.allowance[0] = _WORK_ON_CALLER
+        if found.statuses[0] == UNFINISHED:
+            found.statuses[0] = UNKNOWN if np.isnan(found.points).any() else FEASIBLE
 
     def _finish_on_pool(
         self, first: _SearchThread, predictions: np.ndarray, features: np.ndarray, found: Projections, attempt: Attempt
@@ -121,7 +179,7 @@ class ExactSolver:
             faces=np.full((count, *self.face_shape), -1, self.face_dtype),
             statuses=np.full(count, UNKNOWN, np.int8),
         )
-        if not self._precise.is_in_reach:
+        if time.perf_counter() > self._deadline or not self._precise.is_in_reach:
             return found
         sample = new_sample(self._table, self._units, self._table.column)._replace(tolerances=attempt.tolerances)
         sample.noise[: len(attempt.noise)] = attempt.noise[: len(sample.noise)]
@@ -185,6 +243,7 @@ class ExactSolver:
 
     def _take_thread(self, attempt: Attempt) -> _SearchThread:
         thread = self._threads.take(self._new_thread)
+        thread.max_work[0] = self._max_work
         if thread.attempt is not attempt:
             table, units, noise = self._table, self._units, thread.worker.record.search.state.sample.noise
             noise[:] = attempt.noise[: len(noise)] if len(attempt.noise) else 0.0
@@ -222,6 +281,8 @@ class ExactSolver:
             dual=new_dual(plan.separable, size, allowance, MAX_MULTIPLIERS * bool(plan.parts["is_dualised"].any())),
             stack=np.empty(longest_path, PENDING),
             store=np.empty(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank))),
+            max_work=np.full(1, self._max_work),
+            max_gap=float(self._max_gap),
         )
         families = plan.families._replace(member=plan.families.member.copy())  # Sorted in place for each sample.
         worker = Worker(
@@ -231,5 +292,6 @@ class ExactSolver:
             max_nodes=int(self._max_nodes),
             plain_nodes=PLAIN_NODES,
             leeway=np.zeros(len(plan.order)),
+            shortfall=np.zeros(1),
         )
         return _SearchThread(worker)
