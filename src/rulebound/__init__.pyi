@@ -2,13 +2,14 @@ from . import logic, migrate, multistage, plots, problems
 from .errors import InfeasibleError, ModelError, SolverError
 from .modeling.connectives import all_of, any_of, at_least, at_most, exactly, iff, implies
 from .modeling.expressions import Expression
-from .modeling.functions import acos, asin, atan, cos, exp, log, maximum, minimum, norm, sin, sqrt, tan, tanh
+from .modeling.functions import acos, asin, atan, cos, exp, log, maximum, minimum, norm, quad_form, sin, sqrt, tan, tanh
 from .programs.status import Status
-from .projection.function import project
+from .projection.function import project, solve
 from .projection.inspection import benchmark_projection, formulation_summary, print_model, print_projection_model
 from .projection.layer import ConstrainedModel, DisjunctiveProjectionLayer, constrained_model
 from .projection.linear import LinearConstraint
 from .projection.model import DisjunctiveModel
+from .projection.optimization import OptimizationLayer
 from .projection.options import Options
 from .projection.results import ProjectionResult
 
@@ -20,6 +21,7 @@ __all__ = [
     "InfeasibleError",
     "LinearConstraint",
     "ModelError",
+    "OptimizationLayer",
     "Options",
     "ProjectionResult",
     "SolverError",
@@ -51,7 +53,9 @@ __all__ = [
     "print_projection_model",
     "problems",
     "project",
+    "quad_form",
     "sin",
+    "solve",
     "sqrt",
     "tan",
     "tanh",

@@ -64,7 +64,7 @@ def test_a_refused_list_adds_nothing():
     model = rb.DisjunctiveModel(2)
     y = model.outputs
     with pytest.raises(rb.ModelError):
-        model.add([y[0] <= 1, (y[0] == 0) | (y[1] == 0), y[0] * y[1] <= 1])
+        model.add([y[0] <= 1, (y[0] == 0) | (y[1] == 0), (y[0] * y[1] <= 1) | (y[0] == 1)])
     assert not model.constraints and not model.rules
 
 
@@ -81,10 +81,18 @@ def test_a_refused_list_adds_nothing():
         (lambda m, y: m.set_bounds(np.nan), "NaN"),
         (lambda m, y: m.set_bounds(1, [2, 0]), r"y\[1\] has no value"),
         (lambda m, y: m.set_bounds(upper=m.parameter("p")), r"model\.add"),
-        (lambda m, y: m.add(y[0] * y[1] <= 1), r"y\[0\]\*y\[1\] <= 1 is nonlinear"),
-        (lambda m, y: m.add(rb.exp(y[0]) <= 1), "nonlinear"),
-        (lambda m, y: m.add(abs(y[0]) >= 1), "not convex"),
-        (lambda m, y: m.add(rb.maximum(y) == 1), "not convex"),
+        (lambda m, y: m.add((y[0] * y[1] <= 1) | (y[0] == 5)), r"y\[0\]\*y\[1\] <= 1 is nonlinear"),
+        (lambda m, y: [m.add(rb.norm(y) <= 1, "ball"), m.add(y[0] != 0), rb.project(m, [1, 2])], '"ball".*is not so'),
+        (lambda m, y: m.add(abs(y[0]) >= 1, soft=1.0), "not convex"),
+        (lambda m, y: m.add(abs(y[0]) * y[1] <= 1), "not convex"),
+        (lambda m, y: m.add((y[0] <= 0) | (y[0] >= 1), soft=1.0), "cannot be soft"),
+        (lambda m, y: m.add(y <= 1, soft=-1.0), "positive"),
+        (lambda m, y: [m.parameter("p"), m.variable("p")], "already has"),
+        (lambda m, y: m.variable("v", lower=1, upper=0), "no value between"),
+        (lambda m, y: m.minimize(y), "scalar"),
+        (lambda m, y: rb.quad_form(y, np.eye(3)), "square matrix"),
+        (lambda m, y: rb.project(m, [1, 2]).value("v"), "no variable"),
+        (lambda m, y: [m.variable("v"), m.add(y[0] != 0), rb.project(m, [1, 2], formulation="cnf")], "hulls are"),
         (lambda m, y: m.add(y[0] + 1), "expected a constraint"),
         (lambda m, y: m.add(rb.DisjunctiveModel(2).outputs[0] <= 1), "another model"),
         (lambda m, y: m.add(y[0] <= rb.DisjunctiveModel(2).parameter("p")), "another model"),

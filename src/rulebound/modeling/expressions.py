@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -10,7 +11,17 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Comparisons, Condition, Row
-from rulebound.modeling.terms import FUNCTIONS, DataTerm, Symbol, Term, apply, as_term, has_decisions, weighted_sum
+from rulebound.modeling.terms import (
+    FUNCTIONS,
+    Apply,
+    DataTerm,
+    Symbol,
+    Term,
+    apply,
+    as_term,
+    has_decisions,
+    weighted_sum,
+)
 from rulebound.modeling.text import format_term, shorten
 
 # NumPy functions that only move, add or multiply entries, and so work on an array of terms as it is.
@@ -27,12 +38,30 @@ def _operator(function: Callable[[Term, Term], Any], *, reflected: bool = False)
     return method
 
 
+def _power(base: Term, exponent: Term) -> Term:
+    """A squared norm is the sum of squares, which is quadratic and has a slope at zero."""
+    if exponent.is_constant and exponent.constant == 2 and len(base.coefficients) == 1 and not base.constant:
+        ((atom, weight),) = base.coefficients.items()
+        if isinstance(atom, Apply) and atom.op == "norm" and atom.degree:
+            return weighted_sum([weight**2] * len(atom.args), [arg**2 for arg in atom.args])
+    return base**exponent
+
+
 def _comparison(function: Callable[[Term, Term], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Expression, other: Any) -> Condition:
         rows = _broadcast(function, (self, other))
         return Comparisons(rows) if isinstance(rows, np.ndarray) else rows
 
     return method
+
+
+class _Opaque(np.ndarray):
+    """SciPy's sparse matrices leave `@` to their other operand only if it reads as an object array with no axes.
+
+    `np.array` and `np.asarray` drop this subclass, and so see the true axes.
+    """
+
+    ndim = 0
 
 
 class Expression:
@@ -114,7 +143,7 @@ class Expression:
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
+    __pow__, __rpow__ = _operator(_power), _operator(operator.pow, reflected=True)
     __le__ = _comparison(lambda left, right: Row(left - right, "<="))
     __lt__ = _comparison(lambda left, right: Row(left - right, "<"))
     __ge__ = _comparison(lambda left, right: Row(right - left, "<=", flipped=True))
@@ -133,11 +162,11 @@ class Expression:
 
     def __matmul__(self, other: Any) -> Expression:
         _check_labels([self, other])
-        return _matmul(self.terms, _operand(other))
+        return _matmul(self.terms, _factor(other))
 
     def __rmatmul__(self, other: Any) -> Expression:
         _check_labels([self, other])
-        return _matmul(_operand(other), self.terms)
+        return _matmul(_factor(other), self.terms)
 
     def __or__(self, other: Any) -> NoReturn:
         raise ModelError("`|` and `&` bind tighter than comparisons; use brackets, as in (y[0] <= 0) | (y[1] >= 1)")
@@ -151,12 +180,16 @@ class Expression:
         texts = np.asarray(np.frompyfunc(format_term, 1, 1)(self.terms), object)
         return np.array2string(texts, separator=", ").replace("'", "")
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        entries = np.fromiter(map(Expression, self.terms.flat), object, self.size)
+        return entries.reshape(self.shape).view(_Opaque)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__.replace("arc", "a")
         if method != "__call__" or options or name not in {"matmul", *_UFUNCS, *FUNCTIONS}:
             return NotImplemented
         if name == "matmul":
-            return _matmul(*map(_operand, inputs))
+            return _matmul(*map(_factor, inputs))
         if name in _UFUNCS:
             return _UFUNCS[name](*map(as_expression, inputs))
         return elementwise(lambda term: apply(name, term), *inputs)
@@ -220,7 +253,7 @@ def as_numbers(value: Any, what: str = "a number in the model") -> np.ndarray:
             "tensor with each call, or detach it."
         )
     if hasattr(value, "detach"):
-        value = value.cpu().double().numpy()
+        value = value.cpu().to_dense().double().numpy()
     elif hasattr(value, "toarray"):
         value = value.toarray()
     try:
@@ -282,18 +315,53 @@ def elementwise(function: Callable[..., Term], *values: Any) -> Expression:
     return Expression(_broadcast(function, values))
 
 
-def _matmul(left: np.ndarray, right: np.ndarray) -> Expression:
+def _factor(value: Any) -> Any:
+    """`_operand`, except that a sparse matrix of SciPy or torch becomes a `csr_array`."""
+    is_tensor = "sparse" in str(getattr(value, "layout", ""))
+    if not (is_tensor or ("scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value))):
+        return _operand(value)
+    if value.ndim != 2:
+        return as_numbers(value)
+    from scipy import sparse
+
+    entries = value.to_sparse_coo().coalesce() if is_tensor else value.tocoo()
+    data, places = (entries.values(), entries.indices().cpu().numpy()) if is_tensor else (entries.data, entries.coords)
+    return sparse.csr_array((as_numbers(data), tuple(places)), tuple(value.shape))
+
+
+def _matmul(left: Any, right: Any) -> Expression:
     if not left.ndim or right.ndim not in (1, 2) or left.shape[-1] != right.shape[0]:
         raise ModelError(f"shapes {left.shape} and {right.shape} do not fit `@`")
+    width, shape = right.shape[0], left.shape[:-1] + right.shape[1:]
+    rows = left if left.ndim == 2 else left.reshape(np.prod(left.shape[:-1], dtype=int), width)
     columns = right.T if right.ndim == 2 else right[None]
-    products = [_dot(left[index], column) for index in np.ndindex(left.shape[:-1]) for column in columns]
-    return Expression(np.array(products, object).reshape(left.shape[:-1] + right.shape[1:]))
+    if left.dtype != object:
+        products = np.array([_times(rows, column) for column in columns], object).T
+    elif right.dtype != object:
+        products = np.array([_times(columns, row) for row in rows], object)
+    else:
+        sums = [[weighted_sum([1.0] * width, row * column) for column in columns] for row in rows]
+        products = np.array([list(map(_marked, own)) for own in sums], object)
+    return Expression(products.reshape(shape))
 
 
-def _dot(left: np.ndarray, right: np.ndarray) -> Term:
-    weights, terms = (right, left) if left.dtype == object else (left, right)
-    if weights.dtype == object:
-        weights, terms = np.ones(len(left)), left * right
-    used = np.flatnonzero(weights)
-    total = weighted_sum(weights[used].tolist(), terms[used])
+def _times(matrix: Any, terms: np.ndarray) -> list[Term]:
+    """A dense or sparse matrix of numbers times a vector of terms."""
+    if isinstance(matrix, np.ndarray):
+        rows, used = np.nonzero(matrix)
+        weights, starts = matrix[rows, used], rows.searchsorted(np.arange(len(matrix) + 1))
+    else:
+        matrix = matrix.tocsr()
+        matrix.eliminate_zeros()
+        weights, used, starts = matrix.data, matrix.indices, matrix.indptr
+    values, spans = weights.tolist(), list(map(slice, starts[:-1].tolist(), starts[1:].tolist()))
+    atoms = [atom for term in terms if not term.constant for atom, value in term.coefficients.items() if value == 1]
+    if len(set(atoms)) == len(atoms) == len(terms) and all([len(term.coefficients) == 1 for term in terms]):
+        chosen = np.array(atoms, object)[used].tolist()  # As declared, so no two products meet.
+        return [_marked(Term(dict(zip(chosen[span], values[span], strict=True)))) for span in spans]
+    chosen = terms[used].tolist()
+    return [_marked(weighted_sum(values[span], chosen[span])) for span in spans]
+
+
+def _marked(total: Term) -> Term:
     return total if total.is_constant or has_decisions(total) else DataTerm(total)

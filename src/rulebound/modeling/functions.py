@@ -1,4 +1,4 @@
-"""Functions of expressions. Each works entry by entry and also takes numbers, except `norm`, which reduces."""
+"""Functions of expressions, or of numbers. Each works entry by entry, except `norm` and `quad_form`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,3 +38,12 @@ def minimum(*values: Any) -> Expression:
 def norm(x: Any) -> Expression:
     """The Euclidean norm of all entries."""
     return Expression(apply("norm", *as_expression(x).terms.flat))
+
+
+def quad_form(x: Any, matrix: Any) -> Expression:
+    """`xᵀ · matrix · x`. The matrix may be dense, sparse or a parameter, and need not be symmetric."""
+    vector = as_expression(x)
+    shape = matrix.shape if hasattr(matrix, "shape") else as_expression(matrix).shape
+    if vector.ndim != 1 or tuple(shape) != (vector.size, vector.size):
+        raise ModelError(f"quad_form takes a vector and a square matrix to fit, not {vector.shape} and {tuple(shape)}")
+    return (vector @ matrix) @ vector

@@ -30,8 +30,13 @@ def to_casadi(terms: Iterable[Term], values: Mapping[Any, Any]) -> Any:
         parts = [known[atom] if value == 1 else value * known[atom] for atom, value in term.coefficients.items()]
         return functools.reduce(operator.add, parts if parts and not term.constant else [*parts, term.constant])
 
-    for atom in atoms_of(terms):
-        if isinstance(atom, Apply) and atom not in known:
+    atoms = [atom for atom in atoms_of(terms) if isinstance(atom, Apply)]
+    needed = {atom for term in terms for atom in term.coefficients}
+    for atom in reversed(atoms):
+        if atom in needed and atom not in known:
+            needed.update(inner for arg in atom.args for inner in arg.coefficients)
+    for atom in atoms:
+        if atom in needed and atom not in known:
             function = _FUNCTIONS.get(atom.op) or getattr(casadi, atom.op)
             known[atom] = function(*map(lower, atom.args))
     return casadi.vertcat(casadi.SX(0, 1), *map(lower, terms))

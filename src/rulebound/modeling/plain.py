@@ -27,14 +27,18 @@ class FormulaWriter:
         if isinstance(formula, AtLeast):
             return ["at_least", formula.count, [self.write(child) for child in formula.children]]
         assert isinstance(formula, Row)
-        stack: list[Any] = [formula.term]
+        kind = "negated" if isinstance(formula, NegatedRow) else "row"
+        return [kind, self.write_term(formula.term), formula.sense, bool(formula.flipped)]
+
+    def write_term(self, term: Term) -> int:
+        """Its number."""
+        stack: list[Any] = [term]
         while stack:  # Chains of any length are fine: nothing recurses.
             if waiting := [part for part in _parts(stack[-1]) if part not in self._numbers]:
                 stack += waiting
             elif (item := stack.pop()) not in self._numbers:
                 self._record(item)
-        kind = "negated" if isinstance(formula, NegatedRow) else "row"
-        return [kind, self._numbers[formula.term], formula.sense, bool(formula.flipped)]
+        return self._numbers[term]
 
     def _record(self, item: Term | Apply) -> None:
         number = self._numbers.__getitem__
@@ -66,19 +70,19 @@ class FormulaReader:
     """Reads what a `FormulaWriter` wrote, over new symbols."""
 
     def __init__(self, symbols: Sequence[Atom], records: Sequence[Sequence[Any]]) -> None:
-        atoms, self._terms = list(symbols), list[Term]()
+        atoms, self.terms = list(symbols), list[Term]()
         for kind, *fields in records:
             if kind == "apply":
-                atoms.append(Apply(fields[0], tuple(self._terms[k] for k in fields[1])))
+                atoms.append(Apply(fields[0], tuple(self.terms[k] for k in fields[1])))
                 continue
             term = Term({atoms[k]: weight for k, weight in zip(fields[1], fields[2], strict=True)}, fields[0])
             if kind == "data":
-                step = fields[3] and (fields[3][0], self._terms[fields[3][1]], self._terms[fields[3][2]])
+                step = fields[3] and (fields[3][0], self.terms[fields[3][1]], self.terms[fields[3][2]])
                 term = DataTerm(term, step, fields[4])
-            self._terms.append(term)
+            self.terms.append(term)
 
     def read(self, plain: Sequence[Any]) -> Formula:
         if plain[0] == "at_least":
             return AtLeast(plain[1], map(self.read, plain[2]))
         kind, term, sense, flipped = plain
-        return (NegatedRow if kind == "negated" else Row)(self._terms[term], sense, flipped)
+        return (NegatedRow if kind == "negated" else Row)(self.terms[term], sense, flipped)

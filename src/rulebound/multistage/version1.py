@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 from typing import Any
 
+from rulebound.modeling.form import Origin
 from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.model.sizes import stage_sizes
 from rulebound.multistage.problem import Problem
@@ -41,6 +42,7 @@ class _FirstProblem(Problem):
 
 
 _CHANGED = {
+    ("rulebound.multistage.form", "Origin"): Origin,
     ("rulebound.multistage.form", "StageForm"): _FirstForm,
     ("rulebound.multistage.problem", "Problem"): _FirstProblem,
 }

@@ -34,7 +34,7 @@ class Audit:
             formulas = [*_closed(formulas), *(row_of(hull, row, *symbols) for row in rows)]
         domain = written.lower, written.upper, written.integer
         self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
-        floor, self._no_sizes = model.units.floor, np.zeros(model.num_outputs)
+        floor, self._no_sizes = model.units.floor, np.zeros(model.num_columns)
         close = model.units.close_floor * (TOLERANCE / FIRST_TOLERANCE)
         self._standards = (floor, TOLERANCE), (close, FIRST_TOLERANCE)
 

@@ -99,7 +99,8 @@ def _project_backward(
 
 
 def _project_fake(inputs: Sequence[Tensor], ticket: int) -> list[Tensor]:
-    shape, face = inputs[0].shape, torch.from_numpy(np.empty(0, _subject(ticket).solver.face_dtype)).dtype
+    shape = (inputs[0].shape[0], _subject(ticket).model.num_columns)
+    face = torch.from_numpy(np.empty(0, _subject(ticket).solver.face_dtype)).dtype
     kept = ((shape[:1], torch.int8), (shape, torch.float64), ((shape[0], *_subject(ticket).solver.face_shape), face))
     return [inputs[0].new_empty(shape), *(inputs[0].new_empty(size, dtype=dtype) for size, dtype in kept)]
 
@@ -169,23 +170,25 @@ def _choose_ticket(tickets: Sequence[int], parameters: Mapping[str, Any]) -> int
 
 
 def project(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> ProjectionResult:
-    y, statuses, points, inputs, ticket = run(Ticket.pair(projector), projector.model, yhat, parameters)
+    y, statuses, found, inputs, ticket = run(Ticket.pair(projector), projector.model, yhat, parameters)
     statuses = statuses.reshape(y.shape[:-1]).to(y.device)
     is_one = not statuses.ndim and not torch._C._are_functorch_transforms_active()
     kept = [value.detach().clone() for value in inputs]
-    arrays = functools.partial(_result_arrays, projector.model, points, kept, ticket)
+    arrays = functools.partial(_result_arrays, projector.model, found, kept, ticket)
     return ProjectionResult(y, Status(statuses) if is_one else statuses, projector, arrays)
 
 
-def _result_arrays(model: NumericModel, points: Tensor, inputs: Sequence[Tensor], ticket: int) -> tuple[Any, ...]:
-    return points.numpy(), *_as_arrays(model, inputs, ticket)
+def _result_arrays(
+    model: NumericModel, found: Sequence[Tensor], inputs: Sequence[Tensor], ticket: int
+) -> tuple[Any, ...]:
+    return found[0].numpy(), *_as_arrays(model, inputs, ticket), found[1].numpy()
 
 
 def run(tickets: Sequence[int], model: NumericModel, yhat: Any, parameters: Mapping[str, Any]) -> tuple[Any, ...]:
     yhat = _as_tensor(yhat, "the prediction")
     inputs, ticket = _flatten(model, yhat, parameters), _choose_ticket(tickets, parameters)
-    y, statuses, points, _ = _project(inputs, ticket)
-    return y if yhat.ndim == 2 else y.reshape(yhat.shape), statuses, points, inputs, ticket
+    y, statuses, *found = _project(inputs, ticket)
+    return y if yhat.ndim == 2 else y.reshape(*yhat.shape[:-1], y.shape[1]), statuses, found, inputs, ticket
 
 
 def violation(model: NumericModel, y: Any, parameters: Mapping[str, Any]) -> Tensor:

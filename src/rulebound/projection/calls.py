@@ -42,9 +42,9 @@ def project_with(projector: Projector, yhat: Any, parameters: Mapping[str, Any])
     predictions, features, precision = _flatten(projector.model, yhat, parameters, "the prediction")
     is_single = yhat.itemsize <= 4 and yhat.dtype.kind == "f"
     found = projector.solve(predictions, features, precision, is_single, False)
-    points = (found.rounded if is_single else found.points.copy()).reshape(yhat.shape)
+    points = (found.rounded if is_single else found.points.copy()).reshape(*yhat.shape[:-1], found.points.shape[1])
     statuses = found.statuses.reshape(yhat.shape[:-1]) if yhat.ndim > 1 else _STATUSES[found.statuses.item()]
-    return ProjectionResult(points, statuses, projector, (found.points, predictions, features, precision))
+    return ProjectionResult(points, statuses, projector, (found.points, predictions, features, precision, found.faces))
 
 
 def violation(model: NumericModel, y: Any, parameters: Mapping[str, Any]) -> Any:

@@ -1,27 +1,17 @@
 """Errors and warnings for samples that did not end `OPTIMAL`."""
 
-import functools
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 
 from rulebound.errors import InfeasibleError, ModelError, SolverError
-from rulebound.modeling.text import shorten
-from rulebound.programs.conflicts import shrink
-from rulebound.programs.status import Status
-from rulebound.programs.tree import Node, conjunction
+from rulebound.programs.status import Status, has_point
+from rulebound.projection.conflicts import explain
 from rulebound.projection.numeric import NumericModel
-from rulebound.projection.recovery import FIRST_ATTEMPTS
-from rulebound.solvers.search.batch import MAX_INPUT, STATUS_BITS
-from rulebound.solvers.search.solver import ExactSolver
+from rulebound.projection.parameters import NO_LIMIT
+from rulebound.solvers.search.batch import MAX_INPUT
 
 _GO_ON = 'pass on_failure="nan" to go on with the other samples'
-_TRIAL_NODES = 3000
-_TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about two seconds.
-_LEAST_TRIAL_ROWS = 400  # What a trial counts for, however small.
-_MOST_LISTED = 8
-_MOST_BOUNDS = 4  # On one side; more are named together.
 
 
 class InvalidInputError(ModelError, SolverError):
@@ -41,7 +31,7 @@ def warn_if_unproved(statuses: np.ndarray) -> None:
 def raise_if_failed(
     model: NumericModel, statuses: np.ndarray, predictions: np.ndarray, features: np.ndarray, *, is_search: bool
 ) -> None:
-    failed = np.flatnonzero(statuses > Status.FEASIBLE)
+    failed = np.flatnonzero(~has_point(statuses))
     if not len(failed):
         return
     first = failed[0]
@@ -50,9 +40,25 @@ def raise_if_failed(
         names = [f"the prediction for {name}" for name in model.names] + model.parameters.names
         values = np.concatenate([predictions[first], features[first]])
         bad = np.argmin(np.abs(values) <= MAX_INPUT)
+        if abs(values[bad]) <= MAX_INPUT:
+            raise InvalidInputError(
+                f"{sample} has invalid input{_where(model, features[first])}: a function of the parameters has no "
+                "value there, or the objective is not convex. A quad_form that is minimised needs a positive "
+                f"semidefinite matrix, such as L @ L.T. Check the parameters, or {_GO_ON}."
+            )
         raise InvalidInputError(
             f"{sample} has invalid input: {names[bad]} is {values[bad]}. Inputs must be finite (not NaN) and at most "
             f"{MAX_INPUT:g} in size. Check the network and the parameters, or {_GO_ON}."
+        )
+    where = _where(model, features[first])
+    if statuses[first] == Status.UNBOUNDED:
+        raise SolverError(
+            f"{sample} has no best point{where}: its objective improves without limit. Add bounds, or {_GO_ON}."
+        )
+    if statuses[first] == Status.UNKNOWN and model.curved:
+        raise SolverError(
+            f"{sample} has no answer{where}: no solver found a point that obeys the nonlinear rows, and none proved "
+            f"that there is none. Check the parameters, give the variables bounds and a `start`, or {_GO_ON}."
         )
     if statuses[first] == Status.UNKNOWN:
         remedy = "Raise max_nodes" if is_search else 'Use formulation="exact"'
@@ -60,48 +66,15 @@ def raise_if_failed(
             f"{sample} has no answer: the solver reached a limit, of nodes or of precision, with no point. {remedy}, "
             f"give outputs of very different sizes a `scale`, or {_GO_ON}."
         )
-    given = model.parameters.describe(features[first])
-    where = ", ".join(
-        f"{name}={np.array2string(value, threshold=6, formatter={'float': '{:.10g}'.format})}"
-        for name, value in given.items()
-    )
     raise InfeasibleError(
-        f"{sample} has no feasible point{f' at {where}' if where else ''}. These cannot hold together:\n"
+        f"{sample} has no feasible point{where}. These cannot hold together:\n"
         + "".join(f"  {line}\n" for line in explain(model, predictions[first], features[first]))
         + f"Check the {'parameters' if where else 'model'}, or {_GO_ON}."
     )
 
 
-def explain(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> list[str]:
-    """A small set of rules, constraints and bounds that is proved infeasible, as lines of text."""
-    trials = _TRIAL_ROWS // max(model.table.num_rows, _LEAST_TRIAL_ROWS)
-    whole_numbers = "the integer outputs"
-
-    def is_conflict(names: Sequence[str], kept: Sequence[str] = ()) -> bool:
-        names = [*names, *kept]
-        units = model.units._replace(integer=model.units.integer & (whole_numbers in names))
-        solver = ExactSolver(model.table, conjunction(map(items.__getitem__, names)), units, max_nodes=_TRIAL_NODES)
-        found = solver.solve(prediction[None].copy(), features[None].copy(), FIRST_ATTEMPTS[False], False)
-        return bool(found.statuses[0] & STATUS_BITS == Status.INFEASIBLE)
-
-    is_upper = model.table.data[model.table.start[list(model.bounds.rows)]] > 0
-    sides = {
-        f"the {side} bounds": Node([row for row, up in zip(model.bounds.rows, is_upper, strict=True) if up == upper])
-        for side, upper in (("lower", False), ("upper", True))
-    }
-    statements = {f'"{name}"': node for name, node in (model.rules | model.constraints).items()}
-    items = statements | {name: node for name, node in sides.items() if node.rows}
-    items |= {whole_numbers: Node()} if model.units.integer.any() else {}
-    conflict = sorted(shrink(list(items), is_conflict, trials), key=lambda name: name[1:-1] not in model.constraints)
-    for side in [name for name in sides if name in conflict]:
-        single = {f"the bound {model.format(Node([row]))}": Node([row]) for row in sides[side].rows}
-        items |= single
-        others = [name for name in conflict if name != side]
-        needed = shrink(list(single), functools.partial(is_conflict, kept=others), trials // 4, _MOST_BOUNDS)
-        if len(needed) <= _MOST_BOUNDS:
-            conflict = others + needed
-    lines = [
-        f"{name}: {shorten(model.format(items[name]))}" if name in statements else name
-        for name in conflict[:_MOST_LISTED]
-    ]
-    return lines + [f"and {len(conflict) - _MOST_LISTED} more"] * (len(conflict) > _MOST_LISTED)
+def _where(model: NumericModel, features: np.ndarray) -> str:
+    """The parameters of one sample, as the end of a sentence."""
+    given = model.parameters.describe(np.where(np.abs(features) == NO_LIMIT, np.copysign(np.inf, features), features))
+    texts = [np.array2string(value, threshold=6, formatter={"float": "{:.10g}".format}) for value in given.values()]
+    return " at " * bool(given) + ", ".join(map("{}={}".format, given, texts))

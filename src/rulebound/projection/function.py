@@ -1,6 +1,8 @@
-"""`project`: one call from a model and predictions to a result."""
+"""`project` and `solve`: one call from a model and its inputs to a result."""
 
 from typing import Any
+
+import numpy as np
 
 from rulebound.projection.calls import project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
@@ -24,6 +26,32 @@ def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionRe
     """
     options, parameters = split_keywords(keywords) if keywords else (_REPORTING, keywords)
     return project_with(model.projector(options), yhat, parameters)
+
+
+@uncompiled
+def solve(model: DisjunctiveModel, /, **keywords: Any) -> ProjectionResult:
+    """The best points of a model that has an objective, with a status for each. `keywords` are as for `project`.
+
+    The parameters' leading axes are the batch. The answer is in float32 if all their arrays are.
+
+    >>> model = DisjunctiveModel(2)
+    >>> model.set_bounds(lower=0)
+    >>> model.add(model.outputs.sum() == 1)
+    >>> model.minimize(model.parameter("c", 2) @ model.outputs)
+    >>> solve(model, c=[3.0, 2.0]).y
+    array([0., 1.])
+    """
+    options, parameters = split_keywords(keywords)
+    projector = model.projector(options, has_objective=True)
+    if any(hasattr(value, "detach") for value in parameters.values()):
+        from rulebound.projection.optimization import no_prediction
+
+        return project_with(projector, no_prediction(projector.model, parameters), parameters)
+    projector.model.parameters.check_names(parameters)
+    dtypes = [value.dtype for value in parameters.values() if isinstance(value, np.ndarray | np.generic)]
+    is_single = 0 < max([dtype.itemsize for dtype in dtypes if dtype.kind == "f"], default=0) <= 4
+    shape = (*projector.model.parameters.batch_of(parameters), model.num_outputs)
+    return project_with(projector, np.zeros(shape, np.float32 if is_single else np.float64), parameters)
 
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:

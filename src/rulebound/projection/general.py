@@ -1,9 +1,272 @@
-"""Models that the search cannot state, lowered to a `Program`."""
+"""Any model, lowered to a `Program` and given to whichever solver suits it."""
 
-from rulebound.projection.numeric import NumericModel
-from rulebound.projection.options import Options
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rulebound.errors import ModelError
+from rulebound.modeling.check import Check
+from rulebound.modeling.formulas import AtLeast
+from rulebound.modeling.precision import DOUBLE, UNIFORM
+from rulebound.programs.program import INFINITE
+from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNKNOWN, has_point
+from rulebound.projection.batches import ProjectionBatch, replace_samples, round_inside
+from rulebound.projection.numeric import NumericModel, compile_model
+from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
+from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.solvers.search.solver import Projections
+
+if TYPE_CHECKING:
+    from rulebound.projection.lowered import Lowered
+    from rulebound.solvers.chain import Chain
+
+NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
+_OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+_LAST_DIGITS = 1e-15
+_NEAR, _WITHIN_TOLERANCE = 1e-3, 1e-10  # In scales: an answer this near its prediction may be that prediction.
+_OCTAVES = 20  # Samples whose inputs are alike to within so many powers of two share their units.
+_CACHED_CHAINS = 16
 
 
 def general_route(model: NumericModel, options: Options) -> Route | None:
-    return None
+    if model.is_plain:
+        return None
+    is_hull = options.formulation != "exact" and (model.rules or model.units.integer.any())
+    if is_hull or any(getattr(options, name) for name in REGULARISERS):
+        raise ModelError(
+            "hulls are for linear rules on the outputs alone. With variables, soft or nonlinear constraints or an "
+            f'objective, use formulation="exact", not "{options.formulation}"'
+        )
+    if options.norm == "l1" and model.statement.objective is not None:
+        raise ModelError('norm="l1" says how the distance is measured, and would be ignored by an objective')
+    return ProgramRoute(model, options)
+
+
+class ProgramRoute:
+    """A `Route` for any model.
+
+    A face has the program's point, its duals and its stiffness, and then how the sample was solved: whether for
+    float32, with which precision of each parameter, and whether in units of its own.
+    """
+
+    face_dtype = np.float64
+
+    def __init__(self, model: NumericModel, options: Options) -> None:
+        from rulebound.projection.lowered import Lowered
+
+        self.model, self.options, written = model, options, model.statement
+        self.lowered = Lowered(model, options.norm)
+        formulas = [*written.constraints.values(), *written.rules.values()]
+        self._check = Check(
+            written.outputs, written.parameter_symbols, formulas, model.lower, model.upper, written.integer
+        )
+        self._is_strict = any(row.sense == "<" for formula in formulas for row in formula.rows())
+        self._is_smooth, self._whole = self.lowered.program.smooth is not None, np.flatnonzero(written.integer)
+        self._keeps_obedient = written.objective is None and not written.soft
+        (m, n), sizes = self.lowered.program.shape, [int(np.prod(shape)) for shape in model.parameters.shapes.values()]
+        self._cuts = n, n + m, 2 * (n + m)
+        self.face_shape = (self._cuts[-1] + 2 + len(sizes),)
+        scales = model.units.scale[: self.lowered.num_inputs - self.lowered.num_given]
+        self._sizes = np.array(sizes + [len(scales)] * bool(len(scales)), np.int64)  # Of each input.
+        self._starts, self._units = np.cumsum(self._sizes) - self._sizes, np.append(np.ones(sum(sizes)), scales)
+        self._has_functions = self.lowered.width > self.lowered.num_inputs
+        self._usual = 2.0 ** (-_OCTAVES / 2), 2.0 ** (_OCTAVES / 2)
+        self._chains: dict[tuple[bool, bytes], Chain] = {}
+
+    def solve(
+        self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
+    ) -> tuple[Projections, bool]:
+        batch = ProjectionBatch(predictions, features, precision, is_single)
+        theta = self._lowered(is_single).theta(predictions, features, precision)
+        groups = self._group(theta, self.lowered.is_semidefinite(theta, precision))
+        if len(groups) == 1 and groups[0][1] is None:
+            found = self._solve(batch, theta, groups[0][0])
+        else:
+            found = self._unsolved(len(theta), is_single)
+            for levels, samples in groups:
+                other = self._solve(batch.some(samples), theta[samples], levels)
+                replace_samples(found, samples, other, np.ones(len(samples), bool))
+        return found, not np.count_nonzero(found.statuses)
+
+    def pull_back(
+        self,
+        predictions: np.ndarray,
+        features: np.ndarray,
+        found: Projections,
+        gradients: np.ndarray,
+        to_features: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        is_solved = has_point(found.statuses)
+        if not is_solved.any():
+            return np.zeros(predictions.shape), np.zeros(features.shape)
+        batch = self._batch(predictions, features, found.faces[is_solved.argmax()])
+        lowered = self._lowered(batch.is_single)
+        theta = lowered.theta(*batch[:3])
+        groups = self._group(theta, is_solved)
+        if len(groups) == 1 and groups[0][1] is None:
+            return lowered.pull_back(theta, self._pull_back(batch, theta, groups[0][0], found.faces, gradients))
+        pulled = np.zeros(theta.shape)
+        for levels, own in groups:
+            pulled[own] = self._pull_back(batch.some(own), theta[own], levels, found.faces[own], gradients[own])
+        return lowered.pull_back(np.where(is_solved[:, None], theta, 0.0), pulled)
+
+    def duals(self, name: str, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
+        """`[B, *shape]`, for the constraint of that name."""
+        theta = self.lowered.theta(predictions, features, UNIFORM[DOUBLE])
+        return self.lowered.duals(name, theta, found.faces[:, self._cuts[0] : self._cuts[1]])
+
+    def _group(self, theta: np.ndarray, is_wanted: np.ndarray | None) -> list[tuple[bytes, Any]]:
+        """The wanted samples whose inputs are valid, by their orders of magnitude. None stands for all samples."""
+        if not len(self._sizes):
+            return [(b"", None if is_wanted is None or is_wanted.all() else np.flatnonzero(is_wanted))] * bool(
+                len(theta)
+            )
+        sizes = np.abs(theta[:, : len(self._units)]) / self._units
+        largest = np.maximum.reduceat(sizes, self._starts, axis=1)
+        is_finite = not self._has_functions or np.isfinite(theta).all()
+        is_usual = len(theta) and self._usual[0] <= largest.min() and largest.max() < self._usual[1]
+        if is_usual and is_finite and (is_wanted is None or is_wanted.all()):
+            return [(bytes(len(self._sizes)), None)]
+        is_valid = (np.abs(theta) <= MAX_INPUT).all(axis=1) & (True if is_wanted is None else is_wanted)
+        if not largest.max(initial=0.0) < INFINITE:  # An infinite limit says nothing of the others.
+            largest = np.maximum.reduceat(np.where(sizes < INFINITE, sizes, 0.0), self._starts, axis=1)
+        levels = ((np.frexp(largest)[1] - 1 + _OCTAVES // 2) // _OCTAVES).astype(np.int8)
+        if len(theta) and is_valid.all() and (levels == levels[0]).all():
+            return [(levels[0].tobytes(), None)]
+        kinds = np.unique(levels[is_valid], axis=0)
+        return [(kind.tobytes(), np.flatnonzero(is_valid & (levels == kind).all(axis=1))) for kind in kinds]
+
+    def _chain(self, levels: bytes, is_single: bool) -> "Chain":
+        key = is_single and self._is_strict, levels
+        if (chain := self._chains.get(key)) is None:
+            from rulebound.solvers.chain import Chain
+
+            lowered, given = self._lowered(is_single), self.lowered.num_given
+            inputs = self._units * np.exp2(_OCTAVES * np.frombuffer(levels, np.int8).astype(float)).repeat(self._sizes)
+            nominal = lowered.theta(inputs[None, given:].copy(), inputs[None, :given], UNIFORM[DOUBLE])[0]
+            chain = Chain(lowered.program, np.nan_to_num(nominal, nan=1.0, posinf=1.0, neginf=-1.0))
+            self._chains = dict([*self._chains.items(), (key, chain)][-_CACHED_CHAINS:])
+        return chain
+
+    def _lowered(self, is_single: bool) -> "Lowered":
+        return self._lowered_for_float32 if is_single and self._is_strict else self.lowered
+
+    @functools.cached_property
+    def _lowered_for_float32(self) -> "Lowered":
+        return type(self.lowered)(self.model, self.options.norm, is_single=True)
+
+    def _run(self, batch: ProjectionBatch, theta: np.ndarray, chain: "Chain") -> Any:
+        model = self.model
+
+        def check(samples: Any, x: np.ndarray) -> np.ndarray:
+            points = x[:, : model.num_columns]
+            np.minimum(np.maximum(points, model.lower, out=points), model.upper, out=points)
+            if len(self._whole):
+                points[:, self._whole] = np.rint(points[:, self._whole]) + 0.0
+            return self._passes(points, batch.features[samples], batch)
+
+        def rounding(sample: int) -> Any:
+            from rulebound.solvers.rescaling import Rounding
+
+            noise, shares = batch.noise()[: self.lowered.num_given] / 2, np.zeros(theta.shape[1])
+            shares[: len(noise)], shares[self.lowered.num_inputs :] = noise, noise.max(initial=0.0)
+            return Rounding(shares, np.zeros(len(shares))) if shares.any() else None
+
+        return chain.solve(theta, check, rounding=rounding)
+
+    def _passes(self, points: np.ndarray, features: np.ndarray, batch: ProjectionBatch) -> np.ndarray:
+        """Whether points obey the model as they would be returned."""
+        returned, rounding = (round_inside(points, self.model), _OUTPUT_ROUNDING) if batch.is_single else (points, 0.0)
+        return self._check.passes(
+            returned,
+            features,
+            self.model.units.floor,
+            batch.precision,
+            rounding,
+            nonlinear_tolerance=NONLINEAR_TOLERANCE,
+        )
+
+    def _solve(self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes) -> Projections:
+        solution, (n, rows, end) = self._run(batch, theta, self._chain(levels, batch.is_single)), self._cuts
+        statuses, faces = solution.status.astype(np.int8), np.empty((len(theta), *self.face_shape))
+        faces[:, :n], faces[:, n:rows], faces[:, rows:end] = solution.x, solution.duals, solution.stiffness
+        codes = (
+            batch.precision
+            if len(batch.precision) == 1
+            else batch.precision[self._starts[: len(self.model.parameters.shapes)]]
+        )
+        faces[:, end], faces[:, end + 1 : -1], faces[:, -1] = batch.is_single, codes, 0.0
+        if solution.rescaled:
+            faces[list(solution.rescaled), -1] = 1.0
+        points = solution.x[:, : self.model.num_columns].copy()
+        if self._is_smooth:
+            self._limit_claims(batch, theta, statuses)
+        if self._keeps_obedient:
+            self._keep_obedient(batch, points, statuses)
+        if np.count_nonzero(statuses):
+            points[~has_point(statuses)] = np.nan
+        rounded = round_inside(points, self.model) if batch.is_single else np.empty((len(theta), 0), np.float32)
+        return Projections(points, rounded, faces, statuses)
+
+    def _batch(self, predictions: np.ndarray, features: np.ndarray, face: np.ndarray) -> ProjectionBatch:
+        """As it was in the forward pass."""
+        is_single, *codes, _ = map(int, face[self._cuts[-1] :].tolist())
+        if len(set(codes)) > 1:
+            precision = np.array(codes, np.int8).repeat(self._sizes[: len(codes)])
+        else:
+            precision = UNIFORM[codes[0] if codes else DOUBLE]
+        return ProjectionBatch(predictions, features, precision, bool(is_single))
+
+    def _unsolved(self, count: int, is_single: bool) -> Projections:
+        points = np.full((count, self.model.num_columns), np.nan)
+        rounded = points.astype(np.float32)[:, : None if is_single else 0]
+        return Projections(points, rounded, np.zeros((count, *self.face_shape)), np.full(count, INVALID_INPUT, np.int8))
+
+    def _limit_claims(self, batch: ProjectionBatch, theta: np.ndarray, statuses: np.ndarray) -> None:
+        """Without convexity, an optimum is local, and only the linear rows can prove that there is no point."""
+        lowered = self._lowered(batch.is_single)
+        statuses[(statuses == OPTIMAL) & ~lowered.is_convex(theta)] = LOCAL
+        samples = np.flatnonzero(statuses == INFEASIBLE)
+        if len(samples) and len(samples := samples[~lowered.is_convex(theta[samples], with_cost=False)]):
+            verdicts = self._relaxation.solve(*batch.some(samples))[0].statuses
+            statuses[samples[verdicts != INFEASIBLE]] = UNKNOWN
+
+    @functools.cached_property
+    def _relaxation(self) -> "ProgramRoute":
+        written = self.model.statement
+        rows = {name: [row for row in own.rows() if row.term.degree <= 1] for name, own in written.constraints.items()}
+        linear = {name: AtLeast(len(own), own) for name, own in rows.items()}
+        return ProgramRoute(compile_model(written.hard_part(linear)), Options())
+
+    def _keep_obedient(self, batch: ProjectionBatch, points: np.ndarray, statuses: np.ndarray) -> None:
+        """A prediction that obeys the model is its own answer, bit for bit."""
+        model, n = self.model, self.model.num_outputs
+        moves = (np.abs(points[:, :n] - batch.predictions) / model.units.scale[:n]).max(axis=1)
+        if not moves.min() <= _NEAR:
+            return
+        samples = np.flatnonzero((moves <= _NEAR) & has_point(statuses))
+        kept, features = np.hstack([batch.predictions[samples], points[samples, n:]]), batch.features[samples]
+        obeys = self._check.passes(kept, features, np.zeros(kept.shape[1]), batch.precision, _LAST_DIGITS, 0.0, 0.0)
+        if kept.shape[1] > n:  # Then its rows can hold only as closely as the variables were found.
+            is_inside = ((model.lower <= kept) & (kept <= model.upper)).all(axis=1)
+            obeys |= is_inside & (moves[samples] <= _WITHIN_TOLERANCE) & self._passes(kept, features, batch)
+        points[samples[obeys]], statuses[samples[obeys]] = kept[obeys], OPTIMAL
+
+    def _pull_back(
+        self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes, faces: np.ndarray, gradients: np.ndarray
+    ) -> np.ndarray:
+        """The gradient in θ, for samples that have points."""
+        from rulebound.solvers.interface import Solution
+
+        chain, (n, rows, end) = self._chain(levels, batch.is_single), self._cuts
+        cotangent = np.zeros((len(theta), n))
+        cotangent[:, : gradients.shape[1]] = gradients
+        status = np.where(faces[:, -1], UNKNOWN, OPTIMAL)
+        solution = Solution(status, faces[:, :n], faces[:, n:rows], faces[:, rows:end], faces[:, :0], None, {})
+        pulled = chain.pull_back_to_parameters(theta, solution, cotangent)
+        if len(own := np.flatnonzero(status)):  # Their units were not kept, and they are rare enough to solve again.
+            solution = self._run(batch.some(own), theta[own], chain)
+            pulled[own] = chain.pull_back_to_parameters(theta[own], solution, cotangent[own])
+        return pulled

@@ -68,7 +68,7 @@ def print_model(model: DisjunctiveModel) -> None:
 
 def print_projection_model(model: DisjunctiveModel, **options: Any) -> None:
     """Print the problem that a projection with these `Options` solves."""
-    print(model.projector(parse_options(options)).problem)
+    print(model.projector(parse_options(options), model.statement().objective is not None).problem)
 
 
 def formulation_summary(model: DisjunctiveModel, **options: Any) -> FormulationSummary:

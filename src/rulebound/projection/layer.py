@@ -35,12 +35,13 @@ class DisjunctiveProjectionLayer(nn.Module):
     """
 
     __module__ = "rulebound"
+    _has_objective = False
 
     def __init__(self, model: DisjunctiveModel, **options: Any) -> None:
         super().__init__()
         if not isinstance(model, DisjunctiveModel):
             raise ModelError(f"a projection layer needs a DisjunctiveModel, but got {type(model).__name__}")
-        self._attach(model.projector(parse_options(options)))
+        self._attach(model.projector(parse_options(options), self._has_objective))
 
     def _attach(self, projector: Projector) -> None:
         self.model, self.options = projector.model, projector.options
@@ -67,7 +68,8 @@ class DisjunctiveProjectionLayer(nn.Module):
 
     def forward(self, yhat: Tensor, /, **parameters: Any) -> Tensor:
         tickets = self._numbers if torch.compiler.is_compiling() else self._tickets
-        return autograd.run(tickets, self.model, yhat, parameters)[0]
+        columns, n = autograd.run(tickets, self.model, yhat, parameters)[0], len(self.model.names)
+        return columns if columns.shape[-1] == n else columns[..., :n].contiguous()
 
     @uncompiled
     def project(self, yhat: Any, /, **parameters: Any) -> ProjectionResult:

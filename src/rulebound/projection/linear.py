@@ -1,20 +1,21 @@
-"""Rows that a projection takes: linear in the outputs, or convex sums of `abs` and `maximum`."""
+"""Rows that a table takes: linear in the decisions, or convex sums of `abs` and `maximum`."""
 
 import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
-from rulebound.modeling.expressions import as_expression, as_numbers
+from rulebound.modeling.expressions import Expression, as_expression, as_numbers
 from rulebound.modeling.formulas import MAX_DEPTH, Row
 from rulebound.modeling.terms import Apply, Symbol, Term, atoms_of, is_maximum, maxima_are_convex, weighted_sum
 from rulebound.modeling.text import shorten
 
 MAX_PIECES = 100_000  # In one row, once maxima inside maxima are multiplied out.
-_SENSES = ("<=", ">=", "==")
+_SENSES = {"<=": operator.le, ">=": operator.ge, "==": operator.eq}
 
 
 @functools.cache
@@ -33,8 +34,7 @@ class LinearConstraint(Row):
     __slots__ = ("width",)
 
     def __init__(self, a: Any, sense: str | None, b: Any) -> None:
-        if not isinstance(sense, str) or sense not in _SENSES:
-            raise ModelError(f'the sense of a LinearConstraint must be "<=", ">=" or "==", but is {sense!r}')
+        _check_sense(sense)
         try:
             weights = as_numbers(a)
         except ModelError:  # Either it holds expressions, or this raises the same error.
@@ -55,18 +55,31 @@ class LinearConstraint(Row):
         self.width = len(weights)
 
 
-def check_linear(row: Row) -> None:
-    """Refuse a row that the projection cannot take."""
-    text = shorten(repr(row)) if row.term.degree > 1 or any(map(is_maximum, atoms_of([row.term]))) else ""
-    if row.term.degree > 1:
-        raise ModelError(f"{text} is nonlinear in the outputs. Only functions of parameters may be nonlinear.")
-    if not text:
-        return
-    if row.sense == "==" or not maxima_are_convex(row.term):
+def _check_sense(sense: Any) -> None:
+    if not isinstance(sense, str) or sense not in _SENSES:
+        raise ModelError(f'the sense of a LinearConstraint must be "<=", ">=" or "==", but is {sense!r}')
+
+
+def compare(left: Expression, sense: Any, right: Any) -> Any:
+    _check_sense(sense)
+    return _SENSES[sense](left, right)
+
+
+def check_maxima(term: Term, whole: object, *, is_equality: bool = False) -> None:
+    """Refuse a term that is to be small, unless it rises with each of its maxima."""
+    if any(map(is_maximum, atoms_of([term]))) and (is_equality or not maxima_are_convex(term)):
         raise ModelError(
-            f"{text} is not convex: `abs` and `maximum` may only be limited from above, with positive constant weights "
-            "(a condition, or a negated rule, counts as its opposite). Write the cases out, as in (y <= -1) | (y >= 1)."
+            f"{shorten(repr(whole))} is not convex in its `abs` or `maximum`. Here these may only be made small, with "
+            "positive constant weights. Move any other factor inside, or let a model.variable stand for one: "
+            "model.add(v == abs(y))."
         )
+
+
+def check_row(row: Row, in_rule: bool) -> None:
+    """Refuse a row with functions in it that no solver takes."""
+    if in_rule and row.term.degree > 1:
+        raise ModelError(f"{shorten(repr(row))} is nonlinear in the decisions, and the rows of a rule must be linear")
+    check_maxima(row.term, row, is_equality=row.sense == "==")
     depth: dict[Any, int] = {}
     count: dict[Any, int] = {}
     for atom in filter(is_maximum, atoms_of([row.term])):
@@ -75,6 +88,7 @@ def check_linear(row: Row) -> None:
         depth[atom] = 1 + max(map(depth.__getitem__, itertools.chain(*inner)), default=0)
         count[atom] = sum(math.prod(map(count.__getitem__, maxima)) for maxima in inner)
         if depth[atom] > MAX_DEPTH or count[atom] > MAX_PIECES:
+            text = shorten(repr(row))
             raise ModelError(f"{text} nests maxima past {MAX_DEPTH} levels or {MAX_PIECES:,} pieces; use one maximum")
 
 

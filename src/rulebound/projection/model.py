@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import numbers
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
-from rulebound.modeling.expressions import Expression, as_expression, as_numbers, declare
-from rulebound.modeling.formulas import AtLeast, Formula, Row, as_formula, conjuncts, is_collection
+from rulebound.modeling.cases import as_cases
+from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
+from rulebound.modeling.expressions import Expression, as_numbers, declare
+from rulebound.modeling.formulas import AtLeast, Comparisons, Formula, Row, as_formula, conjuncts, is_collection
 from rulebound.modeling.terms import Atom, Symbol, Term, atoms_of
 from rulebound.modeling.text import shorten
+from rulebound.projection.breaches import Breaches
 from rulebound.projection.calls import uncompiled, violation
-from rulebound.projection.linear import LinearConstraint, check_linear
+from rulebound.projection.linear import LinearConstraint, check_maxima, check_row, compare
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import RESERVED_NAMES, Options
 from rulebound.projection.projector import Projector
@@ -25,10 +29,15 @@ from rulebound.projection.statement import ModelStatement, declare_outputs, symb
 MAX_OUTPUTS = 1_000_000
 MAX_PARAMETERS = 1_000_000  # Numbers, over all parameters.
 _CACHED_PROJECTORS = 8
+_NO_OBJECTIVE = "this model has no objective; call model.minimize(...) first, or project onto it with rb.project"
+_NO_DISTANCE = (
+    "this model has an objective in place of the distance, so it takes no prediction; use rb.solve or "
+    "rb.OptimizationLayer"
+)
 
 
 class DisjunctiveModel:
-    """Bounds, linear constraints and logical rules on a vector of outputs.
+    """Bounds, constraints and logical rules on a vector of outputs, and on any further variables.
 
     Args:
         outputs: how many there are, or their names.
@@ -56,14 +65,22 @@ class DisjunctiveModel:
         self.parameters: dict[str, Expression] = {}
         self.constraints: dict[str, Formula] = {}
         self.rules: dict[str, Formula] = {}
+        self.variables: dict[str, Expression] = {}
+        self._domains: list[Domain] = []  # Of the variables' entries.
+        self._soft: dict[str, tuple[Formula, np.ndarray]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._objective: Term | None = None
+        self._maximizes = False
         self._parameter_symbols: dict[Atom, None] = {}
         self._numeric: NumericModel | None = None
+        self._breaches: Breaches | None = None
         self._projectors: dict[Options, Projector] = {}
 
     def _set_outputs(self, owner: str, names: tuple[str, ...], symbols: Mapping[Atom, int], is_named: bool) -> None:
         self._owner, self.names, self.num_outputs, self._is_named = owner, names, len(names), is_named
-        self._output_symbols = dict(symbols)  # It gains any others that stand for the same outputs.
-        self.outputs = Expression(np.array([Term({symbol: 1.0}) for symbol in symbols]), names if is_named else ())
+        self._output_symbols = dict(symbols)  # It gains any others that stand for the same columns.
+        terms = [Term({symbol: 1.0}) for symbol in itertools.islice(symbols, len(names))]
+        self.outputs = Expression(np.array(terms), names if is_named else ())
 
     def set_bounds(self, lower: Any = None, upper: Any = None) -> None:
         """Replace the lower bounds, the upper bounds or both: a number, a vector or a dict by name."""
@@ -83,6 +100,7 @@ class DisjunctiveModel:
             return known
         if name in RESERVED_NAMES:
             raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
+        self._check_new(name)
         shape, start = () if shape is None else shape, len(self._parameter_symbols)
         if start + np.prod(shape, dtype=float) > MAX_PARAMETERS:
             raise ModelError(f'parameter "{name}" of shape {shape} passes the limit of {MAX_PARAMETERS:,} numbers')
@@ -91,29 +109,77 @@ class DisjunctiveModel:
         self._forget()
         return self.parameters[name]
 
-    def add(self, condition: Any, name: str | None = None) -> None:
+    def variable(
+        self,
+        name: str,
+        shape: int | tuple[int, ...] = (),
+        *,
+        lower: Any = None,
+        upper: Any = None,
+        integer: Any = False,
+        start: Any = None,
+    ) -> Expression:
+        """A decision that is not an output: it has no prediction, and lies outside the distance.
+
+        A bound is a number, an array or an expression. A nonlinear solver sets out from `start`.
+        """
+        self._check_new(name)
+        first = self.num_outputs + len(self._domains)
+        if first + as_numbers(shape, f'the shape of "{name}"').prod() > MAX_OUTPUTS:
+            raise ModelError(f'"{name}" of shape {shape} passes the limit of {MAX_OUTPUTS:,} outputs and variables')
+        declared, symbols = declare(name, shape, self._owner, first, decision=True)
+        domains = read_domains(name, declared, lower, upper, integer, start)
+        limits = [declared >= lower] if isinstance(lower, Expression) else []
+        limits += [declared <= upper] if isinstance(upper, Expression) else []
+        for limit in (value for value in (lower, upper) if isinstance(value, Expression)):
+            self._check_symbols(limit.terms.flat, limit)
+        self.variables[name] = declared
+        self._domains += domains
+        self._output_symbols |= {symbol: symbol.index for symbol in symbols}
+        self._forget()
+        self.add(limits)
+        return declared
+
+    def add(self, condition: Any, name: str | None = None, *, soft: Any = None) -> None:
         """Require a comparison, a logical formula, or each of a list of them.
 
         Comparisons, and "and"s of them, are constraints. Anything else is one rule. In a list, the rule at position i
-        is named `name[i]`.
+        is named `name[i]`. With `soft=price` a constraint may be broken, at that cost for each unit of breach.
         """
-        if not is_collection(condition):
-            formula = as_formula(condition)
-            self._include([(name, formula, _is_choice(formula))])
+        members = list(map(as_formula, condition)) if is_collection(condition) else [as_formula(condition)]
+        if soft is not None:
+            self._add_soft(read_constraint(condition, as_formula(members), name, soft))
             return
-        members = [(formula, _is_choice(formula)) for formula in map(as_formula, condition)]
-        plain = [formula for formula, is_choice in members if not is_choice]
-        rules = [(name and f"{name}[{i}]", formula, True) for i, (formula, is_rule) in enumerate(members) if is_rule]
+        is_list, written = is_collection(condition), members
+        members = [as_cases(member) for member in written]
+        if not is_list and members[0] is not written[0] and not _is_choice(written[0]):
+            members = list(map(as_cases, conjuncts(written[0])))  # As in `abs(y) >= 1`, each entry is a rule.
+            is_list = not isinstance(written[0], Row)
+        if not is_list:
+            is_rule = _is_choice(members[0])
+            (name,) = self._include([(name, members[0], is_rule)])
+            if not is_rule and isinstance(condition, Comparisons) and condition.items.ndim > 1:
+                self._shapes[name] = read_constraint(condition, members[0], name, None).shape
+            return
+        choices = list(map(_is_choice, members))
+        plain = [member for member, is_choice in zip(members, choices, strict=True) if not is_choice]
+        rules = [(name and f"{name}[{i}]", member, True) for i, member in enumerate(members) if choices[i]]
         self._include([(name, as_formula(plain), False), *rules] if plain else rules)
+
+    def minimize(self, cost: Any) -> None:
+        """Put `cost` in place of the distance, and of any earlier objective. `rb.solve` then solves the model."""
+        self._set_objective(read_cost(cost), maximizes=False)
+
+    def maximize(self, reward: Any) -> None:
+        """As `minimize`, for something to be made large. The prices of soft constraints are taken off it."""
+        self._set_objective(read_cost(reward), maximizes=True)
 
     def add_linear_constraint(self, a: Any, sense: str | None = None, b: Any = None, name: str | None = None) -> None:
         """Require `a·y (sense) b`, where `a` may be a matrix; or, given one argument, that constraint."""
         if sense is None and b is None:
             self.add(a, name)
         elif getattr(a, "ndim", None) == 2 or (isinstance(a, list) and a and isinstance(a[0], list)):
-            rows = a.toarray() if hasattr(a, "toarray") else a
-            sides = as_expression(b) + np.zeros(len(rows))
-            self.add([LinearConstraint(row, sense, side) for row, side in zip(rows, sides, strict=True)], name)
+            self.add(compare(Expression(self.outputs.terms).__rmatmul__(a), sense, b), name)
         else:
             self.add(LinearConstraint(a, sense, b), name)
 
@@ -125,30 +191,42 @@ class DisjunctiveModel:
             raise ModelError(
                 "each disjunct is an argument of its own; for a list of them write add_disjunction(*lists)"
             )
-        self._include([(name, AtLeast(1, map(as_formula, disjuncts)), True)])
+        self._include([(name, as_cases(AtLeast(1, map(as_formula, disjuncts))), True)])
 
     @uncompiled
     def violation(self, y: Any, /, **parameters: Any) -> Any:
         """The worst breach of any bound, constraint or rule, for each sample of `y[..., n]`, in that row's units.
 
         A rule's breach is that of its nearest alternative. Tensors give a tensor with gradients, fit for a penalty.
+        Any variables come by keyword, like the parameters. Soft constraints do not count.
         """
-        return violation(self.numeric(), y, parameters)
+        numeric = self.numeric()
+        if not (self.variables or numeric.curved):
+            return violation(numeric, y, parameters)
+        self._breaches = self._breaches or Breaches(numeric)
+        return self._breaches.worst(y, parameters)
 
     def statement(self) -> ModelStatement:
         """A snapshot of the model as written."""
+        lower, upper, integer, starts = np.array(self._domains, float).reshape(-1, 4).T
         return ModelStatement(
             owner=self._owner,
             names=self.names,
             is_named=self._is_named,
-            scale=self.scale,
-            integer=self.integer,
-            lower=self.lower,
-            upper=self.upper,
+            scale=np.append(self.scale, np.ones(len(lower))),
+            integer=np.append(self.integer, integer > 0),
+            lower=np.append(self.lower, lower),
+            upper=np.append(self.upper, upper),
             outputs=dict(self._output_symbols),
             parameters=dict(self.parameters),
             constraints=dict(self.constraints),
             rules=dict(self.rules),
+            variables=dict(self.variables),
+            soft=dict(self._soft),
+            shapes=dict(self._shapes),
+            starts={self.num_outputs + j: start for j, start in enumerate(starts.tolist()) if start == start},
+            objective=self._objective,
+            maximizes=self._maximizes,
         )
 
     def numeric(self) -> NumericModel:
@@ -157,8 +235,10 @@ class DisjunctiveModel:
             self._numeric = compile_model(self.statement())
         return self._numeric
 
-    def projector(self, options: Options) -> Projector:
-        """The compiled projection for `options`, kept until the model changes."""
+    def projector(self, options: Options, has_objective: bool = False) -> Projector:
+        """The compiled projection for `options`, kept until the model changes. The caller says what it expects."""
+        if has_objective is (self._objective is None):
+            raise ModelError(_NO_OBJECTIVE if has_objective else _NO_DISTANCE)
         projector = self._projectors.get(options)
         if projector is None:
             if len(self._projectors) == _CACHED_PROJECTORS:
@@ -172,7 +252,12 @@ class DisjunctiveModel:
     def __setstate__(self, state: dict[str, Any]) -> None:
         written = ModelStatement.from_plain(state)
         self._set_outputs(written.owner, written.names, written.outputs, written.is_named)
-        self.scale, self.integer, self.lower, self.upper = written.scale, written.integer, written.lower, written.upper
+        n, columns = self.num_outputs, (written.lower, written.upper, written.integer)
+        self.scale, self.lower, self.upper, self.integer = (values[:n].copy() for values in (written.scale, *columns))
+        starts = [written.starts.get(column, np.nan) for column in range(n, len(written.lower))]
+        self._domains = list(map(Domain, *(values[n:].tolist() for values in columns), starts))
+        self.variables, self._soft, self._shapes = dict(written.variables), dict(written.soft), dict(written.shapes)
+        self._objective, self._maximizes = written.objective, written.maximizes
         self.scale.flags.writeable = self.lower.flags.writeable = self.upper.flags.writeable = False
         self.parameters = dict(written.parameters)
         self.constraints, self.rules = dict(written.constraints), dict(written.rules)
@@ -182,7 +267,7 @@ class DisjunctiveModel:
     def __deepcopy__(self, memo: dict[int, Any]) -> DisjunctiveModel:
         """Unlike a pickle, a copy shares its symbols with any expressions that are copied along with it."""
         other = memo[id(self)] = object.__new__(type(self))
-        vars(other).update(copy.deepcopy(vars(self) | {"_numeric": None, "_projectors": {}}, memo))
+        vars(other).update(copy.deepcopy(vars(self) | {"_numeric": None, "_breaches": None, "_projectors": {}}, memo))
         return other
 
     def __repr__(self) -> str:
@@ -190,36 +275,67 @@ class DisjunctiveModel:
         return f"DisjunctiveModel({counts})"
 
     def _forget(self) -> None:
-        self._numeric, self._projectors = None, {}
+        self._numeric, self._breaches, self._projectors = None, None, {}
 
-    def _include(self, statements: list[tuple[str | None, Formula, bool]]) -> None:
-        """Add named formulas, each a rule or not; if one is refused, none is added."""
-        for name, formula, _ in statements:
-            if name is not None and (not isinstance(name, str) or name in self.rules or name in self.constraints):
-                raise ModelError(f"the name {name!r} is already taken, or is not a string; each needs its own")
-            for row in formula.rows():
-                self._check(row)
-        for name, formula, is_rule in statements:
-            kind, home = ("rule", self.rules) if is_rule else ("constraint", self.constraints)
-            number = len(home)
-            while not name or name in self.rules or name in self.constraints:
-                name, number = f"{kind}_{number}", number + 1
-            home[name] = formula
+    def _check_new(self, name: str) -> None:
+        if name in self.variables or name in self.parameters:
+            raise ModelError(f'the model already has something named "{name}"; choose another name')
+
+    def _set_objective(self, term: Term, *, maximizes: bool) -> None:
+        self._check_symbols([term], Expression(term))
+        check_maxima(-term if maximizes else term, Expression(term))
+        self._objective, self._maximizes = term, maximizes
         self._forget()
 
-    def _check(self, row: Row) -> None:
-        if isinstance(row, LinearConstraint) and row.width != self.num_outputs:
-            raise ModelError(f"a LinearConstraint has {row.width} coefficients, for {self.num_outputs} outputs")
-        is_flat = all(type(atom) is Symbol for atom in row.term.coefficients)
-        for atom in row.term.coefficients if is_flat else atoms_of([row.term]):
-            if atom in self._output_symbols or not isinstance(atom, Symbol):
-                continue
-            if atom.degree and atom.owner in (self._owner, None) and atom.index < self.num_outputs:
-                self._output_symbols[atom] = atom.index
-            elif atom not in self._parameter_symbols:
-                raise ModelError(f"{atom.name} in {shorten(repr(row))} belongs to another model")
-        if not is_flat:
-            check_linear(row)
+    def _add_soft(self, constraint: Constraint) -> None:
+        assert constraint.prices is not None
+        formula = constraint.parts[0] if not constraint.shape else AtLeast(len(constraint.parts), constraint.parts)
+        self._check(constraint.name, formula, is_rule=False)
+        name = self._name(constraint.name, "constraint", len(self.constraints) + len(self._soft))
+        self._soft[name], self._shapes[name] = (formula, constraint.prices), constraint.shape
+        self._forget()
+
+    def _include(self, statements: Sequence[tuple[str | None, Formula, bool]]) -> list[str]:
+        """Add formulas, each a rule or not, and return their names. If one is refused, none is added."""
+        for name, formula, is_rule in statements:
+            self._check(name, formula, is_rule)
+        names = []
+        for name, formula, is_rule in statements:
+            kind, home = ("rule", self.rules) if is_rule else ("constraint", self.constraints)
+            names.append(self._name(name, kind, len(home)))
+            home[names[-1]] = formula
+        self._forget()
+        return names
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self.rules or name in self.constraints or name in self._soft
+
+    def _name(self, name: str | None, kind: str, number: int) -> str:
+        while not name or self._is_taken(name):
+            name, number = f"{kind}_{number}", number + 1
+        return name
+
+    def _check(self, name: str | None, formula: Formula, is_rule: bool) -> None:
+        if name is not None and (not isinstance(name, str) or self._is_taken(name)):
+            raise ModelError(f"the name {name!r} is already taken, or is not a string; each needs its own")
+        for row in formula.rows():
+            if isinstance(row, LinearConstraint) and row.width != self.num_outputs:
+                raise ModelError(f"a LinearConstraint has {row.width} coefficients, for {self.num_outputs} outputs")
+            if not self._check_symbols([row.term], row):
+                check_row(row, is_rule)
+
+    def _check_symbols(self, terms: Iterable[Term], whole: object) -> bool:
+        """Refuse another model's symbols. Returns whether the terms are plain sums of symbols."""
+        columns, parameters = self._output_symbols, self._parameter_symbols
+        others = {
+            atom: 1.0 for term in terms for atom in term.coefficients if not (atom in columns or atom in parameters)
+        }
+        for atom in atoms_of([Term(others)]) if others else ():
+            if isinstance(atom, Symbol) and atom not in columns and atom not in parameters:
+                if not (atom.degree and atom.owner in (self._owner, None) and atom.index < self.num_outputs):
+                    raise ModelError(f"{atom.name} in {shorten(repr(whole))} belongs to another model")
+                columns[atom] = atom.index
+        return all([type(atom) is Symbol for atom in others])
 
     def _position(self, key: Any) -> int:
         if isinstance(key, str) and key in self.names:

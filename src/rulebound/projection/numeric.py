@@ -10,9 +10,21 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.conditions import Resolver
-from rulebound.modeling.formulas import AtLeast, Formula, Row, format_formula
+from rulebound.modeling.features import Features
+from rulebound.modeling.formulas import AtLeast, Formula, Row, conjuncts, format_formula
+from rulebound.modeling.linear_program import Places, split_linear
 from rulebound.modeling.precision import data_rounding
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decisions, linear_form, weighted_sum
+from rulebound.modeling.terms import (
+    Apply,
+    Atom,
+    Symbol,
+    Term,
+    apply,
+    atoms_of,
+    has_decisions,
+    weighted_sum,
+)
+from rulebound.modeling.text import format_term
 from rulebound.programs.table import AT_MOST, BELOW, EQUAL, Entry, Linear, Table, TableBuilder
 from rulebound.programs.tree import Node, RuleTree, conjunction, flatten
 from rulebound.projection.linear import pieces_of, split_maxima
@@ -29,7 +41,10 @@ _FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed p
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class NumericModel:
-    """A snapshot of a `DisjunctiveModel`. Bounds, constraints and rules are all rows of `table`."""
+    """A snapshot of a `DisjunctiveModel`. Bounds, hard linear constraints and rules are all rows of `table`.
+
+    The table, the units and the bounds cover all columns: the outputs, which have `names`, and then the variables.
+    """
 
     statement: ModelStatement
     names: tuple[str, ...]
@@ -42,6 +57,22 @@ class NumericModel:
     rules: dict[str, Node]
     parameters: ParameterLayout
     conditions: dict[int, Row]  # What was written for each row on parameters alone, which the table has as a flag.
+    curved: dict[str, list[Row]]  # The rows of each constraint that are not linear, and so are not in the table.
+    sources: dict[str, list[int]]  # For each row of a constraint's node, the place of the row that was written for it.
+
+    @property
+    def num_columns(self) -> int:
+        return len(self.lower)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the table is the whole model, and the objective is the outputs' distance."""
+        return not (self.curved or self.statement.soft) and self.statement.objective is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is linear and has only outputs, as the search and the hulls need."""
+        return self.is_linear and self.num_columns == self.num_outputs
 
     @property
     def num_outputs(self) -> int:
@@ -60,6 +91,19 @@ class NumericModel:
     @functools.cached_property
     def tree(self) -> RuleTree:
         return flatten([self.everything])
+
+    def priced(self, points: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """`[B]`: the objective with the soft constraints' prices, less any distance."""
+        columns = points[:, list(self.statement.outputs.values())]
+        return self._priced.evaluate(np.hstack([columns, features[:, : self.parameters.num_given]]))[:, 0]
+
+    @functools.cached_property
+    def _priced(self) -> Features:
+        written, weights, terms = self.statement, [1.0], [self.statement.objective or Term({})]
+        for formula, prices in written.soft.values():
+            weights += (-prices if written.maximizes else prices).tolist()
+            terms += [apply("max", row.term, -row.term if row.sense == "==" else Term({})) for row in formula.rows()]
+        return Features([*written.outputs, *written.parameter_symbols], [weighted_sum(weights, terms)])
 
     def measure(
         self, points: np.ndarray, features: np.ndarray, choices_at: np.ndarray | None = None
@@ -92,18 +136,28 @@ class NumericModel:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        yield f"outputs ({self.num_outputs}):"
-        for name, low, high, scale, whole in zip(
-            self.names, self.lower, self.upper, self.units.scale, self.units.integer, strict=True
-        ):
-            notes = ", integer" * bool(whole) + f", scale {scale:.10g}" * bool(scale != 1)
-            yield f"  {low:.10g} <= {name} <= {high:.10g}{notes}"
+        written = self.statement
+        for j, symbol in enumerate(written.columns):
+            if j in (0, self.num_outputs):
+                yield f"variables ({self.num_columns - j}):" if j else f"outputs ({self.num_outputs}):"
+            scale, name = self.units.scale[j], symbol.name if j >= self.num_outputs else self.names[j]
+            notes = ", integer" * bool(self.units.integer[j]) + f", scale {scale:.10g}" * bool(scale != 1)
+            yield f"  {self.lower[j]:.10g} <= {name} <= {self.upper[j]:.10g}{notes}"
         if self.parameters.shapes:
             shapes = [f"{name}{list(shape) if shape else ''}" for name, shape in self.parameters.shapes.items()]
             yield f"parameters: {', '.join(shapes)}"
         for title, statements in (("constraints", self.constraints), ("rules", self.rules)):
             yield f"{title} ({len(statements)}):"
-            yield from (f"  {name}: {self.format(node)}" for name, node in statements.items())
+            for name, node in statements.items():
+                text = format_formula(written.constraints[name]) if name in self.curved else self.format(node)
+                yield f"  {name}: {text}"
+        if written.soft:
+            yield f"soft constraints ({len(written.soft)}):"
+        for name, (formula, prices) in written.soft.items():
+            price = prices[0] if len(set(prices.tolist())) == 1 else prices.tolist()
+            yield f"  {name}: {format_formula(formula)}, at a price of {price}"
+        if written.objective is not None:
+            yield f"{'maximise' if written.maximizes else 'minimise'} {format_term(written.objective)}"
 
     def _formula(self, node: Node) -> Formula:
         parts: list[Formula] = [self._row(row) for row in node.rows]
@@ -117,6 +171,7 @@ class NumericModel:
     @functools.cached_property
     def _symbols(self) -> tuple[list[Atom], list[Term]]:
         outputs: list[Atom] = [Symbol(name, None, 0, decision=True) for name in self.names]
+        outputs += self.statement.columns[self.num_outputs :]
         return outputs, [Term({Symbol(name, None, 0, decision=False): 1.0}) for name in self.parameters.names]
 
 
@@ -140,23 +195,22 @@ def row_of(table: Table, row: int, outputs: Sequence[Atom], features: Sequence[T
     return Row(term, _SIGNS[table.sense[row]], flipped=bool(table.sense[row] != EQUAL and leading < 0))
 
 
-class _Compiler:
-    """Turns formulas into nodes, and their rows into a table."""
+class Compiler:
+    """Turns linear formulas into nodes, and their rows into a table. A decision's column is its `index`."""
 
-    def __init__(self, parameters: list[Atom]) -> None:
-        self.builder = TableBuilder()
-        self.features = {atom: position for position, atom in enumerate(parameters)}
+    def __init__(self, features: Places) -> None:
+        self.builder, self.features = TableBuilder(), features
         self.conditions: dict[int, Row] = {}
         self._resolver = Resolver()
 
     def node(self, formula: Formula, in_rule: bool = False) -> Node:
         if isinstance(formula, AtLeast):
             in_rule = in_rule or formula.count != len(formula.children)
-            return _counting(formula.count, [self.node(child, in_rule) for child in formula.children])
+            return counting(formula.count, [self.node(child, in_rule) for child in formula.children])
         assert isinstance(formula, Row)
         resolved = self._resolver(formula, in_rule=in_rule)
         if isinstance(resolved, AtLeast):
-            return _counting(resolved.count, [Node(self._rows(row)) for row in resolved.rows()])
+            return counting(resolved.count, [Node(self._rows(row)) for row in resolved.rows()])
         assert isinstance(resolved, Row)
         rows = self._rows(resolved)
         if resolved is not formula and not has_decisions(formula.term):
@@ -166,48 +220,51 @@ class _Compiler:
     def _rows(self, row: Row) -> list[int]:
         sense = _SENSES[row.sense]
         if not any(type(atom) is Apply for atom in row.term.coefficients):
-            return [self.builder.add(self._linear(row.term), sense)]
+            return [self.builder.add(self.linear(row.term), sense)]
         linear, maxima = split_maxima(row.term)
         if len(maxima) <= 1:  # One maximum is limited by limiting each of its pieces.
-            return [self.builder.add(self._linear(piece), sense) for piece in pieces_of(row.term)]
-        return [self.builder.add(self._linear(linear), sense, [list(map(self._linear, pieces)) for pieces in maxima])]
+            return [self.builder.add(self.linear(piece), sense) for piece in pieces_of(row.term)]
+        return [self.builder.add(self.linear(linear), sense, [list(map(self.linear, pieces)) for pieces in maxima])]
 
-    def _linear(self, term: Term) -> Linear:
-        weights: dict[int, Entry] = {}
-        for atom, value in term.coefficients.items():
-            if type(atom) is not Symbol or not atom.degree:
-                return self._with_parameters(term)
-            weights[atom.index] = value
-        return weights, -term.constant
+    def linear(self, term: Term) -> Linear:
+        """`term <= 0`, without maxima, as a table has it."""
+        columns, offset = split_linear(term)
+        entries = [self._entry(weight) if isinstance(weight, Term) else weight for weight in columns.values()]
+        return dict(zip([atom.index for atom in columns], entries, strict=True)), self._entry(offset, -1.0)  # type: ignore[union-attr]
 
-    def _with_parameters(self, term: Term) -> Linear:
-        columns, offset = linear_form(term)
-        weights = {atom.index: self._entry(weight) for atom, weight in columns.items() if isinstance(atom, Symbol)}
-        return weights, self._entry(-offset)
-
-    def _entry(self, term: Term) -> Entry:
-        weights = {
-            self.features.setdefault(atom, len(self.features)): value for atom, value in term.coefficients.items()
-        }
-        return (term.constant, weights) if weights else term.constant
+    def _entry(self, term: Term, sign: float = 1.0) -> Entry:
+        weights = {self.features[atom]: sign * value for atom, value in term.coefficients.items()}
+        return (sign * term.constant, weights) if weights else sign * term.constant
 
 
-def _counting(count: int, children: list[Node]) -> Node:
+def counting(count: int, children: list[Node]) -> Node:
     return conjunction(children) if count == len(children) != 1 else Node((), max(count, 0), children)
 
 
 def compile_model(model: ModelStatement) -> NumericModel:
     symbols = model.parameter_symbols
-    compiler = _Compiler(symbols)
+    compiler = Compiler(Places(symbols))
     bounds = [
         compiler.builder.add(({output: sign}, sign * bound), AT_MOST)
         for sign, side in ((-1.0, model.lower), (1.0, model.upper))
         for output, bound in enumerate(side.tolist())
         if abs(bound) < np.inf
     ]
-    constraints = {name: compiler.node(formula) for name, formula in model.constraints.items()}
+    constraints, curved, sources = {}, dict[str, list[Row]](), dict[str, list[int]]()
+    for name, formula in model.constraints.items():
+        nodes, sources[name] = [], []
+        for place, part in enumerate(conjuncts(formula)):
+            if isinstance(part, Row) and _is_curved(part):
+                curved.setdefault(name, []).append(part)
+            else:
+                nodes.append(compiler.node(part))
+                sources[name] += [place for _ in nodes[-1].all_rows()]
+        constraints[name] = conjunction(nodes)
     rules = {name: compiler.node(formula) for name, formula in model.rules.items()}
     table, shapes = compiler.builder.build(), {name: value.shape for name, value in model.parameters.items()}
+    functions = list(compiler.features)[len(symbols) :]
+    others = [row for rows in curved.values() for row in rows]
+    others += [row for formula, _ in model.soft.values() for row in formula.rows()]
     return NumericModel(
         statement=model,
         names=model.names,
@@ -218,6 +275,34 @@ def compile_model(model: ModelStatement) -> NumericModel:
         bounds=Node(bounds),
         constraints=constraints,
         rules=rules,
-        parameters=ParameterLayout(shapes, symbols, list(compiler.features)[len(symbols) :]),
+        parameters=ParameterLayout(shapes, symbols, functions, _open_sides(model, table, functions, others)),
         conditions=compiler.conditions,
+        curved=curved,
+        sources=sources,
     )
+
+
+def _is_curved(row: Row) -> bool:
+    return Apply in set(map(type, row.term.coefficients)) and row.term.degree > 1
+
+
+def _open_sides(model: ModelStatement, table: Table, functions: list[Atom], others: list[Row]) -> np.ndarray:
+    """For each parameter's entry, the sign of the infinity that it may be, since that only loosens inequalities; or 0.
+
+    `functions` are the table's further features, and `others` the rows that it lacks.
+    """
+    places = Places(model.parameter_symbols)
+    can_rise, can_fall = np.ones((2, len(places) + len(functions)), bool)
+    is_limit = np.append(np.zeros(len(table.column), bool), table.sense <= BELOW)[table.slot]
+    can_rise[table.feature[~is_limit | (table.weight < 0)]] = False
+    can_fall[table.feature[~is_limit | (table.weight > 0)]] = False
+    hidden = [Term(dict.fromkeys(functions, 1.0)), model.objective or Term({})]
+    for row in others:
+        for atom, weight in row.term.coefficients.items():
+            if atom in places and row.sense != "==":
+                (can_rise if weight > 0 else can_fall)[places[atom]] = False
+            elif not (isinstance(atom, Symbol) and atom.degree):
+                hidden.append(Term({atom: 1.0}))
+    closed = [places[atom] for atom in atoms_of(hidden) if atom in places]
+    can_rise[closed] = can_fall[closed] = False
+    return (can_rise.astype(np.int8) - can_fall)[: len(places)]

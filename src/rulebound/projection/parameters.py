@@ -15,11 +15,21 @@ from rulebound.modeling.text import format_term
 
 Shape = tuple[int, ...]
 
+NO_LIMIT = 1e50  # Its square root is still infinite to a solver, and its square is still finite.
+
 
 class ParameterLayout:
-    """`shapes` are the parameters' by name; `symbols` are their entries in order, and `functions` atoms over those."""
+    """`shapes` are the parameters' by name; `symbols` are their entries in order, and `functions` atoms over those.
 
-    def __init__(self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom]) -> None:
+    An entry may be infinite if its sign is that in `open_sides`. Its feature is then `NO_LIMIT` in size.
+    """
+
+    def __init__(
+        self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom], open_sides: np.ndarray
+    ) -> None:
+        self.open_sides = open_sides
+        self._most = np.where(open_sides > 0, NO_LIMIT, np.inf) if (open_sides > 0).any() else None
+        self._least = np.where(open_sides < 0, -NO_LIMIT, -np.inf) if (open_sides < 0).any() else None
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
         self._atoms, self._sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
         self._features = Features(symbols, self._atoms) if functions else None
@@ -64,6 +74,15 @@ class ParameterLayout:
             aligned.append(value.reshape(math.prod(batch), math.prod(shape)))
         return aligned
 
+    def batch_of(self, values: Mapping[str, Any]) -> Shape:
+        """The batch that the parameters' shapes imply. Those that do not fit it are left for `align` to refuse."""
+        shapes = {name: _shape_of(value) for name, value in values.items()}
+        leading = {name: shapes[name][: max(len(shapes[name]) - len(own), 0)] for name, own in self.shapes.items()}
+        depth = max([len(axes) for name, axes in leading.items() if self.shapes[name] or axes[-1:] != (1,)], default=0)
+        depth = depth or max([max(len(axes) - 1, bool(axes)) for axes in leading.values()], default=0)
+        fitting = [axes[:depth] for axes in leading.values() if len(axes) >= depth]
+        return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*fitting, strict=True))
+
     def precision(self, values: Sequence[Any], is_plain: Sequence[bool]) -> np.ndarray:
         """The dtypes of aligned values, as `Features` takes them. Those that came as Python's own numbers are plain."""
         pairs = zip(map(precision_of, values), is_plain, strict=True)
@@ -77,6 +96,10 @@ class ParameterLayout:
         given = np.empty((count, self.num_given))
         if values:
             np.concatenate(values, axis=1, out=given)
+        if self._most is not None:
+            np.minimum(given, self._most, out=given)
+        if self._least is not None:
+            np.maximum(given, self._least, out=given)
         return given if self._features is None else self._features.evaluate(given, precision)
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
@@ -89,3 +112,10 @@ class ParameterLayout:
         """One sample's parameters by name."""
         parts = np.split(features, np.cumsum(self._sizes, dtype=int))
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
+
+
+def _shape_of(value: Any) -> Shape:
+    """Of nested lists, that of their first items."""
+    if isinstance(value, list | tuple):
+        return (len(value), *(_shape_of(value[0]) if value else ()))
+    return tuple(getattr(value, "shape", ()))

@@ -1,13 +1,15 @@
 """One model in one formulation, compiled: arrays in, arrays out."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rulebound.programs.status import FEASIBLE
+from rulebound.programs.status import has_point
 from rulebound.projection.failures import raise_if_failed, warn_if_unproved
 from rulebound.projection.formulations import make_solver
+from rulebound.projection.general import ProgramRoute
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import Options
 from rulebound.projection.statement import ModelStatement
@@ -23,6 +25,11 @@ class Projector:
 
     def __deepcopy__(self, memo: object) -> "Projector":
         return self
+
+    @functools.cached_property
+    def program_route(self) -> ProgramRoute:
+        """The route that has duals."""
+        return ProgramRoute(self.model, self.options)
 
     def to_plain(self) -> dict[str, Any]:
         """All that it was made from, as versioned plain data."""
@@ -57,7 +64,8 @@ class Projector:
         pulled = self.solver.pull_back(self._shrink(predictions), features, found, gradients, to_features)
         result, leak = self._shrink(pulled[0]), self.options.leak
         if leak:
-            result = np.where(found.statuses[:, None] > FEASIBLE, 0.0, (1 - leak) * result + leak * gradients)
+            result = (1 - leak) * result + leak * gradients[:, : result.shape[1]]
+            result[~has_point(found.statuses)] = 0.0
         return result, pulled[1]
 
     def _shrink(self, values: np.ndarray) -> np.ndarray:

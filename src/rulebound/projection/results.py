@@ -1,4 +1,4 @@
-"""What `project` returns."""
+"""What `project` and `solve` return."""
 
 import dataclasses
 import functools
@@ -8,38 +8,87 @@ from typing import Any
 
 import numpy as np
 
+from rulebound.errors import ModelError
+from rulebound.modeling.declarations import symbols_in
+from rulebound.modeling.text import shorten
 from rulebound.programs.status import Status
+from rulebound.projection.batches import ProjectionBatch
+from rulebound.projection.duals import Duals
 from rulebound.projection.projector import Projector
+from rulebound.solvers.search.solver import Projections
 
 
 @dataclasses.dataclass(eq=False)
 class ProjectionResult:
-    """What `project` found. The fields are tensors if a tensor came in, and else NumPy arrays.
+    """What `project` or `solve` found. The fields are tensors if a tensor came in, and else NumPy arrays.
 
     Attributes:
-        y: `[..., n]`, the projected points, NaN where a sample has none. A tensor carries gradients.
+        y: `[..., n]`, the outputs, NaN where a sample has no point. A tensor carries gradients.
         status: `[...]`, values of `Status`; for one sample, the `Status` itself.
         distance: `[...]`, the norm of `(y − ŷ) / scale`, before any rounding to float32.
+        objective: `[...]`, the model's objective, or else half the squared distance (with L1, the distance), with the
+            prices of soft constraints.
+        bound: `[...]`, a proved limit on how good the distance, or after `solve` the objective, can be.
         choices: `[..., rules]`, for each rule the first disjunct that holds at `y`, or -1 if none does.
         model: the numeric problem that was solved; print it.
     """
 
     __module__ = "rulebound"
 
-    y: Any
+    _columns: Any  # The outputs, and then the variables.
     status: Any | Status
     _projector: Projector
-    _arrays: tuple[Any, ...] | Callable[[], tuple[Any, ...]]  # Points, predictions, features and precision.
+    _arrays: tuple[Any, ...] | Callable[[], tuple[Any, ...]]  # Points, predictions, features, precision and faces.
+
+    @property
+    def y(self) -> Any:
+        n = self._projector.model.num_outputs
+        return self._columns if self._columns.shape[-1] == n else self._columns[..., :n]
+
+    def value(self, name: str) -> Any:
+        """`[..., *shape]`, of the variable or the output of that name. A tensor carries gradients."""
+        written = self._projector.model.statement
+        if name in written.variables:
+            variable = written.variables[name]
+            first = symbols_in([variable])[0].index
+            values = self._columns[..., first : first + variable.size]
+            return values.reshape((*self._columns.shape[:-1], *variable.shape))[()]
+        if name not in written.names:
+            known = shorten(", ".join(written.variables)) or "none"
+            raise ModelError(f"no variable or output is named {name!r}; the variables are: {known}")
+        return self._columns[..., written.names.index(name)][()]
+
+    def dual(self, name: str) -> Any:
+        """`[..., *shape]`, the objective's rise for a unit more on the right of each row of that constraint.
+
+        Rules and whole numbers keep the choices that they made.
+        """
+        return self._like_y(self._duals.of(name))
 
     @functools.cached_property
     def distance(self) -> Any:
-        points, predictions = self._read()[:2]
-        moves = (points - predictions) / self._projector.model.units.scale
-        return self._like_y(np.linalg.norm(moves, 1 if self._projector.options.norm == "l1" else 2, axis=1))
+        if self._projector.model.statement.objective is not None:
+            raise ModelError("this model has an objective in place of the distance; read `objective`")
+        return self._like_y(self._distances())
+
+    @functools.cached_property
+    def objective(self) -> Any:
+        return self._like_y(self._objectives())
+
+    @functools.cached_property
+    def bound(self) -> Any:
+        (batch, found), written = self._batch(), self._projector.model.statement
+        reached = self._distances() if written.objective is None else self._objectives()
+        bounds = np.full(len(reached), 0.0 if written.objective is None else np.inf if written.maximizes else -np.inf)
+        if hasattr(self._projector.solver, "lower_bounds"):
+            proved = self._projector.solver.lower_bounds(batch.predictions, batch.features, found)
+            bounds = np.fmin(bounds, -proved) if written.maximizes else np.fmax(bounds, proved)
+            bounds = (np.fmax if written.maximizes else np.fmin)(bounds, reached)
+        return self._like_y(np.where(found.statuses == Status.OPTIMAL, reached, bounds))
 
     @functools.cached_property
     def choices(self) -> Any:
-        points, _, features, precision = self._read()
+        points, _, features, precision, _ = self._read()
         return self._like_y(self._projector.model.measure(points, features, choices_at=precision)[2])
 
     @property
@@ -50,6 +99,28 @@ class ProjectionResult:
         """Under `torch.func`, tensors hold no data, so they are read only when asked for."""
         return self._arrays() if callable(self._arrays) else self._arrays
 
+    def _batch(self) -> tuple[ProjectionBatch, Projections]:
+        points, predictions, features, precision, faces = self._read()
+        statuses = np.array(self.status if isinstance(self.status, Status) else self.status.tolist(), np.int8)
+        found = Projections(points, points[:, :0], faces, statuses.reshape(-1))
+        return ProjectionBatch(predictions, features, precision, False), found
+
+    @functools.cached_property
+    def _duals(self) -> Duals:
+        return Duals(self._projector, *self._batch())
+
+    def _distances(self) -> np.ndarray:
+        (points, predictions, *_), model = self._read(), self._projector.model
+        moves = (points[:, : model.num_outputs] - predictions) / model.units.scale[: model.num_outputs]
+        return np.linalg.norm(moves, 1 if self._projector.options.norm == "l1" else 2, axis=1)
+
+    def _objectives(self) -> np.ndarray:
+        (points, _, features, *_), model = self._read(), self._projector.model
+        values = model.priced(points, features)
+        if model.statement.objective is None:
+            values += self._distances() if self._projector.options.norm == "l1" else self._distances() ** 2 / 2
+        return np.where(np.isnan(points[:, 0]), np.nan, values)
+
     def _like_y(self, values: np.ndarray) -> Any:
         values = values.reshape(tuple(self.y.shape[:-1]) + values.shape[1:])
         if isinstance(self.y, np.ndarray):
@@ -57,11 +128,17 @@ class ProjectionResult:
         return sys.modules["torch"].from_numpy(values).to(self.y.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"y": self.y, "status": self.status, "projection": self._projector.to_plain(), "arrays": self._read()}
+        return {
+            "y": self._columns,
+            "status": self.status,
+            "projection": self._projector.to_plain(),
+            "arrays": self._read(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.y, self.status, self._arrays = state["y"], state["status"], state["arrays"]
+        self._columns, self.status, self._arrays = state["y"], state["status"], state["arrays"]
         self._projector = Projector.from_plain(state["projection"])
 
     def __repr__(self) -> str:
-        return f"ProjectionResult(y={self.y!r}, status={self.status!r}, distance={self.distance})"
+        last = "distance" if self._projector.model.statement.objective is None else "objective"
+        return f"ProjectionResult(y={self.y!r}, status={self.status!r}, {last}={getattr(self, last)})"

@@ -1,23 +1,34 @@
 """A model as the user wrote it, frozen; and as plain data, which is how models and layers are stored."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.declarations import Constraint, symbols_in
 from rulebound.modeling.expressions import Expression, declare
-from rulebound.modeling.formulas import Formula
+from rulebound.modeling.formulas import Formula, Row, conjuncts
 from rulebound.modeling.plain import FormulaReader, FormulaWriter
-from rulebound.modeling.terms import Atom, Symbol
+from rulebound.modeling.terms import Atom, Symbol, Term
 
 VERSION = 2  # Version 1 was a pickle of the compiled model.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelStatement:
-    """`outputs` has the position of every symbol that stands for an output; several may stand for the same one."""
+    """A point's *columns* are the outputs, which have `names`, and then the entries of the `variables`.
+
+    Attributes:
+        scale, integer, lower, upper: over all columns. A variable's scale is one, and means nothing.
+        outputs: the column of every symbol that stands for one; several may stand for the same.
+        constraints, soft: the comparisons that must hold, and those that have a price for each row.
+        shapes: of either, where that is neither a scalar nor a flat vector of all its rows.
+        starts: where a nonlinear solver starts some columns.
+        objective: what replaces the distance, if anything; it is minimised unless the model `maximizes`.
+    """
 
     owner: str
     names: tuple[str, ...]
@@ -30,6 +41,28 @@ class ModelStatement:
     parameters: Mapping[str, Expression]
     constraints: Mapping[str, Formula]
     rules: Mapping[str, Formula]
+    variables: Mapping[str, Expression] = dataclasses.field(default_factory=dict)
+    soft: Mapping[str, tuple[Formula, np.ndarray]] = dataclasses.field(default_factory=dict)
+    shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    starts: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    objective: Term | None = None
+    maximizes: bool = False
+
+    @functools.cached_property
+    def columns(self) -> list[Any]:
+        """One symbol for each."""
+        first = {column: symbol for symbol, column in reversed(list(self.outputs.items()))}
+        return [first[column] for column in range(len(self.lower))]
+
+    def constraint(self, name: str) -> Constraint:
+        """A hard or a soft one, row by row."""
+        formula, prices = self.soft[name] if name in self.soft else (self.constraints[name], None)
+        parts = list(conjuncts(formula))
+        return Constraint(name, parts, self.shapes.get(name, () if isinstance(formula, Row) else (len(parts),)), prices)
+
+    def hard_part(self, constraints: Mapping[str, Formula]) -> "ModelStatement":
+        """The projection onto the bounds, the rules and these constraints alone."""
+        return dataclasses.replace(self, constraints=constraints, soft={}, shapes={}, objective=None, maximizes=False)
 
     @property
     def parameter_symbols(self) -> list[Atom]:
@@ -37,7 +70,7 @@ class ModelStatement:
 
     def to_plain(self) -> dict[str, Any]:
         """Only dicts, lists, strings, numbers and None."""
-        size, parameters = len(self.names), self.parameter_symbols
+        size, parameters = len(self.lower), self.parameter_symbols
         places = {**self.outputs, **{symbol: size + k for k, symbol in enumerate(parameters)}}
         writer = FormulaWriter(places, size + len(parameters))
         return {
@@ -49,6 +82,12 @@ class ModelStatement:
             "parameters": {name: list(value.shape) for name, value in self.parameters.items()},
             "constraints": {name: writer.write(formula) for name, formula in self.constraints.items()},
             "rules": {name: writer.write(formula) for name, formula in self.rules.items()},
+            "variables": {name: list(value.shape) for name, value in self.variables.items()},
+            "soft": {name: [writer.write(formula), prices.tolist()] for name, (formula, prices) in self.soft.items()},
+            "shapes": {name: list(shape) for name, shape in self.shapes.items()},
+            "starts": [[column, value] for column, value in self.starts.items()],
+            "objective": None if self.objective is None else writer.write_term(self.objective),
+            "maximizes": self.maximizes,
             "records": writer.records,
         }
 
@@ -57,6 +96,8 @@ class ModelStatement:
         check_version(plain)
         owner, names = plain["owner"], tuple(plain["names"])
         outputs, parameters = declare_outputs(names, owner), declare_parameters(plain["parameters"], owner)
+        variables = _declare(plain["variables"], owner, len(names), decision=True)
+        outputs |= {symbol: symbol.index for symbol in symbols_in(variables.values())}
         reader = FormulaReader([*outputs, *symbols_of(parameters)], plain["records"])
         return ModelStatement(
             owner=owner,
@@ -70,6 +111,12 @@ class ModelStatement:
             parameters=parameters,
             constraints={name: reader.read(formula) for name, formula in plain["constraints"].items()},
             rules={name: reader.read(formula) for name, formula in plain["rules"].items()},
+            variables=variables,
+            soft={name: (reader.read(formula), np.array(prices)) for name, (formula, prices) in plain["soft"].items()},
+            shapes={name: tuple(shape) for name, shape in plain["shapes"].items()},
+            starts=dict(plain["starts"]),
+            objective=None if plain["objective"] is None else reader.terms[plain["objective"]],
+            maximizes=plain["maximizes"],
         )
 
 
@@ -88,12 +135,16 @@ def declare_outputs(names: tuple[str, ...], owner: str) -> dict[Atom, int]:
 
 
 def declare_parameters(shapes: Mapping[str, Any], owner: str) -> dict[str, Expression]:
-    parameters, start = {}, 0
+    return _declare(shapes, owner, 0, decision=False)
+
+
+def _declare(shapes: Mapping[str, Any], owner: str, start: int, *, decision: bool) -> dict[str, Expression]:
+    declared = {}
     for name, shape in shapes.items():
-        parameters[name] = declare(name, tuple(shape), owner, start, decision=False)[0]
-        start += parameters[name].size
-    return parameters
+        declared[name] = declare(name, tuple(shape), owner, start, decision=decision)[0]
+        start += declared[name].size
+    return declared
 
 
 def symbols_of(parameters: Mapping[str, Expression]) -> list[Atom]:
-    return [atom for value in parameters.values() for term in value.terms.flat for atom in term.coefficients]
+    return list(symbols_in(parameters.values()))

@@ -11,12 +11,12 @@ import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.conditions import Resolver
+from rulebound.modeling.declarations import Domain
+from rulebound.modeling.form import LOOSE_ACCURACY, FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, is_maximum, linear_form, weighted_sum
 from rulebound.multistage.backends.linear_stage import LinearStage
-from rulebound.multistage.model.form import LOOSE_ACCURACY, FormBuilder, Origin, StageForm
-from rulebound.multistage.model.sizes import size_of
-from rulebound.multistage.model.stage import Domain
+from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import Instance
 from rulebound.programs.scaling import find_scaling
 from rulebound.programs.status import INFEASIBLE, OPTIMAL

@@ -6,19 +6,16 @@ from typing import Any
 
 import casadi
 import numpy as np
-from scipy import sparse
-from scipy.sparse.linalg import splu
 
+from rulebound.modeling.cones import ConeWriter
+from rulebound.modeling.form import FormBuilder
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.lowering import to_casadi
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, weighted_sum
+from rulebound.modeling.terms import Atom, Symbol, Term
 from rulebound.multistage.backends.parameters import Parameters
-from rulebound.multistage.model.form import FormBuilder, Origin, StageForm
-from rulebound.multistage.model.sizes import size_of
-from rulebound.multistage.model.stage import Domain
+from rulebound.multistage.model.form import StageForm
+from rulebound.programs.semidefinite import is_semidefinite
 from rulebound.programs.smooth import Block
-
-_CONVEX = 1e-10  # A negative eigenvalue this small, where the Hessian's diagonal is one, is round-off.
 
 
 @dataclass(eq=False, repr=False)
@@ -45,7 +42,7 @@ class SmoothForm(StageForm):
             return False
         x, _, cost, _ = self.expressions
         hessian = casadi.hessian(cost, x)[0]
-        return hessian.is_constant() and _is_semidefinite(casadi.DM(hessian).sparse())
+        return hessian.is_constant() and is_semidefinite(casadi.DM(hessian).sparse())
 
     @functools.cached_property
     def expressions(self) -> tuple[Any, Any, Any, Any]:
@@ -79,7 +76,8 @@ def with_cones(form: StageForm) -> SmoothForm:
 
 
 def _write_cones(form: StageForm) -> SmoothForm:
-    writer, parameters, conditions = _ConeWriter(form), list(form.parameters), list[Atom]()
+    writer = ConeWriter(FormBuilder(form), 2 * form.state_size)  # The states' units are settled with other stages.
+    parameters, conditions = list(form.parameters), list[Atom]()
     cost = writer.with_cones(form.cost, None)
     for i, row in enumerate(form.rows):
         if row.term.coefficients and not row.term.degree:
@@ -91,59 +89,3 @@ def _write_cones(form: StageForm) -> SmoothForm:
         elif row.sense == "<=":
             writer.builder.rows[i] = Row(writer.with_cones(row.term, form.origins[i]), "<=", row.flipped)
     return writer.builder.build(SmoothForm, cost=cost, parameters=parameters, cones=writer.cones, conditions=conditions)
-
-
-class _ConeWriter:
-    def __init__(self, form: StageForm) -> None:
-        self.builder = FormBuilder(form)
-        self.cones: list[tuple[int, np.ndarray]] = []
-        self._bounds: dict[Atom, Term] = {}
-
-    def with_cones(self, term: Term, origin: Origin | None) -> Term:
-        """`term` with a bound from above in place of each norm that it rises with."""
-        norms = [atom for atom, weight in term.coefficients.items() if _is_norm(atom) and weight > 0]
-        for atom in norms:
-            if isinstance(atom, Apply) and atom not in self._bounds:
-                self._bounds[atom] = self._add_cone(atom, origin)
-        parts = [self._bounds[atom] if atom in norms else Term({atom: 1.0}) for atom in term.coefficients]
-        return weighted_sum(term.coefficients.values(), parts) + term.constant if norms else term
-
-    def _add_cone(self, norm: Apply, origin: Origin | None) -> Term:
-        builder = self.builder
-        size = max(size_of(part, builder.sizes) for part in norm.args)
-        members = [builder.column("norm", Domain(lower=0.0), size)]
-        origin = origin or Origin(None, Row(Term({norm: 1.0}) - members[0], "<="))
-        for part in norm.args:
-            if self._is_plain_variable(part):
-                members.append(part)
-            else:
-                members.append(builder.column("entry", Domain(), size))
-                builder.append(Row(part - members[-1], "=="), origin)
-        places = [builder.position[symbol] for member in members for symbol in member.coefficients]  # type: ignore[index]
-        self.cones.append((len(builder.rows), np.array(places)))
-        squares = weighted_sum([1.0] * len(norm.args), [member**2 for member in members[1:]])
-        builder.append(Row(squares / members[0] - members[0], "<="), origin)
-        return members[0]
-
-    def _is_plain_variable(self, term: Term) -> bool:
-        """States are left out, since their units are settled with the other stages."""
-        if term.constant or list(term.coefficients.values()) != [1.0]:
-            return False
-        (atom,) = term.coefficients
-        return isinstance(atom, Symbol) and self.builder.position.get(atom, -1) >= 2 * self.builder.form.state_size
-
-
-def _is_norm(atom: Atom) -> bool:
-    return isinstance(atom, Apply) and atom.op == "norm" and atom.degree > 0
-
-
-def _is_semidefinite(matrix: Any) -> bool:
-    if not matrix.count_nonzero():
-        return True
-    diagonal = matrix.diagonal()
-    if np.any(diagonal < 0) or abs(matrix)[diagonal == 0].count_nonzero():
-        return False
-    units = sparse.diags_array(1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0)))
-    shifted = sparse.csc_array(units @ matrix @ units + _CONVEX * sparse.eye_array(matrix.shape[0]))
-    factors = splu(shifted, diag_pivot_thresh=0, permc_spec="MMD_AT_PLUS_A", options={"SymmetricMode": True})
-    return bool(np.all(factors.U.diagonal() > 0))

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.form import size_of
 from rulebound.modeling.precision import SINGLE, data_rounding, precision_of
 from rulebound.multistage.model.form import StageForm
-from rulebound.multistage.model.sizes import size_of
 from rulebound.solvers.interface import WarmStart
 from rulebound.solvers.rescaling import Rounding
 

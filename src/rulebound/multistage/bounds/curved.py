@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound.modeling.declarations import Domain
 from rulebound.modeling.terms import weighted_sum
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
 from rulebound.multistage.bounds.forms import Draft
 from rulebound.multistage.model.form import StageForm
-from rulebound.multistage.model.stage import Domain
 from rulebound.programs.recourse import DEPTH, Answers, Functions, Tasks
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound.modeling.declarations import Domain
 from rulebound.modeling.features import Features
+from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.terms import Symbol, Term, weighted_sum
-from rulebound.multistage.model.form import FormBuilder, Origin, StageForm
-from rulebound.multistage.model.sizes import size_of
-from rulebound.multistage.model.stage import Domain
+from rulebound.multistage.model.form import StageForm
 
 _MOST_BITS = 12, 64  # For one state, and for all. Cuts in more bits would never cover the states that matter.
 
@@ -40,7 +40,7 @@ class Box(NamedTuple):
         return Box.union([self, other])
 
 
-class Draft(FormBuilder):
+class Draft(FormBuilder[StageForm]):
     """Adds columns, rows, parameters and states to a form. `finish` puts the states first again."""
 
     def __init__(self, form: StageForm) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.form import size_of
 from rulebound.modeling.text import format_term, shorten
 from rulebound.multistage.backends.linear_stage import presolved
 from rulebound.multistage.backends.rules import without_rules
 from rulebound.multistage.bounds.forms import Box
 from rulebound.multistage.bounds.pool import Pool
 from rulebound.multistage.model.form import StageForm
-from rulebound.multistage.model.sizes import size_of
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import Program
 from rulebound.programs.recourse import Answers, Functions, Recourse, Tasks

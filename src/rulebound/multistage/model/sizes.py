@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound.modeling.declarations import Domain
+from rulebound.modeling.form import size_of, size_of_data
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.terms import FUNCTIONS, Apply, Atom, Symbol, Term, atoms_of
-from rulebound.multistage.model.stage import Domain
 from rulebound.programs.program import INFINITE, Instance
 from rulebound.programs.sizes import find_sizes
 
@@ -53,16 +54,6 @@ def stage_sizes(
             size = _size_of_function(atom, sizes) if atom.degree else abs(reader.known[atom].constant)
             sizes[atom] = size if 0 < size < math.inf else 1.0
     return sizes
-
-
-def size_of(term: Term, sizes: Mapping[Atom, float]) -> float:
-    """The sum of the sizes of the parts of `term` that hold decisions."""
-    return sum([abs(weight) * sizes.get(atom, 1.0) for atom, weight in term.coefficients.items() if atom.degree])
-
-
-def size_of_data(term: Term, sizes: Mapping[Atom, float]) -> float:
-    """The same for a term without decisions."""
-    return abs(term.constant) + sum([abs(weight) * sizes[atom] for atom, weight in term.coefficients.items()])
 
 
 def _size_of_function(atom: Apply, sizes: Mapping[Atom, float]) -> float:

@@ -3,17 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from rulebound.errors import ModelError
+from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
 from rulebound.modeling.expressions import Expression, as_expression, as_numbers, declare
-from rulebound.modeling.formulas import Comparisons, Formula, Row, as_formula, conjuncts, format_formula
+from rulebound.modeling.formulas import as_formula, format_formula
 from rulebound.modeling.terms import Symbol, Term, atoms_of, is_maximum, maxima_are_convex
-from rulebound.modeling.text import format_term, shorten
+from rulebound.modeling.text import shorten
 from rulebound.multistage.io.mathoptformat import read_stage
-from rulebound.programs.program import INFINITE
 
 Shape = int | tuple[int, ...]
 
@@ -31,24 +29,6 @@ class State:
 
     def __repr__(self) -> str:
         return f'the state "{self.name}", whose values are .incoming and .outgoing'
-
-
-class Domain(NamedTuple):
-    """What a scalar decision may be, and where a nonlinear solver starts it (NaN if it has no preference)."""
-
-    lower: float = -np.inf
-    upper: float = np.inf
-    integer: bool = False
-    start: float = np.nan
-
-
-class Constraint(NamedTuple):
-    """One call of `Stage.add`: rows and rules that must all hold, laid out in `shape`."""
-
-    name: str | None
-    parts: list[Formula]
-    shape: tuple[int, ...]
-    prices: np.ndarray | None
 
 
 class Stage:
@@ -136,35 +116,20 @@ class Stage:
         With `soft=price` the constraint may be broken, at that cost for each unit of breach.
         """
         formula = as_formula(constraint)
-        parts = list(conjuncts(formula))
         if name is not None and (not isinstance(name, str) or name in self._constraint_names):
             raise ModelError(f"a constraint's name must be a string that the stage has not used, but is {name!r}")
         for row in formula.rows():
             self._check_term(row.term, row, equality=row.sense == "==")
-        shape: tuple[int, ...] = () if isinstance(formula, Row) else (len(parts),)
-        if isinstance(constraint, Comparisons) and constraint.items.size == len(parts):
-            shape = constraint.items.shape
-        prices = None
         if soft is not None:
-            prices = _spread(soft, shape, "the price of a soft constraint")
-            if not np.all((prices > 0) & np.isfinite(prices)) or isinstance(soft, bool):
-                raise ModelError(f"soft must be a positive, finite price for each unit of breach, but is {soft!r}")
-            if not all(isinstance(part, Row) for part in parts):
-                raise ModelError("a rule has no size of breach, so it cannot be soft; only comparisons can")
             name = name or shorten(format_formula(formula))
+        self.constraints.append(read_constraint(constraint, formula, name, soft))
         if name is not None:
             self._constraint_names.add(name)
-        self.constraints.append(Constraint(name, parts, shape, prices))
 
     def minimize(self, cost: Any) -> None:
         """Set the stage's cost, in place of any earlier one."""
-        expression = as_expression(cost)
-        if expression.size != 1:
-            raise ModelError(f"a cost must be a scalar, but has shape {expression.shape}; use .sum()")
-        term = expression.terms.item()
-        if not np.isfinite([term.constant, *term.coefficients.values()]).all():
-            raise ModelError(f"the cost {shorten(format_term(term))} holds NaN or infinity; check its data")
-        self._check_term(term, expression)
+        term = read_cost(cost)
+        self._check_term(term, Expression(term))
         self.cost = term
 
     def maximize(self, reward: Any) -> None:
@@ -193,17 +158,7 @@ class Stage:
 
     def _decisions(self, name: str, shape: Shape, lower: Any, upper: Any, integer: Any, start: Any) -> Expression:
         expression, symbols = declare(name, shape, self._owner, len(self.domains), decision=True)
-        fields = []
-        for field, value, default in zip(Domain._fields, (lower, upper, integer, start), Domain(), strict=True):
-            if value is None or (isinstance(value, Expression) and field in ("lower", "upper")):
-                fields.append([default] * len(symbols))
-            else:
-                fields.append(_spread(value, expression.shape, f'{field} of "{name}"').tolist())
-        fields[:2] = ([limit if abs(limit) < INFINITE else limit * np.inf for limit in side] for side in fields[:2])
-        domains = list(map(Domain, *fields))
-        for symbol, domain in zip(symbols, domains, strict=True):
-            if domain.lower > domain.upper or domain.lower == np.inf or domain.upper == -np.inf:
-                raise ModelError(f'"{symbol.name}" has no value between lower={domain.lower} and upper={domain.upper}')
+        domains = read_domains(name, expression, lower, upper, integer, start)
         self.domains.update(zip(symbols, domains, strict=True))
         if isinstance(lower, Expression):
             self.add(expression >= lower)
@@ -224,12 +179,3 @@ class Stage:
                 f"{shorten(repr(whole))} is not convex. `abs` and `maximum` of decisions may be minimised or bounded "
                 "from above, with a positive constant weight: move any other factor inside, or write a rule with `|`."
             )
-
-
-def _spread(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """`value` for each element of `shape`, flat."""
-    numbers = as_numbers(value, what)
-    try:
-        return np.broadcast_to(numbers, shape).ravel()
-    except ValueError:
-        raise ModelError(f"{what} has shape {numbers.shape}, which does not fit {shape}") from None

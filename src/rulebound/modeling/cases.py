@@ -1,0 +1,75 @@
+"""Linear rows that are not convex in their `abs` or `maximum`, written out as rules: one case for each piece."""
+
+from collections import Counter
+
+from rulebound.errors import ModelError
+from rulebound.modeling.formulas import MAX_DEPTH, AtLeast, Formula, Row
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, is_maximum, weighted_sum
+from rulebound.modeling.text import shorten
+
+MAX_CASES = 10_000  # For one row.
+
+
+def as_cases(formula: Formula) -> Formula:
+    """A formula that holds at the same points, and whose linear rows are convex. It is `formula` if they were."""
+    if isinstance(formula, AtLeast):
+        children = list(map(as_cases, formula.children))
+        is_same = all([new is old for new, old in zip(children, formula.children, strict=True)])
+        return formula if is_same else AtLeast(formula.count, children)
+    assert isinstance(formula, Row)
+    if Apply not in set(map(type, formula.term.coefficients)) or formula.term.degree != 1:
+        return formula
+    return _split(formula, formula, 1, 0)
+
+
+def _split(row: Row, written: Row, cases: int, depth: int) -> Formula:
+    atom, only_falls = _offender(row)
+    if atom is None:
+        return row
+    cases *= len(atom.args)
+    if cases > max(MAX_CASES, len(atom.args)) or 2 * depth >= MAX_DEPTH:
+        raise ModelError(
+            f"{shorten(repr(written))} is not convex in its `abs` or `maximum`, and has over {MAX_CASES:,} cases. Let "
+            "a model.variable stand for each of those, as in model.add(v == abs(y))."
+        )
+    alternatives = []
+    for piece in atom.args:
+        rows = [type(row)(_replace(row.term, atom, piece), row.sense, row.flipped)]
+        if not only_falls:  # Then a piece that is not the largest could pass where the maximum does not.
+            rows += [Row(other - piece, "<=") for other in atom.args if other is not piece]
+        parts = [_split(own, written, cases, depth + 1) for own in rows]
+        alternatives.append(parts[0] if len(parts) == 1 else AtLeast(len(parts), parts))
+    return AtLeast(1, alternatives)
+
+
+def _offender(row: Row) -> tuple[Apply | None, bool]:
+    """An outermost maximum that the row is not convex in, and whether it stands only in the sum, which it lowers."""
+    functions = [atom for atom in atoms_of([row.term]) if isinstance(atom, Apply) and atom.degree]
+    inside = Counter(inner for atom in functions for arg in atom.args for inner in arg.coefficients)
+    is_convex: dict[Atom, bool] = {
+        atom: weight > 0 and row.sense != "==" for atom, weight in row.term.coefficients.items()
+    }
+    for atom in reversed(functions):
+        if is_maximum(atom) and not is_convex[atom]:
+            return atom, row.sense != "==" and not inside[atom]
+        for arg in atom.args:
+            for inner, weight in arg.coefficients.items():
+                is_convex[inner] = is_convex.get(inner, True) and is_maximum(atom) and weight > 0
+    return None, False
+
+
+def _replace(term: Term, old: Atom, new: Term) -> Term:
+    changed = {old: new}
+
+    def rewritten(whole: Term) -> Term:
+        if changed.keys().isdisjoint(whole.coefficients):
+            return whole
+        parts = [changed.get(atom) or Term({atom: 1.0}) for atom in whole.coefficients]
+        return weighted_sum(whole.coefficients.values(), parts) + whole.constant
+
+    for atom in atoms_of([term]):
+        if not isinstance(atom, Symbol) and atom is not old:
+            args = list(map(rewritten, atom.args))
+            if any(one is not other for one, other in zip(args, atom.args, strict=True)):
+                changed[atom] = args[0] * args[1] if atom.op == "mul" else apply(atom.op, *args)
+    return rewritten(term)

@@ -1,0 +1,170 @@
+"""A model as a `Program`, and what carries a sample's numbers there and back."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from rulebound.errors import ModelError
+from rulebound.modeling.convexity import ConvexityProver
+from rulebound.modeling.features import Features
+from rulebound.modeling.formulas import AtLeast, Formula, Row
+from rulebound.modeling.linear_program import Places
+from rulebound.modeling.precision import DOUBLE, data_rounding
+from rulebound.modeling.terms import FUNCTIONS, Apply, Term
+from rulebound.modeling.text import format_term, shorten
+from rulebound.programs.program import Program, Rules
+from rulebound.programs.semidefinite import SemidefiniteTest, is_semidefinite
+from rulebound.programs.table import AT_MOST, EQUAL
+from rulebound.programs.tree import Node, conjunction
+from rulebound.projection.conic import ConicWriter, NotConic
+from rulebound.projection.forms import compile_form
+from rulebound.projection.numeric import Compiler, NumericModel, counting
+
+
+class _Varies(Exception):
+    """The answer depends on the parameters."""
+
+
+class Lowered:
+    """The first columns of `program` are the model's. Its θ is the parameters, any predictions, and then functions.
+
+    With `is_single`, strict rows survive the rounding of the answer to float32.
+    """
+
+    def __init__(self, model: NumericModel, norm: str = "l2", is_single: bool = False) -> None:
+        self.model, self.form = model, compile_form(model, norm, is_single)
+        self.num_given, self.num_inputs = model.parameters.num_given, len(self.form.parameters)
+        self._rates: dict[int, Term] = {}
+        self.program = self._conic() or self._smooth()
+        if self.form.rules:
+            compiler = Compiler(self._places)
+            root = conjunction(_node(compiler, rule.formula) for rule in self.form.rules)
+            self.program = replace(self.program, rules=Rules(compiler.builder.build(), root))
+        if self.form.is_discrete and (self.program.smooth is not None or self.program.cones):
+            self._refuse_choices()
+        self.width, functions = len(self._places), list(self._places)[self.num_inputs :]
+        self._functions = Features(self.form.parameters, functions) if functions else None
+        hessian = self.program.hessian
+        varies = hessian is not None and len(hessian.entries.index)
+        self._test = SemidefiniteTest(hessian, self.width) if hessian is not None and varies else None
+
+    def theta(self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
+        """`[B, width]`, from a `ProjectionBatch`."""
+        inputs = features[:, : self.num_given]
+        if self.num_inputs > self.num_given:
+            inputs = np.concatenate([inputs, predictions], axis=1) if self.num_given else predictions
+        if self._functions is None:
+            return np.ascontiguousarray(inputs)
+        if len(precision) > 1:
+            precision = np.append(precision, np.full(self.num_inputs - self.num_given, DOUBLE, np.int8))
+        return np.concatenate([inputs, self._functions.evaluate(inputs, precision)], axis=1)
+
+    def pull_back(self, theta: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From a gradient in θ, those in the predictions and in the model's features."""
+        inputs, model = gradient[:, : self.num_inputs], self.model
+        if self._functions is not None:
+            inputs = inputs + self._functions.pull_back(theta[:, : self.num_inputs], gradient[:, self.num_inputs :])
+        to_features, to_predictions = inputs[:, : self.num_given], inputs[:, self.num_given :]
+        if model.parameters.width > self.num_given:
+            to_features = np.pad(to_features, ((0, 0), (0, model.parameters.width - self.num_given)))
+        return to_predictions if to_predictions.shape[1] else np.zeros((len(theta), model.num_outputs)), to_features
+
+    def duals(self, name: str, theta: np.ndarray, duals: np.ndarray) -> np.ndarray:
+        """`[B, *shape]`: the rise of the objective, as written, for a unit more on the right of a constraint."""
+        places, sign = self.form.constraints[name], -1.0 if self.model.statement.maximizes else 1.0
+        values = duals[:, places.ravel()] * [-sign if self.form.rows[i].flipped else sign for i in places.flat]
+        for k, i in enumerate(places.ravel().tolist()):
+            if i in self._rates:
+                values[:, k] *= np.where(values[:, k] == 0, 0.0, self._values(theta, self._rates[i]))
+        return values.reshape(len(theta), *places.shape) + 0.0
+
+    def is_semidefinite(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray | None:
+        """`[B]`, of a Hessian that depends on the parameters; None if there is no such."""
+        if self._test is None:
+            return None
+        return self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
+
+    def is_convex(self, theta: np.ndarray, with_cost: bool = True) -> np.ndarray:
+        """`[B]`: whether a program with smooth functions is proved convex."""
+        if (known := self._is_always_convex[with_cost]) is not None:
+            return np.full(len(theta), known)
+        if self._prove(theta, with_cost):
+            return np.ones(len(theta), bool)
+        return np.array([len(theta) > 1 and self._prove(own[None], with_cost) for own in theta], bool)
+
+    @functools.cached_property
+    def _is_always_convex(self) -> list[bool | None]:
+        results: list[bool | None] = []
+        for with_cost in (False, True):
+            try:
+                results.append(self._prove(None, with_cost))
+            except _Varies:
+                results.append(None)
+        return results
+
+    def _prove(self, theta: np.ndarray | None, with_cost: bool) -> bool:
+        form, values = self.form, functools.partial(self._values, theta)
+        if any(row.sense == "==" and row.term.degree > 1 for row in form.rows):
+            return False
+        prover = ConvexityProver(form.position, form.lower, form.upper, values, 1 if theta is None else len(theta))
+        with np.errstate(all="ignore"):
+            return all(map(prover.is_convex_row, form.rows)) and (not with_cost or prover.is_convex(form.cost))
+
+    def _values(self, theta: np.ndarray | None, term: Term) -> np.ndarray:
+        """`[B]`, of a term without decisions that is a few steps away from θ."""
+        if theta is None:
+            raise _Varies
+        total = np.full(len(theta), term.constant)
+        for atom, weight in term.coefficients.items():
+            if isinstance(atom, Apply) and atom not in self._places:
+                with np.errstate(all="ignore"):
+                    args = [self._values(theta, arg) for arg in atom.args]
+                    total += weight * np.array(list(map(FUNCTIONS[atom.op], *args)))
+            else:
+                total += weight * theta[:, self._places[atom]]
+        return total
+
+    def _conic(self) -> Program | None:
+        self._places = Places(self.form.parameters)
+        try:
+            writer = ConicWriter(self.form, self._places)
+        except NotConic:
+            return None
+        hessian, n = writer.program.hessian, writer.program.shape[1]
+        is_constant = hessian is not None and not len(hessian.entries.index)
+        if (
+            hessian
+            and is_constant
+            and not is_semidefinite(sparse.csr_array((hessian.entries.base, hessian[:2]), (n, n)))
+        ):
+            return None
+        self._rates = writer.rates
+        return writer.program
+
+    def _smooth(self) -> Program:
+        from rulebound.projection.nonlinear import smooth_program
+
+        if self.form.is_discrete:
+            self._refuse_choices()
+        self._places = Places(self.form.parameters)
+        return smooth_program(
+            self.form, self._places, self.model.parameters.open_sides, self.num_inputs - self.num_given
+        )
+
+    def _refuse_choices(self) -> None:
+        form = self.form
+        curved = [f"the constraint {o}" for o, row in zip(form.origins, form.rows, strict=True) if row.term.degree > 1]
+        culprit = curved[0] if curved else f"the objective {shorten(format_term(form.cost), 80)}"
+        raise ModelError(
+            "a model with rules or whole numbers must have linear rows, and an objective that is linear or convex "
+            f"quadratic, but {culprit} is not so. Replace it with linear pieces, such as an rb.maximum of tangents."
+        )
+
+
+def _node(compiler: Compiler, formula: Formula) -> Node:
+    if isinstance(formula, AtLeast):
+        return counting(formula.count, [_node(compiler, child) for child in formula.children])
+    assert isinstance(formula, Row)
+    return Node([compiler.builder.add(compiler.linear(formula.term), EQUAL if formula.sense == "==" else AT_MOST)])

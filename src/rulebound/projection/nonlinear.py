@@ -1,0 +1,78 @@
+"""A form with smooth functions of any kind as a `Program`. Importing this module loads CasADi."""
+
+import casadi
+import numpy as np
+
+from rulebound.modeling.cones import ConeWriter
+from rulebound.modeling.form import FormBuilder
+from rulebound.modeling.formulas import Row
+from rulebound.modeling.linear_program import Places
+from rulebound.modeling.lowering import to_casadi
+from rulebound.modeling.terms import Apply, Atom, Term, apply, atoms_of
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import INFINITE, Program
+from rulebound.programs.smooth import NONLINEAR, Block, Functions, Placed, Smooth
+from rulebound.projection.forms import ModelForm
+
+
+def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_predictions: int) -> Program:
+    """Its variables are the form's columns, those of its cones, and θ. Each output starts at its prediction.
+
+    `open_sides` are as in `ParameterLayout`.
+    """
+    writer = ConeWriter(FormBuilder(form), 0)
+    cost = writer.with_cones(form.cost, None)
+    for i, row in enumerate(form.rows):
+        if row.sense == "<=":
+            writer.builder.rows[i] = Row(writer.with_cones(row.term, form.origins[i]), "<=")
+    form = writer.builder.build(ModelForm, cost=cost)
+    sides = {symbol: int(side) for symbol, side in zip(form.parameters, open_sides, strict=False) if side}
+    flags: dict[Atom, Term] = {
+        symbol: Term({Apply("not_at_most", (Term({symbol: float(side)}, -INFINITE),)): 1.0})
+        for symbol, side in sides.items()
+    }
+    terms = [form.cost, *(_unless_infinite(row.term, flags) for row in form.rows)]
+    inner = [arg for atom in atoms_of(terms) if isinstance(atom, Apply) and atom.degree for arg in atom.args]
+    used = sorted({places[atom] for term in terms + inner for atom in term.coefficients if not atom.degree})
+    (m, n), atoms = (len(form.rows), len(form.columns)), list(places)
+
+    x, y, weight = casadi.SX.sym("x", n + len(used)), casadi.SX.sym("y", m), casadi.SX.sym("weight")
+    entries = x.nonzeros()
+    values = {symbol: entries[j] for symbol, j in form.position.items()}
+    values |= {atoms[place]: entries[n + k] for k, place in enumerate(used)}  # type: ignore[misc]
+    lowered = to_casadi(terms, values)
+    block = Block(x, y, weight, len(entries), weight * lowered[0], lowered[1:, 0], casadi.SX(0, 1))
+
+    width, given, outputs = n + len(used), np.zeros(len(used)), np.arange(num_predictions)
+    start = np.append(form.start, given)
+    start[outputs] = 0.0
+    return Program(
+        rows=np.zeros(0, np.int64),
+        columns=np.zeros(0, np.int64),
+        entries=Affine.of([]),
+        lower=np.concatenate([form.lower, given, [0.0 if row.sense == "==" else -np.inf for row in form.rows]]),
+        upper=np.concatenate([form.upper, given, np.zeros(m)]),
+        shift=Affine(np.zeros(width + m), np.arange(n, width), np.array(used, np.int64), np.ones(len(used))),
+        cost=Affine.of(np.zeros(width)),
+        integer=np.zeros(width, bool),
+        smooth=Smooth(
+            functions=Functions([Placed(block, np.arange(width), np.arange(m), np.arange(1))], (m, width)),
+            weights=np.ones(1),
+            start=Affine(start, outputs, len(form.parameters) - num_predictions + outputs, np.ones(num_predictions)),
+            cones=writer.cones,
+            kind=NONLINEAR,
+            is_curved=np.array([row.term.degree > 1 for row in form.rows], bool),
+            is_penalty=np.isin(np.arange(width), [j for columns in form.breaches.values() for j in columns]),
+            units=np.ones(width + m),
+        ),
+    )
+
+
+def _unless_infinite(term: Term, flags: dict[Atom, Term]) -> Term:
+    """`term`, but −1 wherever one of its limits is infinite, as its flag says. A barrier could not cross such room."""
+    limits = {atom: weight for atom, weight in term.coefficients.items() if atom in flags}
+    if not limits:
+        return term
+    is_absent = apply("max", *(flags[atom] for atom in limits))
+    is_present = -is_absent + 1.0
+    return (term - Term(limits)) * is_present + Term(limits) * is_present - is_absent
