@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import pickletools
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -149,6 +151,39 @@ def test_a_policy_saved_whole_names_only_public_paths():
     codes = pickletools.genops(zipfile.ZipFile(file).read("archive/data.pkl"))
     named = {argument for code, argument, _ in codes if code.name == "GLOBAL" and "rulebound" in argument}
     assert named == {"rulebound.multistage TargetPolicy", "rulebound.multistage CVaR"}
+
+
+def test_pickles_of_models_and_results_name_only_public_paths():
+    stage = ms.Stage()
+    stock, demand = stage.state("stock", lower=0, upper=9), stage.uncertainty("demand")
+    order = stage.variable("order", lower=0, upper=9)
+    stage.add(stock.outgoing == stock.incoming + order - demand, name="balance")
+    stage.add([rb.implies(demand * demand <= 0.1, order >= 1), ~(order <= demand) | (order == 0)])
+    stage.minimize(order + abs(stock.outgoing - 2))
+    sampler = ms.IndependentSampler([[[1.0, 2.0]]] * 2)
+    problem = ms.Problem([stage] * 2, [1.0], sampler)
+    controller = ms.Controller(problem, ms.TargetPolicy(problem))
+    controller.step([1.0])
+    path = ms.rollout(problem, torch.ones(2, 2, 1), problem.sample(2, 0))
+    cycle = ms.Problem([stage] * 2, [1.0], sampler, discount=0.5, cycle=0)
+    named = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    objects = [controller, path, path.subproblems(1), cycle, stage, stock, order >= [1, 2]]
+    other, stored, subproblems = Reader(io.BytesIO(pickle.dumps(objects))).load()[:3]
+    for module, name in named:
+        if module.startswith("rulebound"):
+            assert module in ("rulebound", "rulebound.multistage", "rulebound.stored"), (module, name)
+            assert name in sys.modules[module].__all__
+    assert torch.equal(stored.value("order"), path.value("order"))
+    assert torch.equal(stored.dual("balance"), path.dual("balance"))
+    assert subproblems[1].values() == path.subproblems(1)[1].values()
+    assert other.subproblem.values() == controller.subproblem.values()
+    assert other.step([2.0]) == controller.step([2.0])
 
 
 def test_gate_networks_open_and_an_unknown_class_is_named(tmp_path):

@@ -70,6 +70,7 @@ class Expression:
     `names`, where given, label the first axis, so that `y["age"]` and `y[["age", "income"]]` work.
     """
 
+    __module__ = "rulebound"
     __slots__ = ("_positions", "terms")
     __pandas_priority__ = 5000  # Above pandas' own types, so that they leave operators to this class.
 

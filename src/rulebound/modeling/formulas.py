@@ -92,6 +92,7 @@ class Row(Formula):
     `term` is the left side minus the right side as written, or, if `flipped` (for `>=` and `>`), the reverse.
     """
 
+    __module__ = "rulebound.stored"
     __slots__ = ("flipped", "sense", "term")
 
     def __init__(self, term: Term, sense: str, flipped: bool = False) -> None:
@@ -114,12 +115,14 @@ class Row(Formula):
 class NegatedRow(Row):
     """The opposite of a row as written. Where a function of parameters has no value that row fails, so this holds."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ()
 
 
 class AtLeast(Formula):
     """At least `count` of `children` hold: "or" if `count` is 1, and "and" if it is their number."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ("children", "count")
 
     def __init__(self, count: int, children: Iterable[Formula]) -> None:
@@ -145,6 +148,7 @@ class AtLeast(Formula):
 class Comparisons(Condition):
     """An array of conditions, from comparing arrays. Added, it means `whole`; counted, it means `items` one by one."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ("items", "whole")
 
     def __init__(self, items: np.ndarray, whole: Formula | None = None) -> None:

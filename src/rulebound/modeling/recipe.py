@@ -30,6 +30,7 @@ UNDEFINED, NOT_AT_MOST, NOT_BELOW, NOT_EQUAL, FAR_ABOVE, FAR_FROM = range(18, 24
 class Rounded(Apply):
     """A function that is computed in the dtype of its arguments, and not in float64."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ()
 
 

@@ -35,6 +35,7 @@ class Symbol:
     `owner` is a token of the model that declared it, and `index` is its position there, as that model counts.
     """
 
+    __module__ = "rulebound.stored"
     __slots__ = ("degree", "index", "name", "owner")
 
     def __init__(self, name: str, owner: object, index: int, *, decision: bool) -> None:
@@ -45,6 +46,7 @@ class Symbol:
 class Apply:
     """One of `FUNCTIONS`, applied to terms. A `max` has the degree of its pieces, so 1 if they are linear."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ("args", "degree", "op")
 
     def __init__(self, op: str, args: tuple[Term, ...]) -> None:
@@ -65,6 +67,7 @@ Atom = Symbol | Apply
 class Term:
     """`constant + Σ coefficient · atom`. It is never changed once built, and holds no zero coefficient."""
 
+    __module__ = "rulebound.stored"
     __slots__ = ("coefficients", "constant")
 
     def __init__(self, coefficients: dict[Atom, float], constant: float = 0.0) -> None:
@@ -135,6 +138,7 @@ class DataTerm(Term):
     `p + 0.2 <= 0.3` and `p <= 0.1` are the same row, but round differently, and a condition is judged as written.
     """
 
+    __module__ = "rulebound.stored"
     __slots__ = ("depth", "last_step")
 
     def __init__(self, term: Term, last_step: tuple[str, Term, Term] | None = None, depth: int = 0) -> None:

@@ -51,6 +51,8 @@ class Calibrated(Protocol):
 class Calibration(NamedTuple):
     """What the default penalty and `TargetPolicy` take from a problem."""
 
+    __module__ = "rulebound.stored"
+
     scenarios: np.ndarray  # [S, T, W], those that perfect foresight solved.
     states: np.ndarray  # [S, T + 1, n], its states.
     uncertainty_mean: np.ndarray  # [W]

@@ -6,6 +6,7 @@ from typing import Any
 
 from rulebound.modeling.form import Origin
 from rulebound.multistage.model.form import StageForm
+from rulebound.multistage.model.samplers import Choice
 from rulebound.multistage.model.sizes import stage_sizes
 from rulebound.multistage.problem import Problem
 
@@ -45,6 +46,7 @@ _CHANGED = {
     ("rulebound.multistage.form", "Origin"): Origin,
     ("rulebound.multistage.form", "StageForm"): _FirstForm,
     ("rulebound.multistage.problem", "Problem"): _FirstProblem,
+    ("rulebound.multistage.samplers", "_Choice"): Choice,
 }
 
 

@@ -33,6 +33,8 @@ _NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's
 class Inputs(NamedTuple):
     """What varies from one solve of a window to the next."""
 
+    __module__ = "rulebound.stored"
+
     incoming: np.ndarray  # [B, n]
     targets: np.ndarray  # [B, k, n]
     uncertainty: np.ndarray  # [B, k, W]

@@ -21,8 +21,10 @@ MAX_OUTCOMES = 100_000  # In one stage of a graph, each of which a lower bound s
 MAX_TREE = 2_000_000  # Paths times stages.
 
 
-class _Choice:
+class Choice:
     """A finite distribution over the first axis of `outcomes`."""
+
+    __module__ = "rulebound.stored"
 
     def __init__(self, outcomes: np.ndarray, probabilities: Any, place: str) -> None:
         if not len(outcomes):
@@ -45,7 +47,7 @@ class _Choice:
 class _FiniteSampler(ABC):
     """Makes each scenario from one draw of each of its independent choices."""
 
-    _choices: list[_Choice]
+    _choices: list[Choice]
 
     def __call__(self, count: int, generator: np.random.Generator) -> np.ndarray:
         return self._at(generator.random((count, len(self._choices))).T)
@@ -80,7 +82,7 @@ class JointSampler(_FiniteSampler):
     def __init__(self, outcomes: Sequence[Any], probabilities: Sequence[Any] | None = None) -> None:
         self._choices = []
         for t, (values, weights) in enumerate(_paired(outcomes, probabilities, "stages")):
-            self._choices.append(_Choice(_vectors(values, t), weights, f"stage {t}"))
+            self._choices.append(Choice(_vectors(values, t), weights, f"stage {t}"))
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
@@ -105,7 +107,7 @@ class IndependentSampler(_FiniteSampler):
                 numbers = as_numbers(values, f"an outcome of {place}")
                 if numbers.ndim != 1:
                     raise ModelError(f"{place} needs a list of numbers, but has shape {numbers.shape}")
-                self._choices.append(_Choice(numbers, weights, place))
+                self._choices.append(Choice(numbers, weights, place))
         _check_widths(widths)
         self._shape = len(widths), widths[0]
 
@@ -139,7 +141,7 @@ class MarkovSampler(_FiniteSampler):
 
     def __init__(self, outcomes: Sequence[Any], transitions: Sequence[Any]) -> None:
         stages = enumerate(_paired(outcomes, None, "stages"))
-        self._choices = [_Choice(_vectors(values, t), None, f"stage {t}") for t, (values, _) in stages]
+        self._choices = [Choice(_vectors(values, t), None, f"stage {t}") for t, (values, _) in stages]
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
         sizes = [len(choice.outcomes) for choice in self._choices]
         if not hasattr(transitions, "__len__") or len(transitions) - len(sizes) not in (0, 1):
@@ -202,7 +204,7 @@ class TrajectorySampler(_FiniteSampler):
         numbers = as_numbers(paths, "the array of paths")
         if numbers.ndim != 3:
             raise ModelError(f"paths must have shape [paths, stages, uncertainties], not {list(numbers.shape)}")
-        self._choices = [_Choice(numbers, probabilities, "the set of paths")]
+        self._choices = [Choice(numbers, probabilities, "the set of paths")]
 
     @property
     def paths(self) -> np.ndarray:
@@ -217,7 +219,7 @@ class TrajectorySampler(_FiniteSampler):
             raise ModelError(f"the series must be [L] or [L, W] with L >= {horizon}, but is {list(history.shape)}")
         runs = np.lib.stride_tricks.sliding_window_view(history.reshape(len(history), -1), horizon, axis=0)
         sampler = cls.__new__(cls)  # The constructor would copy every overlapping run.
-        sampler._choices = [_Choice(runs[::stride].transpose(0, 2, 1), None, "the series")]
+        sampler._choices = [Choice(runs[::stride].transpose(0, 2, 1), None, "the series")]
         return sampler
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
@@ -229,13 +231,15 @@ class TrajectorySampler(_FiniteSampler):
         return tree(self.paths, self._choices[0].probabilities)
 
 
-class _Rounds:
+class Rounds:
     """Draws a new path of `period` stages for each round of a cycle, and keeps its stages from `cycle` on."""
+
+    __module__ = "rulebound.stored"
 
     def __init__(self, draw: Sampler, period: int, cycle: int, horizon: int) -> None:
         self._draw, self._period, self._cycle, self._horizon = draw, period, cycle, horizon
         if hasattr(draw, "stratified"):
-            self.stratified = _Rounds(draw.stratified, period, cycle, horizon)
+            self.stratified = Rounds(draw.stratified, period, cycle, horizon)
 
     def __call__(self, count: int, generator: np.random.Generator) -> np.ndarray:
         rounds = []
@@ -253,7 +257,7 @@ class _Rounds:
 def unrolled(sampler: Sampler, period: int, cycle: int, horizon: int) -> Sampler:
     """A sampler of `horizon` stages, from one of `period` stages after which stage `cycle` comes again."""
     if not isinstance(sampler, MarkovSampler):
-        return _Rounds(sampler, period, cycle, horizon)
+        return Rounds(sampler, period, cycle, horizon)
     if len(sampler._choices) != period:
         raise ModelError(f"the sampler has {len(sampler._choices)} stages, but the problem lists {period}")
     return sampler.unrolled(cycle, horizon)

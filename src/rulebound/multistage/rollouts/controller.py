@@ -23,6 +23,7 @@ from rulebound.multistage.rollouts.walk import Step, Walk
 from rulebound.programs.status import Status
 
 _KIND = "rulebound controller state"
+_REMADE = ("_walk", "_pilot", "_watch")
 
 
 class Controller:
@@ -145,11 +146,15 @@ class Controller:
             self.policy.load_state_dict(state["policy"])
         self.problem = self.problem.with_penalty(state["penalty"], state["penalty_l2"])
         self._start(state["stage"], state["state"].cpu().numpy(), copy.deepcopy(state["memory"]))
-        if state["warm_start"]:  # It settles ties between equally good decisions, and fits only the same stage.
+        arrays = {name: tensor.cpu().numpy().copy() for name, tensor in state["warm_start"].items()}
+        self._warm_up(arrays, state["warm_start_of"])
+
+    def _warm_up(self, warm_start: dict[str, np.ndarray], fingerprint: str) -> None:
+        """A warm start settles ties between equally good decisions, and fits only the stage that it came from."""
+        if warm_start:
             walk = self._walk
             walk.backend = self.problem.backend(self.problem.position(self._stage - 1), 1)
-            if walk.backend.fingerprint() == state["warm_start_of"]:
-                walk.warm_start = {name: tensor.cpu().numpy().copy() for name, tensor in state["warm_start"].items()}
+            walk.warm_start = warm_start if walk.backend.fingerprint() == fingerprint else None
 
     def _start(self, stage: int, state: np.ndarray, memory: Any) -> None:
         self._stage, self._walk, self._is_measured = stage, Walk(self.problem, state[None]), not np.isnan(state).any()
@@ -189,9 +194,14 @@ class Controller:
         return as_vector(state, shapes, "the state")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pilot holds the addresses of the weights, so a copy hires its own."""
-        return self.__dict__ | {"_pilot": self._pilot.memory, "_watch": None}
+        """Neither the solver nor the pilot, which holds the addresses of the weights: a copy makes its own."""
+        walk, own = self._walk, {name: value for name, value in vars(self).items() if name not in _REMADE}
+        warm_start = walk.warm_start or {}, walk.backend.fingerprint() if walk.backend else ""
+        return own | {"_resume": (walk.state[0], self._pilot.memory, warm_start)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _walk=copy.copy(state["_walk"]))
-        self._hire_pilot(state["_pilot"])
+        vars(self).update(state)
+        incoming, memory, warm_start = vars(self).pop("_resume")
+        self._start(self._stage, incoming, memory)
+        self._warm_up(*warm_start)
+        self._last = state["_last"]

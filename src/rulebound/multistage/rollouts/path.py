@@ -21,6 +21,8 @@ _ROUND_OFF = 1e-12
 class Fields(NamedTuple):
     """The tensors of a walk: `[B, T, n]`, `[B, T, n]`, `[B, T + 1, n]`, and the costs `[B, T]`, not discounted."""
 
+    __module__ = "rulebound.stored"
+
     proposals: Tensor
     targets: Tensor
     states: Tensor
@@ -54,7 +56,7 @@ class _Values(torch.autograd.Function):
         states, targets = np.zeros((count, horizon + 1, n)), np.zeros((count, horizon, n))
         for step in ctx.steps:
             first, values = step.first - ctx.steps[0].first, {}
-            for j, form in enumerate(step.backend.window.forms):
+            for j, form in enumerate(step.forms):
                 if ctx.places[first + j] is not None and gradient[:, first + j].any():
                     values[j] = np.zeros((count, len(form.columns)))
                     values[j][:, ctx.places[first + j].ravel()] = gradient[:, first + j].numpy()

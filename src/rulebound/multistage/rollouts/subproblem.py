@@ -8,6 +8,7 @@ import numpy as np
 
 from rulebound.errors import InfeasibleError, ModelError, SolverError
 from rulebound.modeling.text import shorten
+from rulebound.multistage.backends.record import Record
 from rulebound.multistage.backends.window import Backend, Inputs, Solved
 from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.problem import Problem
@@ -77,6 +78,12 @@ class Subproblem:
         error = (InfeasibleError if status == INFEASIBLE else SolverError)("\n".join(filter(None, lines)))
         error.subproblem = self  # type: ignore[attr-defined]
         return error
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._solution is None:
+            return vars(self)
+        forms = self._problem.forms[self.stage : self.stage + len(self.targets)]
+        return vars(self) | {"_solution": (Record(self._solution[0], forms), self._solution[1])}
 
     def _backend(self) -> Backend:
         return self._problem.backend(self.stage, len(self.targets))

@@ -1,12 +1,14 @@
 """`Walk`: a batch of scenarios on its way through the stages, given their targets. Everything here is NumPy."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.multistage.backends.record import Record
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, WarmStart
+from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.subproblem import Subproblem
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
@@ -27,8 +29,10 @@ Repairer = Callable[[int, Backend, Inputs, np.ndarray, bool], Repair | None]
 class Step(NamedTuple):
     """One solved window, from stage `first`. `states` `[B, k, n]` and `cost` `[B, k]` allow for failures."""
 
+    __module__ = "rulebound.stored"
+
     first: int
-    backend: Backend
+    forms: tuple[StageForm, ...]
     inputs: Inputs
     solved: Solved
     states: np.ndarray
@@ -54,6 +58,10 @@ class Step(NamedTuple):
             incoming[samples], all_targets = solved.pull_back(*in_front)
             targets[samples] = all_targets[:, 1:]
         return incoming, targets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the numbers, and no solver."""
+        return Step, tuple(self._replace(solved=Record(self.solved, self.forms), repair=None))
 
 
 class Walk:
@@ -97,9 +105,9 @@ class Walk:
         if start and self.backend and backend is not self.backend:
             start = backend.adopt(self.backend, start)
         solved = backend.solve(inputs, start, gradient)
-        step = Step(self.stage, backend, inputs, solved, solved.states, solved.cost, gradient)
+        step = Step(self.stage, backend.window.forms, inputs, solved, solved.states, solved.cost, gradient)
         if failed is not None or np.count_nonzero(solved.status):
-            step = self._mend(step._replace(failed=failed))
+            step = self._mend(step._replace(failed=failed), backend)
         self.stage, self.state = self.stage + length, np.ascontiguousarray(step.states[:, -1])
         self.backend, self.warm_start = backend, solved.take_warm_start()
         return step
@@ -112,13 +120,13 @@ class Walk:
             f"{self.numbers[sample]} is {targets[sample, j, i]}; check the policy and its learning rate"
         )
 
-    def _mend(self, step: Step) -> Step:
+    def _mend(self, step: Step, backend: Backend) -> Step:
         """`step` with states and costs for the samples that were not solved."""
         status, states, cost, repair = step.solved.status.copy(), step.states.copy(), step.cost.copy(), None
         if step.failed is not None:
             status[step.failed], states[step.failed], cost[step.failed] = OPTIMAL, self.state[step.failed, None], 0.0
         if self._repairer and self.stage > self.first and len(samples := np.flatnonzero(status == INFEASIBLE)):
-            repair = self._repairer(self.stage, step.backend, step.inputs, samples, step.has_gradient)
+            repair = self._repairer(self.stage, backend, step.inputs, samples, step.has_gradient)
         if repair is not None:
             samples, solved, weight = repair
             is_mended = solved.status <= FEASIBLE
