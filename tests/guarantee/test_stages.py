@@ -10,9 +10,11 @@ import torch
 import rulebound as rb
 from rulebound import multistage as ms
 from rulebound.programs.status import INFEASIBLE
+from rulebound.solvers import adapters
 from rulebound.solvers.adapters.barrier import BarrierSolver
+from rulebound.solvers.adapters.highs import HighsSolver
 from rulebound.solvers.adapters.simplex import SimplexSolver
-from rulebound.solvers.choose import choose
+from rulebound.solvers.choose import SOLVERS, choose
 
 
 def solved(stage, uncertainty=None, **options):
@@ -151,6 +153,19 @@ def test_a_strict_margin_does_not_grow_with_an_offset():
     stage.add(end > start)
     stage.minimize(end - start)
     assert 0 < np.diff(value(stage, "time")).item() < 0.01
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
+def test_a_state_just_past_a_threshold_has_passed_it(unit):
+    stage = ms.Stage()
+    level, u = stage.state("level", lower=0, upper=10 * unit), stage.variable("u", lower=0, upper=9)
+    stage.add([level.outgoing == level.incoming, rb.implies(level.incoming <= 2 * unit, u >= 5)])
+    stage.add(rb.implies(level.incoming > 2 * unit, u >= 3))
+    stage.minimize(u)
+    levels = (2 + np.array([-1e-3, -1e-7, -1e-9, 0, 1e-14, 1e-9, 1e-8, 1e-7, 1e-6, 1e-3]))[:, None] * unit
+    problem = ms.Problem([stage], [unit], penalty=1 / unit)
+    path = ms.rollout(problem, levels[:, None], np.zeros((10, 1, 0)), initial_state=levels)
+    assert path.value("u")[:, 0].tolist() == pytest.approx([5] * 5 + [3] * 5)
 
 
 def test_a_condition_on_uncertainties_is_judged_as_in_a_projection():
@@ -328,3 +343,34 @@ def test_a_target_just_out_of_reach_is_not_met_at_the_cost_of_a_row(steered, mis
     path = ms.rollout(problem, np.array([[[1 + miss, 2.0]]]), np.zeros((1, 1, 1)))
     assert path.value("level").item() == pytest.approx(1.0, abs=2e-10)
     assert path.value("push").item() == pytest.approx(np.log(2), abs=1e-6)
+
+
+def test_a_solver_that_is_listed_serves_stages(monkeypatch):
+    calls = []
+
+    class Counting(HighsSolver):
+        name = "counting"
+
+        def solve(self, theta, *others):
+            calls.append(len(theta))
+            return super().solve(theta, *others)
+
+    monkeypatch.setattr(adapters, "Counting", Counting, raising=False)
+    monkeypatch.setitem(SOLVERS, "counting", "rulebound.solvers.adapters:Counting")
+    stage = ms.Stage()
+    stage.maximize(stage.variable("y", 2, lower=0, upper=3) @ [1, -1])
+    stage.add(stage["y"] @ [1, -2] <= 2)
+    assert value(stage, "y", solver="counting") == pytest.approx([3, 0.5]) and calls
+
+
+def test_rounding_is_followed_through_functions_of_uncertainties():
+    stage = ms.Stage()
+    y = stage.variable("y", 3, lower=0)
+    stage.add(y.sum() <= stage.uncertainty("size") * (1 - stage.uncertainty("shares", 5).sum()))
+    stage.maximize(y.sum())
+    shares = torch.randn(12, 1, 5, generator=torch.Generator().manual_seed(0)).softmax(2)
+    assert (shares.double().sum(2) > 1).any()
+    problem, targets = ms.Problem([stage]), np.zeros((12, 1, 0))
+    scenarios = torch.cat([torch.full((12, 1, 1), 3.0), shares], 2)
+    assert ms.rollout(problem, targets, scenarios).value("y").abs().max() < 2e-6
+    assert ms.rollout(problem, targets, scenarios * 1.0001, on_failure="skip").failed.all()

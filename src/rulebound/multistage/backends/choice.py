@@ -8,8 +8,10 @@ from rulebound.modeling.text import format_term, shorten
 from rulebound.multistage.backends.linear import LinearBackend
 from rulebound.multistage.backends.window import Backend, Window
 from rulebound.multistage.model.form import StageForm
+from rulebound.solvers.choose import SOLVERS
 
-SOLVERS = ("simplex", "highs", "barrier", "piqp", "clarabel", "ipopt")
+# Their refusals come early, with the reason. Any other solver answers for itself when the program is made.
+_FOR_LINEAR, _FOR_SMOOTH = ("simplex", "highs"), ("barrier", "piqp", "clarabel", "ipopt")
 
 
 def choose_backend(forms: Sequence[StageForm], solver: str | None, *, l2: bool) -> Callable[[Window], Backend]:
@@ -22,8 +24,8 @@ def choose_backend(forms: Sequence[StageForm], solver: str | None, *, l2: bool) 
     distinct = list(dict.fromkeys(forms))
     if any(form.is_discrete for form in distinct):
         return _for_integers(distinct, solver, l2)
-    if all(form.is_linear for form in distinct) and not l2 and solver in (None, "simplex", "highs"):
-        return functools.partial(LinearBackend, solver="highs" if solver == "highs" else None)
+    if all(form.is_linear for form in distinct) and not l2 and solver not in _FOR_SMOOTH:
+        return functools.partial(LinearBackend, solver=None if solver == "simplex" else solver)
     return _for_smooth(distinct, solver)
 
 
@@ -38,7 +40,7 @@ def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Win
         able = able[1:]
     if solver in (None, "barrier"):
         return functools.partial(SmoothBackend, solver=None)
-    if solver not in able:
+    if solver in (*_FOR_LINEAR, *_FOR_SMOOTH) and solver not in able:
         curved = next(filter(None, map(_nonlinear_part, forms)), "penalty_l2")
         kind = ("nonlinear", "conic", "quadratic")[len(able) - 1]
         raise ModelError(
@@ -59,11 +61,11 @@ def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> C
             f"a problem with integer variables or rules must be linear in its decisions, but {curved} is not. Replace "
             "it with linear pieces, such as an rb.maximum of tangents, or do without the integers and rules."
         )
-    if solver not in (None, "simplex", "highs"):
+    if solver in _FOR_SMOOTH:
         raise ModelError(f'integer variables and rules need the solver "highs" or "simplex", not "{solver}"')
     for form in forms:
         without_rules(form)
-    return functools.partial(IntegerBackend, solver="highs" if solver == "highs" else None)
+    return functools.partial(IntegerBackend, solver=None if solver == "simplex" else solver)
 
 
 def _nonlinear_part(form: StageForm) -> str | None:

@@ -60,22 +60,27 @@ class IntegerBackend(Backend):
         """The relaxation without targets. A one in the place of a term's reach makes minus that term the cost."""
         probes = {}
         for form in set(self._forms):
-            selectors = form.parameters[len(form.relaxation.parameters) :]
+            selectors = form.parameters[len(form.parameters) - len(form.given) :]
             terms = [Term({selector: 1.0}) * term for selector, term in zip(selectors, form.given, strict=True)]
             cost = weighted_sum([-1.0] * len(terms), terms)
             probes[form] = form.relaxation.variant(cost=cost, parameters=form.parameters)
         forms, free = tuple(probes[form] for form in self._forms), np.zeros_like(self.window.penalty)
         window = replace(self.window, forms=forms, discount=1.0, penalty=free, solver_options={})
-        return LinearBackend(window, None, [np.zeros((1, len(form.given))) for form in self._forms])
+        return LinearBackend(window, None, self._zeros(1))
+
+    def _zeros(self, count: int) -> list[np.ndarray]:
+        return [np.zeros((count, len(form.thresholds) + len(form.given))) for form in self._forms]
 
     def _reaches(self, inputs: Inputs) -> list[np.ndarray]:
-        """For each stage, `[B, len(form.given)]`: the largest value of each term that needs a big-M of its own."""
-        if not any(form.given for form in self._forms):
+        """For each stage, the parameters that its rules added: the thresholds that its state is known to have passed,
+        and the largest value of each term that needs a big-M of its own."""
+        if not any(form.thresholds or form.given for form in self._forms):
             return []
-        selectors = [np.zeros((len(inputs.incoming), len(form.given))) for form in self._forms]
-        reaches, warm_start = [own.copy() for own in selectors], None
+        selectors, reaches, warm_start = self._zeros(len(inputs.incoming)), self._zeros(len(inputs.incoming)), None
+        passed = self._forms[0].passed_thresholds(inputs.incoming, inputs.uncertainty[:, 0])
+        reaches[0][:, : passed.shape[1]] = passed
         for j, form in enumerate(self._forms):
-            for place, term in enumerate(form.given):
+            for place, term in enumerate(form.given, len(form.thresholds)):
                 selectors[j][:, place] = 1.0
                 solved = self._prober.solve(inputs, warm_start, False, selectors)
                 selectors[j][:, place] = 0.0

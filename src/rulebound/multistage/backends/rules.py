@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.check import TOLERANCE
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import Domain
 from rulebound.modeling.form import LOOSE_ACCURACY, FormBuilder, Origin, size_of
+from rulebound.modeling.features import Features
 from rulebound.modeling.formulas import AtLeast, Formula, Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, is_maximum, linear_form, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, is_maximum, linear_form, weighted_sum
 from rulebound.multistage.backends.linear_stage import LinearStage
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import Instance
@@ -26,6 +28,7 @@ from rulebound.solvers.libraries.highs import Highs
 # Each big-M exceeds its term by these shares of itself and of the term's size, so that a waived row never takes a dual
 # or a gradient.
 _PADDING = 1e-4, 1e-4
+_ROUND_OFF = TOLERANCE / 2  # Of a state's size. Up to there, the check still takes the opposite row to hold.
 
 
 @dataclass(eq=False, repr=False)
@@ -34,11 +37,28 @@ class RuleForm(StageForm):
 
     Attributes:
         relaxation: that form without its rules and integers, but with the bounds that the rules imply.
-        given: for each further parameter, the term whose largest value over the relaxation it stands for.
+        thresholds: the terms of the strict rows on the incoming state alone. Each has a further parameter, which is
+            1 where the row is known to hold and so needs no margin, and else 0.
+        given: for each parameter after those, the term whose largest value over the relaxation it stands for.
     """
 
     relaxation: StageForm = field(kw_only=True)
+    thresholds: list[Term] = field(kw_only=True)
     given: list[Term] = field(kw_only=True)
+
+    def passed_thresholds(self, incoming: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
+        """`[B, thresholds]`. A state that is past one by no more than a solver's round-off has not passed it."""
+        if not self.thresholds:
+            return np.zeros((len(incoming), 0))
+        values = self.derive(_threshold_values).evaluate(np.hstack([incoming, uncertainty]))
+        return 1.0 * (values < 0)
+
+
+def _threshold_values(form: Any) -> Features:
+    symbols = [*form.columns[: form.state_size], *form.relaxation.parameters]
+    own = [Term({atom: a for atom, a in term.coefficients.items() if atom.degree}) for term in form.thresholds]
+    dust = [_ROUND_OFF * size_of(term, form.atom_sizes) for term in own]
+    return Features(symbols, [term + amount for term, amount in zip(form.thresholds, dust, strict=True)])
 
 
 def without_rules(form: StageForm) -> RuleForm:
@@ -47,17 +67,29 @@ def without_rules(form: StageForm) -> RuleForm:
 
 
 def _write_rules(form: StageForm) -> RuleForm:
-    resolver, writer = Resolver(), _Writer(form)
-    for rule in form.rules:
-        writer.require(resolver(rule.formula, in_rule=True), Term({}), rule)
+    resolver = Resolver()
+    formulas = [resolver(rule.formula, in_rule=True) for rule in form.rules]
+    writer = _Writer(form, [row.term for formula in formulas for row in formula.rows() if row.sense == "<"])
+    for rule, formula in zip(form.rules, formulas, strict=True):
+        writer.require(formula, Term({}), rule)
     return writer.builder.build(
-        RuleForm, rules=[], parameters=writer.parameters, relaxation=writer.relaxation, given=writer.given
+        RuleForm,
+        rules=[],
+        parameters=writer.parameters,
+        relaxation=writer.relaxation,
+        thresholds=list(writer.passed),
+        given=writer.given,
     )
 
 
 class _Writer:
-    def __init__(self, form: StageForm) -> None:
+    def __init__(self, form: StageForm, strict: list[Term]) -> None:
         self.builder, self.parameters, self.given = FormBuilder(form), list(form.parameters), list[Term]()
+        incoming = set(form.columns[: form.state_size])
+        thresholds = [
+            term for term in strict if term.degree and incoming.issuperset(filter(_is_column, atoms_of([term])))
+        ]
+        self.passed = {term: self._parameter("passed") for term in dict.fromkeys(thresholds)}
         lower, upper = form.lower.copy(), form.upper.copy()
         for rule in form.rules:
             for symbol, (least, most) in _implied_bounds(rule.formula).items():
@@ -98,6 +130,8 @@ class _Writer:
             self.builder.append(Row(row.term - waived, "<="), rule)
             return
         term = self.builder.tightened(row.term, LOOSE_ACCURACY) if row.sense == "<" else row.term
+        if row.sense == "<" and row.term in self.passed:
+            term -= (term - row.term) * self.passed[row.term]
         for side in (term, -term) if row.sense == "==" else (term,):
             if not self._follows_from_bounds(side):
                 reach = self._reach(side, rule)
@@ -140,7 +174,10 @@ class _Writer:
             if direction[j] * cost[j] < 0:
                 raise unbounded_error(rule, form.columns[j].name, "an upper" if direction[j] > 0 else "a lower")
         self.given.append(sum((Term({symbol: 1.0}) * weight for symbol, weight in coefficients.items()), Term({})))
-        self.parameters.append(Symbol(f"reach{len(self.given)}", None, len(self.parameters), decision=False))
+        return self._parameter("reach")
+
+    def _parameter(self, name: str) -> Term:
+        self.parameters.append(Symbol(f"{name}{len(self.parameters)}", None, len(self.parameters), decision=False))
         return Term({self.parameters[-1]: 1.0})
 
     def _instance(self, rows: list[Row]) -> Instance:

@@ -131,7 +131,8 @@ class Rules:
 
     def complete(self, outcomes: np.ndarray) -> np.ndarray:
         """`outcomes` `[K, W]` followed by the parameters that the rules added."""
-        relaxation, columns, count = self.form.relaxation, [outcomes], len(outcomes)
+        relaxation, count = self.form.relaxation, len(outcomes)
+        columns = [outcomes, np.zeros((count, len(self.form.thresholds)))]
         for meaning in self.form.given:
             probe = relaxation.variant(cost=-meaning)
             solver = LinearModel(probe, outcomes, 0.0, shared_units({probe: outcomes})).solver(None)
