@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound.modeling.precision import data_rounding
+from rulebound.modeling.rounding import shares_of_functions
 from rulebound.programs.status import FEASIBLE, OPTIMAL
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.parameters import ParameterLayout
@@ -32,15 +33,14 @@ class ProjectionBatch(NamedTuple):
         return np.pad(given, (0, max(self.features.shape[1] - len(given), 0)), constant_values=given.max())
 
     def noise_of_functions(self, layout: ParameterLayout) -> np.ndarray:
-        """`[B, F]`: `noise` with each function's own. If parameters nearly cancel in it, that is far larger."""
-        noise, given = self.noise(), layout.num_given
-        shares, errors = np.tile(noise, (len(self.features), 1)), np.abs(self.features[:, :given]) * noise[:given]
-        for k in range(given, layout.width if len(shares) else 0):
-            seed, values = np.zeros(shares.shape), np.abs(self.features[:, k])
-            seed[:, k] = 1.0
-            off = (np.abs(np.hstack(layout.pull_back(self.features, seed))) * errors).sum(axis=1)
-            np.divide(off, values, out=shares[:, k], where=np.isfinite(off) & (values > 0))
-        return shares
+        """`[B, F]`: `noise` with each function's own."""
+        noise, (given, functions) = self.noise(), np.split(self.features, [layout.num_given], axis=1)
+
+        def pull_back(gradient: np.ndarray) -> np.ndarray:
+            return np.hstack(layout.pull_back(self.features, np.hstack([0 * given, gradient])))
+
+        own = shares_of_functions(functions, np.abs(given) * noise[: layout.num_given], pull_back)
+        return np.hstack([np.broadcast_to(noise[: layout.num_given], given.shape), own])
 
 
 def replace_samples(found: Projections, samples: np.ndarray, other: Projections, chosen: np.ndarray) -> None:

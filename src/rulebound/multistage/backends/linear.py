@@ -15,6 +15,7 @@ from rulebound.programs.program import FIXED
 from rulebound.solvers.adapters.simplex import SimplexSolver
 from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution, WarmStart
+from rulebound.solvers.rescaling import Rounding
 from rulebound.solvers.simplex.batch import MAX_ROWS
 
 _SMALL = 1e-6  # The simplex loses too many digits of data below this share of their rows.
@@ -118,7 +119,10 @@ class LinearBackend(Backend):
             results = [passes(form, columns[j], inputs.uncertainty[samples, j]) for j, form in enumerate(forms)]
             return functools.reduce(np.logical_and, results)
 
-        forms, rounding = self.window.forms, functools.partial(self.window.rounding, inputs, linear.is_uncertain)
+        def rounding(sample: int) -> Rounding | None:
+            return self.window.rounding(inputs, linear.amplification(theta[sample]), sample)
+
+        forms = self.window.forms
         start = {"feasible_sides": self._stagewise_sides(inputs)} if self._stages else warm_start
         solution = self._chain.solve(
             theta, check, start, linear.inputs if gradient else 0, rounding, self.window.is_unusual(inputs, _SMALL)

@@ -39,9 +39,7 @@ class LinearWindow:
         self.outgoing = np.array([columns[n : 2 * n] for columns in self.columns]).reshape(k, n)
         self.readout = self._readout()
         self.family = self._with_targets(self._chain(width, height), window)
-        self.is_uncertain = np.zeros(self.starts[-1], bool)
-        for start in self.starts[:-1]:
-            self.is_uncertain[start : start + window.nominal.uncertainty.shape[2]] = True
+        self._uncertainties = window.nominal.uncertainty.shape[2]
         self._round_off = [_ROUND_OFF * form.sizes if form.integer.any() else None for form in window.forms]
         self.state_round_off = None
         if self.family.integer.any():
@@ -60,6 +58,13 @@ class LinearWindow:
         own = [stage.parameters(inputs.uncertainty[:, j], *reaches[j : j + 1]) for j, stage in enumerate(self.stages)]
         targets = inputs.targets.reshape(len(inputs.targets), self.outgoing.size)
         return np.concatenate([inputs.incoming, targets, *own], axis=1)
+
+    def amplification(self, theta: np.ndarray) -> np.ndarray:
+        """`[p]`: as `Parameters.amplification`, for one sample of the whole window."""
+        inputs, *parts = np.split(theta, self.starts[:-1])
+        pairs = zip(self.stages, parts, strict=True)
+        own = [stage.parameters.amplification(part, self._uncertainties) for stage, part in pairs]
+        return np.concatenate([0 * inputs, *own])
 
     def values(self, j: int, x: np.ndarray) -> np.ndarray:
         """`[B, columns]`: those of stage `j`'s form, from the family's."""

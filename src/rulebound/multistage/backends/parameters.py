@@ -1,5 +1,6 @@
 """A stage's parameters: its uncertainties, and the functions of them that its program uses."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.features import Features
 from rulebound.modeling.precision import DOUBLE, precision_of
+from rulebound.modeling.rounding import shares_of_functions
 from rulebound.modeling.terms import Atom, Term
 from rulebound.modeling.text import format_term, shorten
 
@@ -30,3 +32,15 @@ class Parameters:
             text = shorten(format_term(Term({self._functions[place]: 1.0})))
             raise ModelError(f"{text} is not finite for the uncertainties {uncertainty[sample]}; check the scenarios")
         return np.hstack([given, values])
+
+    def amplification(self, values: np.ndarray, uncertainties: int) -> np.ndarray:
+        """For one sample's `values`, the share by which each moves, per share that the uncertainties do.
+
+        A maximum counts as exact: strict margins and big-Ms are written as such, and must get no room.
+        """
+        given, functions = np.split(values[None], [len(values) - len(self._functions)], axis=1)
+        own = 1.0 * (np.arange(given.shape[1]) < uncertainties)
+        if self._features is None:
+            return own
+        shares = shares_of_functions(functions, np.abs(given) * own, functools.partial(self._features.pull_back, given))
+        return np.append(own, shares[0] * [getattr(atom, "op", None) != "max" for atom in self._functions])

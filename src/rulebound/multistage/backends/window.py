@@ -78,16 +78,17 @@ class Window:
     integers: str = "fixed"  # In gradients they are "fixed" or "relaxed"; calibration may have them "ignored".
     is_sampled: bool = True  # Whether the sizes have seen the uncertainties, or only zeros in their place.
 
-    def rounding(self, inputs: Inputs, is_uncertain: np.ndarray, sample: int) -> Rounding | None:
+    def rounding(self, inputs: Inputs, amplification: np.ndarray, sample: int) -> Rounding | None:
         """How far a solver may move a sample's parameters `[p]`, which begin with its state, if nothing else helps.
 
         That is half of what the check allows. The state carries the rounding of all earlier uncertainties, or its own.
+        Each other parameter carries `amplification` `[p]` times that of an uncertainty.
         """
         form, share = self.forms[0], data_rounding(precision_of(inputs.uncertainty)) / 2
-        amounts, n = np.zeros(len(is_uncertain)), form.state_size
+        amounts, n = np.zeros(len(amplification)), form.state_size
         shares = np.maximum(share, _was_float32(inputs.incoming[sample]) * data_rounding(SINGLE) / 2)
         amounts[:n] = shares * np.maximum(form.sizes[:n], np.abs(inputs.incoming[sample])) * ~form.integer[n : 2 * n]
-        return Rounding(share * is_uncertain, amounts) if share or amounts.any() else None
+        return Rounding(share * amplification, amounts) if share or amounts.any() else None
 
     def is_unusual(self, inputs: Inputs, share: float) -> np.ndarray | None:
         """`[B]`: whether an uncertainty is so far below what the sizes expect that tolerances would swallow it.
