@@ -51,8 +51,6 @@ class Calibrated(Protocol):
 class Calibration(NamedTuple):
     """What the default penalty and `TargetPolicy` take from a problem."""
 
-    __module__ = "rulebound.stored"
-
     scenarios: np.ndarray  # [S, T, W], those that perfect foresight solved.
     states: np.ndarray  # [S, T + 1, n], its states.
     uncertainty_mean: np.ndarray  # [W]
@@ -68,6 +66,9 @@ class Calibration(NamedTuple):
     expected: np.ndarray | float = 0.0  # [T, W], the mean uncertainty in each stage.
     is_myopic_near: bool = False  # Whether with integers the myopic policy is much better than the mean path.
     slope: np.ndarray | float = 0.0  # [n], the usual slope of the total cost in a target, if the stages are linear.
+
+
+Calibration.__module__ = "rulebound.stored"
 
 
 class _Runs(NamedTuple):

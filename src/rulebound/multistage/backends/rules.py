@@ -85,10 +85,8 @@ def _write_rules(form: StageForm) -> RuleForm:
 class _Writer:
     def __init__(self, form: StageForm, strict: list[Term]) -> None:
         self.builder, self.parameters, self.given = FormBuilder(form), list(form.parameters), list[Term]()
-        incoming = set(form.columns[: form.state_size])
-        thresholds = [
-            term for term in strict if term.degree and incoming.issuperset(filter(_is_column, atoms_of([term])))
-        ]
+        later = set(form.columns[form.state_size :])
+        thresholds = [term for term in strict if term.degree and later.isdisjoint(atoms_of([term]))]
         self.passed = {term: self._parameter("passed") for term in dict.fromkeys(thresholds)}
         lower, upper = form.lower.copy(), form.upper.copy()
         for rule in form.rules:

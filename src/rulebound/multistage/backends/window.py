@@ -33,8 +33,6 @@ _NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's
 class Inputs(NamedTuple):
     """What varies from one solve of a window to the next."""
 
-    __module__ = "rulebound.stored"
-
     incoming: np.ndarray  # [B, n]
     targets: np.ndarray  # [B, k, n]
     uncertainty: np.ndarray  # [B, k, W]
@@ -42,6 +40,9 @@ class Inputs(NamedTuple):
     def sample(self, index: int) -> "Inputs":
         """One sample, as a batch of one."""
         return Inputs(*(field[index : index + 1].copy() for field in self))
+
+
+Inputs.__module__ = "rulebound.stored"
 
 
 def _expected_uncertainty(form: StageForm) -> np.ndarray:

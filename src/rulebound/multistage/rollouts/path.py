@@ -21,12 +21,13 @@ _ROUND_OFF = 1e-12
 class Fields(NamedTuple):
     """The tensors of a walk: `[B, T, n]`, `[B, T, n]`, `[B, T + 1, n]`, and the costs `[B, T]`, not discounted."""
 
-    __module__ = "rulebound.stored"
-
     proposals: Tensor
     targets: Tensor
     states: Tensor
     cost: Tensor
+
+
+Fields.__module__ = "rulebound.stored"
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,8 +29,6 @@ Repairer = Callable[[int, Backend, Inputs, np.ndarray, bool], Repair | None]
 class Step(NamedTuple):
     """One solved window, from stage `first`. `states` `[B, k, n]` and `cost` `[B, k]` allow for failures."""
 
-    __module__ = "rulebound.stored"
-
     first: int
     forms: tuple[StageForm, ...]
     inputs: Inputs
@@ -62,6 +60,9 @@ class Step(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the numbers, and no solver."""
         return Step, tuple(self._replace(solved=Record(self.solved, self.forms), repair=None))
+
+
+Step.__module__ = "rulebound.stored"
 
 
 class Walk:
