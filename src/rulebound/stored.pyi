@@ -1,4 +1,7 @@
 # ruff: noqa: TID252  # lazy-loader reads relative imports.
+from .modeling.declarations import Constraint as Constraint
+from .modeling.declarations import Domain as Domain
+from .modeling.form import Origin as Origin
 from .modeling.formulas import AtLeast as AtLeast
 from .modeling.formulas import Comparisons as Comparisons
 from .modeling.formulas import NegatedRow as NegatedRow
@@ -11,12 +14,9 @@ from .modeling.terms import Term as Term
 from .multistage.backends.record import Record as Record
 from .multistage.backends.window import Inputs as Inputs
 from .multistage.calibration import Calibration as Calibration
-from .multistage.model.form import Origin as Origin
 from .multistage.model.form import StageForm as StageForm
 from .multistage.model.samplers import Choice as Choice
 from .multistage.model.samplers import Rounds as Rounds
-from .multistage.model.stage import Constraint as Constraint
-from .multistage.model.stage import Domain as Domain
 from .multistage.model.stage import State as State
 from .multistage.rollouts.path import Fields as Fields
 from .multistage.rollouts.walk import Step as Step

@@ -22,6 +22,9 @@ class Domain(NamedTuple):
     start: float = np.nan
 
 
+Domain.__module__ = "rulebound.stored"
+
+
 class Constraint(NamedTuple):
     """One call of `add`: rows and rules that must all hold, laid out in `shape`."""
 
@@ -29,6 +32,9 @@ class Constraint(NamedTuple):
     parts: list[Formula]
     shape: tuple[int, ...]
     prices: np.ndarray | None
+
+
+Constraint.__module__ = "rulebound.stored"
 
 
 def read_domains(name: str, declared: Expression, lower: Any, upper: Any, integer: Any, start: Any) -> list[Domain]:

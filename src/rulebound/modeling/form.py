@@ -36,6 +36,9 @@ class Origin(NamedTuple):
         return f'"{self.name}" ({text})' if self.name else text
 
 
+Origin.__module__ = "rulebound.stored"
+
+
 @dataclass(eq=False, repr=False)
 class Form:
     """Soft constraints, and `abs` and `maximum` outside rules, have become extra columns.

@@ -13,8 +13,8 @@ from rulebound.errors import ModelError
 from rulebound.modeling.check import TOLERANCE
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import Domain
-from rulebound.modeling.form import LOOSE_ACCURACY, FormBuilder, Origin, size_of
 from rulebound.modeling.features import Features
+from rulebound.modeling.form import LOOSE_ACCURACY, FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, is_maximum, linear_form, weighted_sum
 from rulebound.multistage.backends.linear_stage import LinearStage

@@ -29,6 +29,8 @@ class StageForm(Form):
     the `W` uncertainties, in the order of a scenario. `steered` `[n]` says whether each state has a target.
     """
 
+    __module__ = "rulebound.stored"
+
     state_shapes: dict[str, tuple[int, ...]]
     uncertainty_shapes: dict[str, tuple[int, ...]]
     steered: np.ndarray

@@ -22,6 +22,8 @@ MAX_SYMBOLS = 1_000_000  # In one stage. Each is a Python object, so many more w
 class State:
     """What one stage hands to the next. `incoming` is known when the stage is solved, and `outgoing` is decided."""
 
+    __module__ = "rulebound.stored"
+
     name: str
     incoming: Expression
     outgoing: Expression
