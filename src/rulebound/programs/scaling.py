@@ -15,6 +15,7 @@ _ORDINARY = 32.0  # In a curved program, a size between this and its inverse nee
 _LOOSE = 1e2  # In a curved program no row has more room than this at the origin, which a barrier would have to cross.
 _EMPTY_ROW = 2.0**-17  # Solvers hold a row to about 1e-10 of its unit, and one without variables must hold to 1e-15.
 _CHEAPEST, _DEAREST = 1e-3, 1e13  # The costs of a linear program lie between these, as far as they can.
+_REACH = 3  # So many rows away, a curved variable still sizes a flat one.
 _STEEPEST, _STEEPEST_PENALTY = 10.0, 1e4  # The slopes of a curved objective, and of its penalties.
 
 
@@ -53,6 +54,37 @@ def curved_units(sizes: np.ndarray, cones: Sequence[np.ndarray], *, is_quadratic
         for members in unequal:
             sizes[members] = sizes[members].max()
     return _power_of_two(sizes / np.clip(sizes, 1.0 if is_quadratic else 1 / _ORDINARY, _ORDINARY))
+
+
+def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.ndarray | None:
+    """`[n]`: units in which the objective curves alike in all variables that it curves in, if it does in any.
+
+    A distance says more of the variables' sizes than the matrix does, whose tiny entries may make them drift by many
+    orders along a chain of rows. Each other variable is sized so that it outweighs none of those in its rows.
+    """
+    assert instance.hessian is not None
+    (m, n), (first, second, values), lower, upper = instance.shape, instance.hessian, instance.lower, instance.upper
+    steepness = np.sqrt(np.maximum(np.bincount(first, values * (first == second), n), 0.0))
+    if not (is_curved := steepness > 0).any() or not np.isfinite(steepness).all():
+        return None
+    sizes = np.divide(1.0, steepness, out=np.zeros(n), where=is_curved)
+    entries = np.nan_to_num(np.abs(instance.entries), posinf=0.0)
+    lowest = np.clip(-instance.cost * sizes**2, lower[:n], upper[:n]) * steepness
+    lengths = np.bincount(instance.rows, entries * sizes[instance.columns], m)
+    needs = np.maximum(lower[n:], -upper[n:])[lengths > 0] / lengths[lengths > 0]
+    squares = [np.square(part[part > 0]) for part in (np.abs(lowest), needs)]
+    sizes *= np.sqrt(max((own.mean() for own in squares if len(own)), default=1.0))
+    sizes = np.minimum(sizes, np.where(lower < upper, _ORDINARY * (upper - lower), np.inf)[:n])
+    for _ in range(_REACH):
+        terms = row_sizes(instance, sizes)[instance.rows]
+        is_next, found = (sizes[instance.columns] == 0) & (terms > 0) & (entries > 0), np.full(n, np.inf)
+        np.minimum.at(found, instance.columns[is_next], terms[is_next] / entries[is_next])
+        sizes = np.where(found < np.inf, found, sizes)
+    for members in cones:
+        sizes[members] = sizes[members].max()
+    flat = sizes[~is_curved & (sizes > 0)]
+    sizes[sizes == 0] = np.median(flat if len(flat) else sizes[is_curved])
+    return _power_of_two(sizes) if np.isfinite(sizes).all() else None
 
 
 def find_curved_scaling(instance: Instance, columns: np.ndarray, least: np.ndarray, penalties: np.ndarray) -> Scaling:

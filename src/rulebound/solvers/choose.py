@@ -14,6 +14,7 @@ from rulebound.solvers.interface import Solver
 SOLVERS = {
     "simplex": "rulebound.solvers.adapters.simplex:SimplexSolver",
     "highs": "rulebound.solvers.adapters.highs:HighsSolver",
+    "convex": "rulebound.solvers.adapters.convex:ConvexSolver",
     "search": "rulebound.solvers.adapters.search:SearchSolver",
     "barrier": "rulebound.solvers.adapters.barrier:BarrierSolver",
     "piqp": "rulebound.solvers.adapters.convex_libraries:PiqpSolver",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rulebound.programs.program import NO_READOUT, Instance, Program, Readout
-from rulebound.programs.scaling import Scaling, curved_units, find_curved_scaling, find_scaling
+from rulebound.programs.scaling import Scaling, curved_units, find_curved_scaling, find_scaling, units_by_curvature
 from rulebound.programs.sizes import find_sizes
 
 if TYPE_CHECKING:
@@ -112,15 +112,16 @@ def sample_sizes(program: Program, theta: np.ndarray, seen: np.ndarray | None = 
 
 def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
     (m, n), smooth = program.shape, program.smooth
+    if program.sizes is None and smooth is None and program.hessian is not None:
+        instance = program.at(nominal)
+        if (columns := units_by_curvature(instance, [cone.members for cone in program.cones])) is not None:
+            return _quadratic_scaling(program, instance, columns)
     sizes = np.append(sample_sizes(program, nominal), np.zeros(m)) if program.sizes is None else program.sizes
     if not program.is_curved:
         return find_scaling(program.at(nominal), sizes)
     if smooth is None:
         columns = curved_units(sizes[:n], [cone.members for cone in program.cones], is_quadratic=True)
-        scaling = find_curved_scaling(program.at(nominal), columns, np.zeros(m), np.zeros(n, bool))
-        for cone in program.cones:
-            scaling.units[n + cone.row] = columns[cone.members[0]]
-        return scaling
+        return _quadratic_scaling(program, program.at(nominal), columns)
     columns = curved_units(sizes[:n], [members for _, members in smooth.cones], is_quadratic=smooth.kind == "quadratic")
     instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
     room = np.nan_to_num(np.abs(instance.upper[n:]), posinf=0.0)
@@ -130,6 +131,14 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
     for row, members in smooth.cones:
         units[n + row] = columns[members[0]]
     return Scaling(units, objective)
+
+
+def _quadratic_scaling(program: Program, instance: Instance, columns: np.ndarray) -> Scaling:
+    m, n = program.shape
+    scaling = find_curved_scaling(instance, columns, np.zeros(m), np.zeros(n, bool))
+    for cone in program.cones:
+        scaling.units[n + cone.row] = columns[cone.members[0]]
+    return scaling
 
 
 def _typical_instance(program: Program, theta: np.ndarray) -> Instance:

@@ -1,0 +1,81 @@
+"""The dense and the sparse method as one solver of convex programs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rulebound.programs.cones import SECOND_ORDER
+from rulebound.programs.program import Program
+from rulebound.solvers.convex.dense import DenseMethod, Reduction
+from rulebound.solvers.convex.layout import lay_out
+from rulebound.solvers.convex.sparse import SparseMethod, sparse_seconds
+from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
+from rulebound.solvers.task import Task
+
+_DENSE_NUMBERS, _DENSE_GROWTH = 100_000, 8  # The dense method may hold so many numbers, and so many for each entry.
+_LANES_GAIN = 2.0  # The sparse method is fast only in lanes, so the dense one is chosen even if this much slower.
+
+
+class ConvexSolver(Solver):
+    """For a convex quadratic objective, linear rows and second-order cones. Its answers lie exactly on their faces."""
+
+    name, gives_verdicts, cone_kinds = "convex", False, (SECOND_ORDER,)
+
+    def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
+        super().__init__(task, options)
+        self._layout = layout = lay_out(task.program, len(task.nominal))
+        read = np.unique(np.append(layout.matrix.data.indices, layout.hessian.data.indices))
+        self._in_matrices = read[read > 0] - 1  # The parameters that the matrix and the Hessian depend on.
+        self._dense = self._dense_method()
+        self._last: tuple[bytes | None, Reduction | None] = None, None
+        self.seconds = self._method(task.nominal[None]).seconds
+
+    @staticmethod
+    def takes(program: Program) -> bool:
+        return program.is_curved and program.smooth is None and program.rules is None and not program.integer.any()
+
+    def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
+        (m, n), count, theta = self.task.program.shape, len(theta), np.ascontiguousarray(theta)
+        arrays = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, m)), np.zeros((count, n + m))
+        self._method(theta).solve(theta, *arrays)
+        readout = self.task.readout
+        outputs = readout.at(theta, arrays[1]) if len(readout.offset.base) else np.empty((count, 0))
+        return Solution(*arrays, outputs, None, {})
+
+    def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
+        adjoint = Adjoint(np.zeros(solution.stiffness.shape), np.empty(solution.x.shape))
+        given = [np.ascontiguousarray(array, float) for array in (theta, *solution[1:4], cotangent)]
+        self._method(theta).pull_back(*given, *adjoint)
+        return adjoint
+
+    def _method(self, theta: np.ndarray) -> SparseMethod | Reduction:
+        """The dense method, if it suits and the samples share their matrices. Both find the same points."""
+        if self._dense is None:
+            return self._sparse
+        key = b""
+        if len(self._in_matrices):
+            read = theta.take(self._in_matrices, 1)
+            if not len(read) or (read != read[0]).any():
+                return self._sparse
+            key = read[0].tobytes()
+        last = self._last
+        if key != last[0]:
+            last = self._last = key, self._dense.reduce(theta[0])
+        return last[1] or self._sparse
+
+    @functools.cached_property
+    def _sparse(self) -> SparseMethod:
+        return SparseMethod(self._layout, self.task.program.cones, self.task.nominal)
+
+    def _dense_method(self) -> DenseMethod | None:
+        layout = self._layout
+        if self.task.program.cones:
+            return None
+        dense, entries = DenseMethod(layout), len(layout.matrix.rows) + len(layout.hessian.rows)
+        if dense.numbers > _DENSE_NUMBERS + _DENSE_GROWTH * entries:
+            return None
+        least = sparse_seconds(layout.size, entries, entries**2 / layout.size / 2)  # It spares the analysis.
+        is_faster = dense.seconds < _LANES_GAIN * least or dense.seconds < _LANES_GAIN * self._sparse.seconds
+        return dense if is_faster else None

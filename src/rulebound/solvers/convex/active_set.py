@@ -1,0 +1,300 @@
+"""The dense method's kernels: Goldfarb and Idnani's dual active-set method (1983), on a least-distance problem.
+
+With the equalities' sides b and the cost c, the variables are `x = Eᵀb + Zᵀu`, and u is the point nearest to `−Z c`
+within the limits. The active normals are kept as `Qᵀ R`, with orthonormal rows in Q. Only limits that were broken when
+all were last looked at are candidates, so a step costs little however many rows there are.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel, step
+from rulebound.programs.status import OPTIMAL, UNKNOWN
+from rulebound.solvers.convex.layout import Limits, Source
+from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
+
+_BROKEN = 1e-13  # Of the terms of a limit.
+_DEPENDENT = 1e-20  # The square of what is left of a unit normal.
+_NO_PRICE = 1e-11  # Of the distance.
+
+
+class Reduced(NamedTuple):
+    """The program without its equalities. Lines are the nodes that have inequalities."""
+
+    free: np.ndarray  # Z, in which the Hessian is the identity.
+    forced: np.ndarray  # E, which the Hessian keeps apart from Z.
+    coupling: np.ndarray  # E H Eᵀ
+    normals: np.ndarray  # [lines, r], of length one, or zero where the equalities decide a line.
+    offsets: np.ndarray  # [lines, equalities]: the part of each level that b gives.
+    inverse: np.ndarray  # [lines]: one over the length that each normal had.
+
+
+class DenseSpace(NamedTuple):
+    reduced: Reduced
+    source: Source
+    limits: Limits
+    line: np.ndarray  # Of each inequality.
+    data: np.ndarray  # Its parts are the next three.
+    cost: np.ndarray
+    bound: np.ndarray
+    sides: np.ndarray  # b, which is the end of `bound`.
+    room: np.ndarray  # For each inequality: `sign · normal · u <= room`.
+    levels: np.ndarray
+    candidates: np.ndarray
+    is_active: np.ndarray
+    active: np.ndarray
+    prices: np.ndarray
+    basis: np.ndarray  # Q
+    triangle: np.ndarray  # Rᵀ. The row after the active ones is for the limit that is coming in.
+    rates: np.ndarray
+    point: np.ndarray
+    forces: np.ndarray  # The equalities' multipliers.
+
+
+@step(fastmath={"reassoc", "contract"})
+def _multiply(matrix: np.ndarray, count: int, vector: np.ndarray, out: np.ndarray) -> None:
+    """`out = matrix[:count] @ vector`, four rows at a time."""
+    size, whole = matrix.shape[1], count - count % 4
+    for i in range(0, whole, 4):
+        a = b = c = d = 0.0
+        for j in range(size):
+            a, b = a + matrix[i, j] * vector[j], b + matrix[i + 1, j] * vector[j]
+            c, d = c + matrix[i + 2, j] * vector[j], d + matrix[i + 3, j] * vector[j]
+        out[i], out[i + 1], out[i + 2], out[i + 3] = a, b, c, d
+    for i in range(whole, count):
+        out[i] = dot(matrix[i], vector, size)
+
+
+@step(fastmath={"contract"})
+def _add_rows(matrix: np.ndarray, count: int, weights: np.ndarray, sign: float, out: np.ndarray) -> None:
+    """`out += sign · weights @ matrix[:count]`."""
+    size, whole = matrix.shape[1], count - count % 4
+    for i in range(0, whole, 4):
+        a, b, c, d = sign * weights[i], sign * weights[i + 1], sign * weights[i + 2], sign * weights[i + 3]
+        for j in range(size):
+            out[j] += (a * matrix[i, j] + b * matrix[i + 1, j]) + (c * matrix[i + 2, j] + d * matrix[i + 3, j])
+    for i in range(whole, count):
+        add_scaled(out, sign * weights[i], matrix[i], size)
+
+
+@step
+def _split(space: DenseSpace, count: int, q: int) -> float:
+    """Put a normal's parts along the basis in `triangle[count]`, and the rest in `basis[count]`; return its square."""
+    rest, parts, size = space.basis[count], space.triangle[count], len(space.point)
+    scale_into(rest, space.limits.sign[q], space.reduced.normals[space.line[q]], size)
+    _multiply(space.basis, count, rest, parts)
+    _add_rows(space.basis, count, parts, -1.0, rest)
+    square = dot(rest, rest, size)
+    if square < 0.05:  # Cancellation has left some of the basis in it.
+        _multiply(space.basis, count, rest, space.rates)
+        _add_rows(space.basis, count, space.rates, -1.0, rest)
+        add_scaled(parts, 1.0, space.rates, count)
+        square = dot(rest, rest, size)
+    return square if count < size else 0.0
+
+
+@step
+def _take(space: DenseSpace, count: int, q: int, square: float) -> None:
+    length = space.triangle[count, count] = math.sqrt(square)
+    for j in range(len(space.point)):
+        space.basis[count, j] *= 1 / length
+    space.active[count], space.is_active[q] = q, True
+
+
+@step
+def _back_substitute(space: DenseSpace, count: int) -> None:
+    """`rates = R⁻¹ rates`."""
+    for i in range(count - 1, -1, -1):
+        rate = space.rates[i] = space.rates[i] / space.triangle[i, i]
+        for j in range(i):
+            space.rates[j] -= rate * space.triangle[i, j]
+
+
+@step(fastmath={"contract"})
+def _drop(space: DenseSpace, count: int, leaving: int) -> None:
+    triangle, basis = space.triangle, space.basis
+    space.is_active[space.active[leaving]] = False
+    for i in range(leaving, count - 1):
+        length = math.sqrt(triangle[i + 1, i] ** 2 + triangle[i + 1, i + 1] ** 2)
+        cos, sin = triangle[i + 1, i] / length, triangle[i + 1, i + 1] / length
+        for k in range(i + 1, count):
+            one, other = triangle[k, i], triangle[k, i + 1]
+            triangle[k, i], triangle[k, i + 1] = cos * one + sin * other, cos * other - sin * one
+        upper, lower = basis[i], basis[i + 1]
+        for j in range(len(space.point)):
+            upper[j], lower[j] = cos * upper[j] + sin * lower[j], cos * lower[j] - sin * upper[j]
+        copy(triangle[i], triangle[i + 1], i + 1)
+        space.active[i], space.prices[i] = space.active[i + 1], space.prices[i + 1]
+
+
+@step
+def _enforce(space: DenseSpace, count: int, q: int, excess: float) -> int:
+    """Move until limit `q` holds, letting go of those whose prices reach zero. Returns the new count, or -1."""
+    price = 0.0
+    while True:
+        square = _split(space, count, q)
+        copy(space.rates, space.triangle[count], count)
+        _back_substitute(space, count)
+        length, leaving = excess / square if square > _DEPENDENT else np.inf, -1
+        for i in range(count):
+            if space.rates[i] > _BROKEN and space.prices[i] < length * space.rates[i]:
+                length, leaving = max(space.prices[i], 0.0) / space.rates[i], i
+        if not length < np.inf:
+            return -1
+        add_scaled(space.point, -length, space.basis[count], len(space.point))
+        add_scaled(space.prices, -length, space.rates, count)
+        price, excess = price + length, excess - length * square
+        if leaving < 0:
+            _take(space, count, q, square)
+            space.prices[count] = price
+            return count + 1
+        _drop(space, count, leaving)
+        count -= 1
+
+
+@step(forceinline=True)
+def _excess(space: DenseSpace, q: int) -> float:
+    level = dot(space.reduced.normals[space.line[q]], space.point, len(space.point))
+    return space.limits.sign[q] * level - space.room[q]
+
+
+@step
+def _settle(space: DenseSpace, count: int) -> None:
+    """Undo the drift from the active limits."""
+    for i in range(count):
+        space.rates[i] = (_excess(space, space.active[i]) - dot(space.triangle[i], space.rates, i)) / space.triangle[
+            i, i
+        ]
+    _add_rows(space.basis, count, space.rates, -1.0, space.point)
+
+
+@step
+def _minimise(space: DenseSpace, size: float) -> int:
+    """Returns how many limits are active, or -1. A limit that cannot be met is passed over once: the check judges it."""
+    limits, count, steps = space.limits, 0, 10 * (len(space.point) + 10)
+    while True:
+        _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
+        tolerance, waiting = _BROKEN * (size + math.sqrt(dot(space.point, space.point, len(space.point)))), 0
+        for q in range(limits.inequalities):
+            if limits.sign[q] * space.levels[space.line[q]] - space.room[q] > tolerance and not space.is_active[q]:
+                space.candidates[waiting] = q
+                waiting += 1
+        if not waiting:
+            return count
+        has_moved = False
+        while waiting:
+            worst, most, kept = -1, 0.0, 0
+            for q in space.candidates[:waiting]:
+                excess = 0.0 if space.is_active[q] else _excess(space, q)
+                if excess > 0.5 * tolerance:
+                    space.candidates[kept] = q
+                    kept += 1
+                    if excess > most:
+                        worst, most = q, excess
+            waiting = kept
+            if waiting:
+                count, steps, has_moved = _enforce(space, count, worst, most), steps - 1, True
+                if count < 0 or not steps:
+                    return -1
+        if not has_moved:
+            return count
+        _settle(space, count)
+
+
+@step
+def _load(space: DenseSpace, theta: np.ndarray) -> float:
+    """Set the data, the rooms and the point. Returns the size of the part of x that the equalities force."""
+    source, reduced, limits, size = space.source, space.reduced, space.limits, 0.0
+    for v in range(len(source.slot)):
+        total = source.base[v]
+        for e in range(source.start[v], source.start[v + 1]):
+            total += source.slope[e] * theta[source.parameter[e]]
+        space.data[source.slot[v]] = total
+    _multiply(reduced.offsets, len(space.levels), space.sides, space.levels)
+    for q in range(limits.inequalities):
+        line = space.line[q]
+        room = (space.bound[q] - limits.sign[q] * space.levels[line]) * reduced.inverse[line]
+        space.room[q], space.is_active[q] = room if reduced.inverse[line] else np.inf, False
+    _multiply(reduced.free, len(space.point), space.cost, space.point)
+    for j in range(len(space.point)):
+        space.point[j] = -space.point[j]
+    for side in space.sides:
+        size = max(size, abs(side))
+    return size
+
+
+@step
+def _spread_prices(space: DenseSpace, count: int, prices: np.ndarray, sign: float, out: np.ndarray, skip: int) -> None:
+    """Write the multipliers at their places less `skip`, given the active limits' prices and the rest of `forces`."""
+    limits, reduced = space.limits, space.reduced
+    for i in range(count):
+        q = space.active[i]
+        multiplier = prices[i] * limits.sign[q] * reduced.inverse[space.line[q]]
+        add_scaled(space.forces, -multiplier, reduced.offsets[space.line[q]], len(space.forces))
+        if limits.place[q] >= skip:
+            out[limits.place[q] - skip] = sign * multiplier * limits.gain[q]
+    for e in range(len(space.forces)):
+        q = limits.inequalities + e
+        if limits.place[q] >= skip:
+            out[limits.place[q] - skip] = sign * space.forces[e] * limits.gain[q]
+
+
+@kernel(_nrt=False)
+def solve_batch(
+    space: DenseSpace, theta: np.ndarray, status: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+) -> None:
+    """Fill in the answers. `duals` and `stiffness` come as zeros."""
+    reduced, limits, n, equalities = space.reduced, space.limits, x.shape[1], len(space.sides)
+    for b in range(len(theta)):
+        count = _minimise(space, _load(space, theta[b]))
+        clear(x[b], n)
+        status[b] = UNKNOWN
+        if count < 0 or not dot(space.point, space.point, len(space.point)) < np.inf:
+            continue
+        status[b] = OPTIMAL
+        _add_rows(reduced.forced, equalities, space.sides, 1.0, x[b])
+        _add_rows(reduced.free, len(space.point), space.point, 1.0, x[b])
+        largest = 0.0
+        for i in range(count):
+            largest = max(largest, space.prices[i])
+        for i in range(count):
+            if space.prices[i] > _NO_PRICE * largest:
+                stiffness[b, limits.place[space.active[i]]] = np.inf
+        for q in range(len(limits.node)):
+            j, is_equal = limits.node[q], q >= limits.inequalities
+            if is_equal:
+                stiffness[b, limits.place[q]] = np.inf
+            if j < n and (is_equal or space.is_active[q] or limits.sign[q] * x[b, j] > space.bound[q]):
+                x[b, j] = limits.sign[q] * space.bound[q]
+        _multiply(reduced.forced, equalities, space.cost, space.forces)
+        _add_rows(reduced.coupling, equalities, space.sides, 1.0, space.forces)
+        for e in range(equalities):
+            space.forces[e] = -space.forces[e]
+        _spread_prices(space, count, space.prices, -1.0, duals[b], n)
+
+
+@kernel(_nrt=False)
+def pull_batch(
+    space: DenseSpace, stiffness: np.ndarray, cotangent: np.ndarray, to_bounds: np.ndarray, to_cost: np.ndarray
+) -> None:
+    """Fill in an `Adjoint`. `to_bounds` comes as zeros."""
+    reduced, limits, size = space.reduced, space.limits, len(space.point)
+    for b in range(len(stiffness)):
+        count, last = 0, -1
+        for q in range(limits.inequalities):
+            if stiffness[b, limits.place[q]] > 1 and space.line[q] != last:
+                square, last = _split(space, count, q), space.line[q]
+                if square > _DEPENDENT:
+                    _take(space, count, q, square)
+                    count += 1
+        _multiply(reduced.free, size, cotangent[b], space.point)
+        _multiply(space.basis, count, space.point, space.rates)
+        _add_rows(space.basis, count, space.rates, -1.0, space.point)
+        _back_substitute(space, count)
+        clear(to_cost[b], to_cost.shape[1])
+        if count < size:
+            _add_rows(reduced.free, size, space.point, -1.0, to_cost[b])
+        _multiply(reduced.forced, len(space.forces), cotangent[b], space.forces)
+        _spread_prices(space, count, space.rates, 1.0, to_bounds[b], 0)

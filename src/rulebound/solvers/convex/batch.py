@@ -1,0 +1,182 @@
+"""The sparse method's kernels: samples into lanes, through its phases, and back."""
+
+from typing import Any
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel, step
+from rulebound._runtime.simd import where
+from rulebound.programs.status import OPTIMAL, UNKNOWN
+from rulebound.solvers.convex import cones, interior
+from rulebound.solvers.convex.crossover import cross_over, least_price, solve_adjoint
+from rulebound.solvers.convex.lanes import bits_of, get, get_lane, mask_of, number, put, put_lane, smaller, width_of
+from rulebound.solvers.convex.layout import ABSENT, UNPROVED
+from rulebound.solvers.convex.ldl import subtract_product
+from rulebound.solvers.convex.system import EVERY_LANE, System, multiplier_of
+
+_GAPS = (1e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lanes that are left try to cross over.
+
+
+@step
+def _load(system: System, theta: np.ndarray, first: int, used: int) -> None:
+    """Fill the lanes with the samples from `first` on, repeating the last."""
+    source, zero = system.source, number(system.side, 0.0)
+    for j in range(theta.shape[1]):
+        for lane in range(width_of(system.side)):
+            put_lane(system.theta, j, lane, theta[first + min(lane, used - 1), j])
+    cones.straighten(system)
+    for v in range(len(source.slot)):
+        total = zero + source.base[v]
+        for e in range(source.start[v], source.start[v + 1]):
+            total = total + source.slope[e] * get(system.theta, source.parameter[e])
+        put(system.data, source.slot[v], total)
+    for i in range(len(system.cones.member)):
+        put(system.cones.curvature, i, get(system.curvature, system.cones.member[i]))
+
+
+@step
+def _find_present(system: System) -> None:
+    """Of a node's limits on one side, only the first of the tightest is present."""
+    limits, q = system.limits, 0
+    while q < limits.inequalities:
+        stop, least = q + 1, get(system.bound, q)
+        while (
+            stop < limits.inequalities and limits.node[stop] == limits.node[q] and limits.sign[stop] == limits.sign[q]
+        ):
+            stop, least = stop + 1, smaller(least, get(system.bound, stop))
+        wanted = bits_of(least < ABSENT)
+        for own in range(q, stop):
+            system.sides.is_present[own] = wanted & bits_of(get(system.bound, own) == least)
+            system.sides.is_active[own] = 0
+            wanted &= ~system.sides.is_present[own]
+        q = stop
+
+
+@step
+def _minimise(system: System) -> tuple[Any, Any]:
+    _find_present(system)
+    interior.start(system)
+    hopeful, left = mask_of(system.side, EVERY_LANE), number(system.side, 1.0)
+    done = proved = ~hopeful
+    for phase in range(-1 if system.is_distance else 0, len(_GAPS)):
+        if phase >= 0:
+            hopeful, left = interior.approach(system, hopeful, left, _GAPS[phase])
+        if bits_of(hopeful):
+            found, shown = cross_over(system, hopeful, phase < 0)
+            done, proved, hopeful = done | found, proved | shown, hopeful & ~found
+        if not bits_of(hopeful):
+            break
+    return done, proved
+
+
+@step
+def _write_limits(system: System, first: int, done: int, x: np.ndarray, duals: np.ndarray, held: np.ndarray) -> None:
+    """A limit counts as held only if it has a price, so that a kink has one derivative however it was reached."""
+    limits, least, n, scratch = system.limits, least_price(system), x.shape[1], system.move
+    for q in range(len(limits.node)):
+        k, place, bits = limits.node[q], limits.place[q], done
+        multiplier = multiplier_of(system, k)
+        if q < limits.inequalities:
+            bits &= system.sides.is_active[q] & bits_of(limits.sign[q] * multiplier > least)
+            if system.factor.sign[k] > 0:
+                bound, value = limits.sign[q] * get(system.bound, q), get(system.face, k)
+                put(system.face, k, where(limits.sign[q] * value > get(system.bound, q), bound, value))
+        if bits:
+            put(scratch, 0, multiplier * -limits.gain[q])
+            for lane in range(width_of(scratch)):
+                if bits >> lane & 1:
+                    held[first + lane, place] = np.inf
+                    if place >= n:
+                        duals[first + lane, place - n] = get_lane(scratch, 0, lane)
+
+
+@kernel(_nrt=False)
+def solve_batch(
+    system: System, theta: np.ndarray, status: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+) -> None:
+    """Fill in the answers. `duals` and `stiffness` come as zeros."""
+    width, own, n = width_of(system.side), system.cones, x.shape[1]
+    for first in range(0, len(theta), width):
+        used = min(width, len(theta) - first)
+        _load(system, theta, first, used)
+        found, proved = _minimise(system)
+        done = bits_of(found) & (1 << used) - 1
+        if bits_of(~found):  # The interior-point method has had the residuals since.
+            cones.touch(system)
+            subtract_product(system.factor, system.curvature, system.face, system.side, system.residual)
+        _write_limits(system, first, done, x, duals, stiffness)
+        for j in range(n):
+            for lane in range(used):
+                x[first + lane, j] = get_lane(system.face, system.variables[j], lane) if done >> lane & 1 else 0.0
+        for lane in range(used):
+            b = first + lane
+            status[b] = OPTIMAL if bits_of(proved) >> lane & 1 else UNPROVED if done >> lane & 1 else UNKNOWN
+            for c in range(len(own.row)):
+                if (done & own.on_surface[c]) >> lane & 1:
+                    duals[b, own.place[c] - n] = -get_lane(system.face, own.row[c], lane)
+                    stiffness[b, own.place[c]] = np.inf
+                elif (done & own.at_tip[c]) >> lane & 1:
+                    for i in range(own.start[c], own.start[c + 1]):
+                        stiffness[b, own.member_place[i]] = np.inf
+
+
+@step(forceinline=True)
+def _stiff_lanes(stiffness: np.ndarray, first: int, used: int, place: int) -> int:
+    bits = 0
+    for lane in range(used):
+        bits |= np.int64(stiffness[first + lane, place] > 1) << lane
+    return bits
+
+
+@step
+def _load_face(system: System, first: int, used: int, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray) -> None:
+    limits, sides, own = system.limits, system.sides, system.cones
+    for v in range(len(sides.nodes)):
+        bits = 0
+        for q in range(sides.start[v], sides.start[v + 1]):
+            sides.is_active[q] = _stiff_lanes(stiffness, first, used, limits.place[q]) & ~bits
+            bits |= sides.is_active[q]
+        system.is_held[sides.nodes[v]] = bits
+    for c in range(len(own.row)):
+        own.on_surface[c] = _stiff_lanes(stiffness, first, used, own.place[c])
+        own.at_tip[c] = _stiff_lanes(stiffness, first, used, own.member_place[own.start[c]])
+        for lane in range(used):
+            put_lane(system.face, own.row[c], lane, -duals[first + lane, own.place[c] - x.shape[1]])
+            for i in range(own.start[c], own.start[c + 1]):
+                put_lane(system.face, own.member[i], lane, x[first + lane, own.member_place[i]])
+    cones.touch(system)
+
+
+@kernel(_nrt=False)
+def pull_batch(
+    system: System,
+    theta: np.ndarray,
+    x: np.ndarray,
+    duals: np.ndarray,
+    stiffness: np.ndarray,
+    cotangent: np.ndarray,
+    to_bounds: np.ndarray,
+    to_cost: np.ndarray,
+) -> None:
+    """Fill in an `Adjoint`. `to_bounds` comes as zeros. This overwrites the system's cost, which `_load` sets anew."""
+    width, limits = width_of(system.side), system.limits
+    for first in range(0, len(theta), width):
+        used = min(width, len(theta) - first)
+        _load(system, theta, first, used)
+        _load_face(system, first, used, x, duals, stiffness)
+        for k in range(len(system.is_held)):
+            put(system.side, k, number(system.side, 0.0))
+        for j in range(x.shape[1]):
+            for lane in range(used):
+                put_lane(system.side, system.variables[j], lane, cotangent[first + lane, j])
+        solve_adjoint(system, mask_of(system.side, EVERY_LANE))
+        for j in range(x.shape[1]):
+            for lane in range(used):
+                to_cost[first + lane, j] = -get_lane(system.face, system.variables[j], lane)
+        for q in range(len(limits.node)):
+            bits = system.sides.is_active[q] if q < limits.inequalities else EVERY_LANE
+            if bits:
+                put(system.move, 0, multiplier_of(system, limits.node[q]) * limits.gain[q])
+                for lane in range(used):
+                    if bits >> lane & 1:
+                        to_bounds[first + lane, limits.place[q]] = get_lane(system.move, 0, lane)

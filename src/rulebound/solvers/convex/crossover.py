@@ -1,0 +1,173 @@
+"""From a guess of the tight limits to the exact optimum, by a primal-dual active-set method.
+
+Each round solves with the active limits as equalities. It then takes up all that are broken, and lets go of all that
+pull. A point that needs neither meets the conditions of optimality. Dependent rows do no harm: the proximal term keeps
+their multipliers near the interior point's, which are positive.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rulebound._runtime.jit import step
+from rulebound._runtime.simd import where
+from rulebound.solvers.convex import cones
+from rulebound.solvers.convex.lanes import bits_of, get, larger, mask_of, number, put, put_where, smaller
+from rulebound.solvers.convex.ldl import factorise, solve, subtract_product
+from rulebound.solvers.convex.system import (
+    FLATTEST,
+    LENGTH,
+    PROXIMAL,
+    STEEPEST,
+    System,
+    level_of,
+    multiplier_of,
+    set_diagonal,
+)
+
+# Residuals, as shares of the point's size: enough; enough if no more can be had; and that of a face with no point.
+_EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-11, 1e-3
+_CURVED = 1e-6  # Until then, each step on a cone's surface is worth a new factorisation.
+_BROKEN = 1e-12
+_ROUNDS, _COLD_ROUNDS = 12, 40
+_ADJOINT_STEPS, _ADJOINT_EXACT = 12, 1e-11
+
+
+@step(forceinline=True)
+def least_price(system: System) -> Any:
+    """A smaller multiplier is zero. It goes by the flattest slope, which one steep price must not hide."""
+    steepest = get(system.measures, STEEPEST)
+    return larger(1e-14 * steepest, smaller(1e-10 * steepest, 1e-8 * get(system.measures, FLATTEST)))
+
+
+@step
+def _hold(system: System) -> None:
+    """Put `face` on the active limits."""
+    limits, sides, zero = system.limits, system.sides, number(system.side, 0.0)
+    for v in range(len(sides.nodes)):
+        k, bits, level = sides.nodes[v], 0, zero
+        for q in range(sides.start[v], sides.start[v + 1]):
+            sides.is_active[q] &= ~bits
+            bits |= sides.is_active[q]
+            level = where(mask_of(system.side, sides.is_active[q]), limits.sign[q] * get(system.bound, q), level)
+        system.is_held[k] = bits
+        if system.factor.sign[k] > 0:
+            put_where(system.face, k, mask_of(system.side, bits), level)
+        else:
+            put(system.side, k, level)
+            put_where(system.face, k, ~mask_of(system.side, bits), zero)
+
+
+@step
+def _measure(system: System) -> tuple[Any, Any, Any, Any]:
+    """Set `residual`, and in `move` the part of it that should be zero. Returns the largest of that in the rows and in
+    the variables, and the largest variable and multiplier."""
+    subtract_product(system.factor, system.curvature, system.face, system.side, system.residual)
+    rows = columns = size = price = zero = number(system.side, 0.0)
+    for k in range(len(system.is_held)):
+        is_held, residual = mask_of(system.side, system.is_held[k]), get(system.residual, k)
+        if system.factor.sign[k] > 0:
+            residual = where(is_held, zero, residual)
+            columns, size = larger(columns, abs(residual)), larger(size, abs(get(system.face, k)))
+        else:
+            residual = where(is_held, residual, zero)
+            rows, price = larger(rows, abs(residual)), larger(price, abs(get(system.face, k)))
+        put(system.move, k, residual)
+    return rows, columns, size, price
+
+
+@step
+def _step(system: System, lanes: Any) -> Any:
+    """Returns the lanes whose step was finite."""
+    solve(system.factor, system.move)
+    total = number(system.side, 0.0)
+    for k in range(len(system.is_held)):
+        total = total + get(system.move, k)
+        put_where(system.face, k, lanes, get(system.face, k) + get(system.move, k))
+    return lanes & (abs(total) < np.inf)
+
+
+@step
+def _review(system: System, lanes: Any, room: Any, slope: Any) -> tuple[Any, Any]:
+    """Change the active limits, and return how many were taken up and how many let go."""
+    limits, sides, zero = system.limits, system.sides, number(system.side, 0.0)
+    taken = dropped = zero
+    for q in range(limits.inequalities):
+        k, is_active = limits.node[q], mask_of(system.side, sides.is_active[q])
+        is_broken = limits.sign[q] * level_of(system, system.face, k) - get(system.bound, q) > room
+        is_broken = lanes & is_broken & mask_of(system.side, sides.is_present[q] & ~sides.is_active[q])
+        pulls = lanes & is_active & (limits.sign[q] * multiplier_of(system, k) < -slope)
+        sides.is_active[q] ^= bits_of(is_broken | pulls)
+        taken, dropped = taken + where(is_broken, zero + 1.0, zero), dropped + where(pulls, zero + 1.0, zero)
+    return taken, dropped
+
+
+@step
+def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
+    """Returns the lanes whose `face` is now optimal, and those of them in which even the flattest slope shows that.
+
+    With no interior point to go by, `is_cold`, it goes on only while it mostly takes limits up, as in pooling.
+    """
+    sides, bits, zero = system.sides, bits_of(lanes), number(system.side, 0.0)
+    for k in range(len(system.is_held)):
+        put_where(system.face, k, lanes, get(system.point, k))
+    for q in range(system.limits.inequalities):
+        sides.is_active[q] = sides.is_active[q] & ~bits | sides.is_tight[q] & bits
+    cones.guess(system, lanes)
+    done = proved = lanes & ~lanes
+    has_changed, is_bent = lanes, False
+    last_error = last_changes = zero + np.inf
+    for _ in range(_COLD_ROUNDS if is_cold else _ROUNDS):
+        if bits_of(has_changed):
+            _hold(system)
+            cones.touch(system)
+            _measure(system)
+        if bits_of(has_changed) or is_bent:
+            set_diagonal(system, system.is_held)
+            factorise(system.factor, PROXIMAL)
+        lanes = _step(system, lanes)
+        cones.touch(system)
+        rows, columns, size, price = _measure(system)
+        size, price = larger(get(system.measures, LENGTH), size), larger(get(system.measures, STEEPEST), 1e-2 * price)
+        error = larger(rows / size, columns / price)
+        if not len(system.cones.row):
+            lanes = lanes & (error < _CLASHING)
+        is_slow = error > 0.5 * last_error
+        is_settled = (error < _EXACT) | (is_slow & (error < _ACCEPTABLE))
+        noise = where(is_settled, zero, 10.0 * error)
+        room, slope = larger(zero + _BROKEN, noise) * size, larger(least_price(system), noise * price)
+        taken, dropped = _review(system, lanes, room, slope)
+        has_changed, is_wrong = cones.review(system, lanes, room, slope)
+        changes, lanes = taken + dropped, lanes & ~is_wrong
+        has_changed = has_changed | (changes > 0.0)
+        is_optimal = lanes & is_settled & ~has_changed
+        done = done | is_optimal
+        proved = proved | (is_optimal & (larger(columns, slope) < 1e-7 * get(system.measures, FLATTEST)))
+        is_lost = dropped > 0.25 * taken + 3.0 if is_cold else changes > last_changes + 3.0
+        lanes = lanes & ~is_optimal & ~is_lost & (has_changed | ~is_slow)
+        if not bits_of(lanes):
+            break
+        has_changed, last_changes = has_changed & lanes, where(has_changed, changes, last_changes)
+        last_error = where(has_changed, zero + np.inf, error)
+        is_bent = len(system.cones.row) > 0 and bits_of(lanes & (error > _CURVED)) != 0
+    return done, proved
+
+
+@step
+def solve_adjoint(system: System, lanes: Any) -> None:
+    """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero."""
+    set_diagonal(system, system.is_held)
+    factorise(system.factor, PROXIMAL)
+    size = zero = number(system.side, 0.0)
+    for k in range(len(system.is_held)):
+        put(system.face, k, zero)
+        put(system.move, k, get(system.side, k))
+        size = larger(size, abs(get(system.side, k)))
+    last = zero + np.inf
+    for _ in range(_ADJOINT_STEPS):
+        _step(system, lanes)
+        rows, columns, _, _ = _measure(system)
+        error = larger(rows, columns)
+        lanes, last = lanes & (error > _ADJOINT_EXACT * size) & (error < 0.9 * last), error
+        if not bits_of(lanes):
+            break

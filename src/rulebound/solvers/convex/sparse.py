@@ -1,0 +1,132 @@
+"""The sparse method's Python driver."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from rulebound._runtime.batches import run_batch
+from rulebound._runtime.structs import Struct
+from rulebound._runtime.threads import Spares
+from rulebound.programs.cones import Cone
+from rulebound.solvers.convex.batch import pull_batch, solve_batch
+from rulebound.solvers.convex.lanes import LANES, new_lanes
+from rulebound.solvers.convex.layout import Layout, Limits, split_data
+from rulebound.solvers.convex.ldl import new_factor
+from rulebound.solvers.convex.panels import plan_factor
+from rulebound.solvers.convex.system import EVERY_LANE, Cones, Sides, System
+
+_FEW = 2  # So many samples go faster one by one than in lanes.
+_MOST_BYTES = 2**30  # Of one thread's factors. Beyond it samples go one by one.
+
+
+def sparse_seconds(nodes: int, entries: float, products: float) -> float:
+    """A rough time for one sample in a batch, from the factors' entries and the products in a factorisation."""
+    return 1e-7 * nodes + 1e-8 * entries + 6e-10 * products
+
+
+class SparseMethod:
+    """An interior-point method and a crossover, on eight samples a vector instruction. Any data may vary."""
+
+    def __init__(self, layout: Layout, cones: Sequence[Cone], nominal: np.ndarray) -> None:
+        n, hessian, limits, count = layout.n, layout.hessian, layout.limits, len(cones)
+        members = np.concatenate([np.zeros(0, np.int64), *(cone.members for cone in cones)])
+        start = np.cumsum([0, *(len(cone.members) for cone in cones)])
+        owners, size = layout.size + np.repeat(np.arange(count), np.diff(start)), layout.size + 2 * count
+        is_off = hessian.rows != hessian.columns
+        pairs = [layout.matrix[:2], (hessian.rows[is_off], hessian.columns[is_off])]
+        pairs += [(owners, members), (owners + count, members)]
+        self._plan, position, numbers = plan_factor(size, *map(np.concatenate, zip(*pairs, strict=True)))
+        in_matrix, in_hessian, in_rows, in_columns = np.split(numbers, np.cumsum([len(pair[0]) for pair in pairs[:3]]))
+
+        order = np.arange(len(limits.node))
+        order[: limits.inequalities] = np.argsort(position[limits.node[: limits.inequalities]], kind="stable")
+        node, place = (field[order].astype(np.int32) for field in (position[limits.node], limits.place))
+        self._limits = Limits(node, limits.sign[order], place, limits.gain[order], limits.inequalities)
+        self._ends = ends = np.cumsum([size + len(numbers) + 1, size, size, len(order)])
+        slots = ends[0] + position[hessian.rows]
+        slots[is_off] = in_hessian
+        slots = np.concatenate([in_matrix, slots, ends[1] + position[:n], ends[2] + np.arange(len(order))])
+        data = sparse.vstack([layout.matrix.data, hessian.data, -layout.cost, layout.bounds[order]], format="csr")
+        self._constant, self._source = split_data(data, slots, ends[3], ends[1] + position[:n])
+
+        self._variables, self._sign = position[:n].astype(np.int32), np.full(size, -1.0)
+        self._sign[self._variables] = self._sign[position[layout.size + count :]] = 1.0
+        squares = np.bincount(position[layout.matrix.rows], (layout.matrix.data @ np.append(1, nominal)) ** 2, size)
+        self._reach = np.maximum(squares, 1.0) ** -0.5
+        places = n + np.array([cone.row for cone in cones], np.int64)
+        rows, columns = np.split(position[layout.size :], 2)
+        self._cones = start, position[members], rows, columns, in_rows, in_columns, places, members
+        self._is_separable, self._width = not is_off.any(), len(nominal)
+        self._is_distance = self._is_separable and len(hessian.rows) == n and not cones
+        self.seconds = sparse_seconds(size, len(self._plan.rows), self._plan.products)
+        self._spares: dict[int, Spares[Struct]] = {1: Spares(), LANES: Spares()}
+
+    def solve(self, *arrays: np.ndarray) -> None:
+        """The arguments of `solve_batch`."""
+        self._run(solve_batch, arrays)
+
+    def pull_back(self, *arrays: np.ndarray) -> None:
+        """The arguments of `pull_batch`."""
+        self._run(pull_batch, arrays)
+
+    def _run(self, kernel: Callable[..., None], arrays: Sequence[np.ndarray]) -> None:
+        count = len(arrays[0])
+        width = 1 if count <= _FEW or 8 * LANES * len(self._plan.rows) > _MOST_BYTES else LANES
+
+        def call(system: Struct, some: slice) -> None:
+            kernel(system, *[array[some] for array in arrays])
+
+        make = functools.partial(self._new_system, width)
+        run_batch(call, count, self._spares[width], make, seconds=self.seconds, lanes=width)
+
+    def _new_system(self, width: int) -> Struct:
+        def lanes(count: int, *names: str) -> dict[str, Any]:
+            return {name: new_lanes(count, width) for name in names}
+
+        def flags(count: int, *names: str) -> dict[str, Any]:
+            return {name: np.zeros(count, np.uint8) for name in names}
+
+        limits, size, data = self._limits, len(self._sign), new_lanes(len(self._constant), width)
+        data.T[:] = self._constant
+        matrix, curvature, side, bound = np.split(data, self._ends[:3])
+        nodes, start = np.unique(limits.node[: limits.inequalities], return_index=True)
+        sides = Sides(
+            nodes,
+            np.append(start, limits.inequalities).astype(np.int32),
+            **lanes(limits.inequalities, "slack", "price", "miss", "inverse", "slack_move", "price_move"),
+            **flags(limits.inequalities, "is_present", "is_tight", "is_active"),
+        )
+        members, count = self._cones[1], len(self._cones[2])
+        cones = Cones(
+            *self._cones,
+            **lanes(len(members), "curvature", "price", "price_move", "middle", "first", "second"),
+            **lanes(count, "stretch"),
+            **flags(count, "on_surface", "at_tip"),
+        )
+        cones.curvature[:] = curvature[members]
+        is_equal = np.zeros(size, np.uint8)
+        is_equal[limits.node[limits.inequalities :]] = EVERY_LANE
+        system = System(
+            source=self._source,
+            data=data,
+            curvature=curvature,
+            side=side,
+            bound=bound,
+            factor=new_factor(self._plan, self._sign, matrix, width),
+            limits=limits,
+            sides=sides,
+            cones=cones,
+            variables=self._variables,
+            reach=self._reach,
+            is_equal=is_equal,
+            is_held=is_equal.copy(),
+            is_separable=self._is_separable,
+            is_distance=self._is_distance,
+            **lanes(size, "point", "face", "residual", "move"),
+            **lanes(self._width, "theta"),
+            **lanes(4, "measures"),
+        )
+        return Struct(system)
