@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound._runtime.jit import kernel
+
 
 class Affine(NamedTuple):
     """A vector that depends on parameters θ: `base`, plus `slope[e] · θ[parameter[e]]` at each `index[e]`."""
@@ -29,22 +31,64 @@ class Affine(NamedTuple):
 
     def at(self, theta: np.ndarray) -> np.ndarray:
         """The vector at `theta` `[..., p]`."""
-        result = np.tile(self.base, (*theta.shape[:-1], 1))
-        np.add.at(result.T, self.index, (theta[..., self.parameter] * self.slope).T)
+        result = np.empty((*theta.shape[:-1], len(self.base)))
+        result[...] = self.base
+        if len(self.index) and result.size:
+            given = theta.reshape(-1, theta.shape[-1])
+            _add_products(result.reshape(len(given), -1), *_plain(self.index, self.parameter, self.slope, given))
         return result
 
     def times(self, factor: np.ndarray | float) -> "Affine":
         factors = np.broadcast_to(factor, self.base.shape)
         return self._replace(base=self.base * factors, slope=self.slope * factors[self.index])
 
-    def pull_back(self, gradient: np.ndarray, width: int) -> np.ndarray:
-        """`[B, width]`: the gradient in θ, given that in the vector."""
-        result = np.zeros((len(gradient), width))
-        np.add.at(result.T, self.parameter, (gradient[:, self.index] * self.slope).T)
-        return result
+    def pull_back(self, gradient: np.ndarray, width: int, total: np.ndarray | None = None) -> np.ndarray:
+        """`[B, width]`: the gradient in θ, given that in the vector. It is added to `total`, if there is one."""
+        total = np.zeros((len(gradient), width)) if total is None else total
+        if len(self.index):
+            _add_products(total, *_plain(self.parameter, self.index, self.slope, gradient))
+        return total
+
+    def pull_back_product(
+        self, rows: np.ndarray, columns: np.ndarray, left: np.ndarray, right: np.ndarray, total: np.ndarray
+    ) -> None:
+        """Add to `total` `[B, p]` the gradient of `leftᵀ M right`, where M has this vector at `rows` and `columns`."""
+        rows, columns, slope, left, right = _plain(rows[self.index], columns[self.index], self.slope, left, right)
+        _add_outer_products(total, self.parameter.astype(np.uint64), slope, rows, columns, left, right)
 
     def scatter(self, places: np.ndarray, size: int) -> "Affine":
         """A vector of `size` to which element `i` is added at `places[i]`, or left out where that is negative."""
         kept, moving = places >= 0, places[self.index] >= 0
         base = np.bincount(places[kept], self.base[kept], size).astype(float)
         return Affine(base, places[self.index[moving]], self.parameter[moving], self.slope[moving])
+
+
+def _plain(first: np.ndarray, second: np.ndarray, *numbers: np.ndarray) -> list[np.ndarray]:
+    """Two arrays of indices and some of floats, in the types that the kernels are compiled for."""
+    indices = [np.ascontiguousarray(part, np.int64).view(np.uint64) for part in (first, second)]
+    return indices + [np.ascontiguousarray(part, np.float64) for part in numbers]
+
+
+@kernel
+def _add_products(
+    out: np.ndarray, target: np.ndarray, source: np.ndarray, slope: np.ndarray, given: np.ndarray
+) -> None:
+    assert len(given) == len(out) and source.max() < given.shape[1] and target.max() < out.shape[1]
+    for b in range(len(out)):
+        for e in range(len(slope)):
+            out[b, target[e]] += slope[e] * given[b, source[e]]
+
+
+@kernel
+def _add_outer_products(
+    out: np.ndarray,
+    target: np.ndarray,
+    slope: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+) -> None:
+    for b in range(len(out)):
+        for e in range(len(slope)):
+            out[b, target[e]] += slope[e] * left[b, rows[e]] * right[b, columns[e]]

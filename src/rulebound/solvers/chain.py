@@ -8,7 +8,7 @@ INFEASIBLE and UNBOUNDED stand only once two solvers have said so, and other uni
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -88,30 +88,40 @@ class Chain:
     def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
         """The gradient of `cotangent · x` in the program's data; zero for a sample with no point."""
         adjoint, n = Adjoint(np.zeros(solution.stiffness.shape), np.zeros(solution.x.shape)), self.program.shape[1]
-        is_usual = solution.status <= FEASIBLE
-        groups = [(solver, np.array([b])) for b, solver in solution.rescaled.items() if is_usual[b]]
-        is_usual[list(solution.rescaled)] = False
-        for solver, samples in [(self.first, np.flatnonzero(is_usual)), *groups]:
+        for solver, samples, _, pulled in self._pull_back_in_units(theta, solution, cotangent):
             units, objective = solver.task.scaling
-            scaled = solution.take(samples).in_units(Scaling(1 / units, 1 / objective))
-            pulled = solver.pull_back(theta[samples], scaled, cotangent[samples] * units[:n])
             adjoint.bounds[samples] = pulled.bounds / units
             adjoint.cost[samples] = pulled.cost * (units[:n] / objective)
         return adjoint
 
     def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
         """`[B, p]`: the gradient of `cotangent · x` in θ."""
-        program, x, width = self.program, solution.x, theta.shape[1]
-        bounds, cost = self.pull_back(theta, solution, cotangent)
-        gradient = program.shift.pull_back(bounds, width) + program.cost.pull_back(cost, width)
-        if len(program.entries.index):
-            rows, columns = program.rows, program.columns
-            in_entries = -bounds[:, x.shape[1] + rows] * x[:, columns] - solution.duals[:, rows] * cost[:, columns]
-            gradient += program.entries.pull_back(in_entries, width)
-        if program.hessian is not None and len(program.hessian.entries.index):
-            rows, columns, entries = program.hessian
-            gradient += entries.pull_back(cost[:, rows] * x[:, columns], width)
+        gradient, (_, n), width = np.zeros(theta.shape), self.program.shape, theta.shape[1]
+        for solver, samples, scaled, (bounds, cost) in self._pull_back_in_units(theta, solution, cotangent):
+            program, total = solver.task.program, gradient[samples]
+            program.cost.pull_back(cost, width, program.shift.pull_back(bounds, width, total))
+            if len(program.entries.index):
+                program.entries.pull_back_product(program.rows, program.columns, -bounds[:, n:], scaled.x, total)
+                program.entries.pull_back_product(program.rows, program.columns, -scaled.duals, cost, total)
+            if program.hessian is not None and len(program.hessian.entries.index):
+                program.hessian.entries.pull_back_product(*program.hessian[:2], cost, scaled.x, total)
+            if samples is not _ALL:
+                gradient[samples] = total
         return gradient
+
+    def _pull_back_in_units(
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray
+    ) -> Iterator[tuple[Solver, Any, Solution, Adjoint]]:
+        """For each solver that has units of its own: its samples that have points, and their answers and adjoint."""
+        is_usual = solution.status <= FEASIBLE
+        groups: list[tuple[Solver, Any]] = [(own, [b]) for b, own in solution.rescaled.items() if is_usual[b]]
+        is_usual[list(solution.rescaled)] = False
+        for solver, samples in [(self.first, _ALL if is_usual.all() else np.flatnonzero(is_usual)), *groups]:
+            units, objective = solver.task.scaling
+            own = solution if samples is _ALL else solution.take(samples)
+            scaled = own.in_units(Scaling(1 / units, 1 / objective))
+            weights = cotangent[samples] * units[: self.program.shape[1]]
+            yield solver, samples, scaled, solver.pull_back(theta[samples], scaled, weights)
 
     @functools.cached_property
     def _kinds(self) -> list[type[Solver]]:

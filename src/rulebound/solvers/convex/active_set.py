@@ -172,7 +172,7 @@ def _settle(space: DenseSpace, count: int) -> None:
 
 @step
 def _minimise(space: DenseSpace, size: float) -> int:
-    """Returns how many limits are active, or -1. A limit that cannot be met is passed over once: the check judges it."""
+    """Returns how many limits are active, or -1 if there seems to be no point."""
     limits, count, steps = space.limits, 0, 10 * (len(space.point) + 10)
     while True:
         _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)

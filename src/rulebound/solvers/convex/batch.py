@@ -124,7 +124,7 @@ def solve_batch(
 def _stiff_lanes(stiffness: np.ndarray, first: int, used: int, place: int) -> int:
     bits = 0
     for lane in range(used):
-        bits |= np.int64(stiffness[first + lane, place] > 1) << lane
+        bits |= int(stiffness[first + lane, place] > 1) << lane
     return bits
 
 

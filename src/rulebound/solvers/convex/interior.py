@@ -33,7 +33,7 @@ _WEAKEST = 1e-60  # The weight of a row whose limits are all absent.
 
 @step
 def _go_to_lowest(system: System) -> tuple[Any, Any]:
-    """Put each variable where the objective alone would. Returns the mean curvature, and the least length of a start."""
+    """Put each variable where the objective alone would. Returns the mean curvature, and a start's least length."""
     zero = number(system.side, 0.0)
     flattest, steepest, total, count = zero + np.inf, zero, zero, zero
     least = zero + (_SHORTEST if system.is_separable and not len(system.cones.row) else 1.0)

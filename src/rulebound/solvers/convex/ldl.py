@@ -20,8 +20,8 @@ class Factor(NamedTuple):
 
 
 def new_factor(plan: Plan, sign: np.ndarray, matrix: np.ndarray, width: int) -> Factor:
-    lanes = (new_lanes(count, width) for count in (len(plan.rows), len(sign), 2 * WIDEST))
-    return Factor(plan, sign, matrix, *lanes, np.zeros(WIDEST, np.int64))  # type: ignore[call-arg, arg-type]
+    lower, inverse, scaled = (new_lanes(count, width) for count in (len(plan.rows), len(sign), 2 * WIDEST))
+    return Factor(plan, sign, matrix, lower, inverse, scaled, np.zeros(WIDEST, np.int64))
 
 
 @step(forceinline=True)

@@ -84,7 +84,8 @@ def _updates(start: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> tuple[np.
     size, counts = len(start) - 1, np.diff(start) - 1
     parents = np.append(rows, 0)[start[:-1] + 1]
     is_chained = np.append(False, (parents[:-1] == np.arange(1, size)) & (counts[:-1] == counts[1:] + 1))
-    panels, kind = [], None
+    panels: list[int] = []
+    kind = None
     for k in range(size):
         is_twin = k and counts[k] == counts[k - 1] > _THIN and parents[k] == parents[k - 1]
         is_twin = is_twin and np.array_equal(rows[start[k - 1] + 1 : start[k]], rows[start[k] + 1 : start[k + 1]])

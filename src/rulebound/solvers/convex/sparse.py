@@ -58,7 +58,16 @@ class SparseMethod:
         self._reach = np.maximum(squares, 1.0) ** -0.5
         places = n + np.array([cone.row for cone in cones], np.int64)
         rows, columns = np.split(position[layout.size :], 2)
-        self._cones = start, position[members], rows, columns, in_rows, in_columns, places, members
+        self._cones: tuple[np.ndarray, ...] = (
+            start,
+            position[members],
+            rows,
+            columns,
+            in_rows,
+            in_columns,
+            places,
+            members,
+        )
         self._is_separable, self._width = not is_off.any(), len(nominal)
         self._is_distance = self._is_separable and len(hessian.rows) == n and not cones
         self.seconds = sparse_seconds(size, len(self._plan.rows), self._plan.products)
