@@ -116,7 +116,8 @@ class Chain:
         is_usual = solution.status <= FEASIBLE
         groups: list[tuple[Solver, Any]] = [(own, [b]) for b, own in solution.rescaled.items() if is_usual[b]]
         is_usual[list(solution.rescaled)] = False
-        for solver, samples in [(self.first, _ALL if is_usual.all() else np.flatnonzero(is_usual)), *groups]:
+        groups.append((self.first, _ALL if is_usual.all() else np.flatnonzero(is_usual)))
+        for solver, samples in groups:
             units, objective = solver.task.scaling
             own = solution if samples is _ALL else solution.take(samples)
             scaled = own.in_units(Scaling(1 / units, 1 / objective))

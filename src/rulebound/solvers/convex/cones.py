@@ -110,7 +110,7 @@ def weigh(system: System) -> Any:
 
 
 @step
-def correct(system: System, aim: Any) -> None:
+def correct(system: System, aim: Any, trust: Any) -> None:
     """Turn the predictor's moves, in `second` and `price_move`, into Mehrotra's pull on the members."""
     cones = system.cones
     x, dx, dz = cones.first, cones.second, cones.price_move
@@ -119,9 +119,9 @@ def correct(system: System, aim: Any) -> None:
         _scale(cones, c, x, -1.0)
         _scale(cones, c, dx, -1.0)
         _scale(cones, c, dz, 1.0)
-        wanted = aim - get(dx, head) * get(dz, head) - _tail_product(cones, c, dx, dz)
+        wanted = aim - trust * (get(dx, head) * get(dz, head) + _tail_product(cones, c, dx, dz))
         for i in range(head + 1, stop):
-            put(dz, i, -(get(dx, head) * get(dz, i) + get(dz, head) * get(dx, i)))
+            put(dz, i, -trust * (get(dx, head) * get(dz, i) + get(dz, head) * get(dx, i)))
         depth = _depth(cones, c, x)
         first = (get(x, head) * wanted - _tail_product(cones, c, x, dz)) / (depth * depth)
         put(dz, head, first)

@@ -89,16 +89,24 @@ def _step(system: System, lanes: Any) -> Any:
 
 @step
 def _review(system: System, lanes: Any, room: Any, slope: Any) -> tuple[Any, Any]:
-    """Change the active limits, and return how many were taken up and how many let go."""
+    """Change the active limits, and return how many were taken up and how many let go.
+
+    Where a node's two limits coincide, the other takes over from one that pulls.
+    """
     limits, sides, zero = system.limits, system.sides, number(system.side, 0.0)
     taken = dropped = zero
-    for q in range(limits.inequalities):
-        k, is_active = limits.node[q], mask_of(system.side, sides.is_active[q])
-        is_broken = limits.sign[q] * level_of(system, system.face, k) - get(system.bound, q) > room
-        is_broken = lanes & is_broken & mask_of(system.side, sides.is_present[q] & ~sides.is_active[q])
-        pulls = lanes & is_active & (limits.sign[q] * multiplier_of(system, k) < -slope)
-        sides.is_active[q] ^= bits_of(is_broken | pulls)
-        taken, dropped = taken + where(is_broken, zero + 1.0, zero), dropped + where(pulls, zero + 1.0, zero)
+    for v in range(len(sides.nodes)):
+        k, pulls = sides.nodes[v], lanes & ~lanes
+        level, multiplier = level_of(system, system.face, k), multiplier_of(system, k)
+        for q in range(sides.start[v], sides.start[v + 1]):
+            pulls = pulls | (mask_of(system.side, sides.is_active[q]) & (limits.sign[q] * multiplier < -slope))
+        pulls, least = lanes & pulls, where(pulls, -room, room)
+        for q in range(sides.start[v], sides.start[v + 1]):
+            is_idle = lanes & mask_of(system.side, sides.is_present[q] & ~sides.is_active[q])
+            is_broken = is_idle & (limits.sign[q] * level - get(system.bound, q) > least)
+            sides.is_active[q] = sides.is_active[q] & ~bits_of(pulls) | bits_of(is_broken)
+            taken = taken + where(is_broken, zero + 1.0, zero)
+        dropped = dropped + where(pulls, zero + 1.0, zero)
     return taken, dropped
 
 

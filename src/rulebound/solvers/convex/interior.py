@@ -24,6 +24,7 @@ from rulebound.solvers.convex.system import (
 )
 
 _TO_BOUNDARY = 0.99
+_TRUSTED_STEP = 0.4  # After a shorter predictor, its second-order term would throw the corrector off.
 _MAX_ITERATIONS = 60  # For one approach.
 _SHORT_STEP, _PATIENCE = 0.02, 8.0  # After so many such steps, there is probably no point.
 _BOLDNESS = 2.0  # A start that is too far inside costs less than one that is too near.
@@ -163,13 +164,14 @@ def _follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
 
 
 @step
-def _correct(system: System, aim: Any) -> None:
+def _correct(system: System, aim: Any, trust: Any) -> None:
     """Add the corrector's part to `residual`, but for the cones'."""
     limits, sides, zero = system.limits, system.sides, number(system.side, 0.0)
     for v in range(len(sides.nodes)):
         k, push = sides.nodes[v], zero
         for q in range(sides.start[v], sides.start[v + 1]):
-            pull = where(get(sides.price, q) > 0.0, (aim - get(sides.price_move, q)) * get(sides.inverse, q), zero)
+            pull = (aim - trust * get(sides.price_move, q)) * get(sides.inverse, q)
+            pull = where(get(sides.price, q) > 0.0, pull, zero)
             put(sides.price_move, q, pull)
             push = push + limits.sign[q] * pull
         add_to(system.residual, k, -push if system.factor.sign[k] > 0 else push * get(system.factor.matrix, k))
@@ -222,9 +224,10 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
         length = 1.0 / larger(zero + 1.0, speed)
         ratio = smaller(zero + 1.0, 1.0 - length + length * length * products / gap)
         aim = ratio * ratio * ratio * gap / count
-        _correct(system, aim)
+        trust = smaller(zero + 1.0, length * (1 / _TRUSTED_STEP))
+        _correct(system, aim, trust)
         _reset_move(system)
-        cones.correct(system, aim)
+        cones.correct(system, aim, trust)
         length = 1.0 / larger(zero + 1.0, _follow(system, True)[0] * (1 / _TO_BOUNDARY))
         _advance(system, moving, length)
         left = where(moving, left * (1.0 - length), left)

@@ -58,16 +58,8 @@ class SparseMethod:
         self._reach = np.maximum(squares, 1.0) ** -0.5
         places = n + np.array([cone.row for cone in cones], np.int64)
         rows, columns = np.split(position[layout.size :], 2)
-        self._cones: tuple[np.ndarray, ...] = (
-            start,
-            position[members],
-            rows,
-            columns,
-            in_rows,
-            in_columns,
-            places,
-            members,
-        )
+        indices = start, position[members], rows, columns, in_rows, in_columns, places, members
+        self._cones: dict[str, Any] = dict(zip(Cones._fields, indices, strict=False))
         self._is_separable, self._width = not is_off.any(), len(nominal)
         self._is_distance = self._is_separable and len(hessian.rows) == n and not cones
         self.seconds = sparse_seconds(size, len(self._plan.rows), self._plan.products)
@@ -108,9 +100,9 @@ class SparseMethod:
             **lanes(limits.inequalities, "slack", "price", "miss", "inverse", "slack_move", "price_move"),
             **flags(limits.inequalities, "is_present", "is_tight", "is_active"),
         )
-        members, count = self._cones[1], len(self._cones[2])
+        members, count = self._cones["member"], len(self._cones["row"])
         cones = Cones(
-            *self._cones,
+            **self._cones,
             **lanes(len(members), "curvature", "price", "price_move", "middle", "first", "second"),
             **lanes(count, "stretch"),
             **flags(count, "on_surface", "at_tip"),
