@@ -4,6 +4,7 @@ from .modeling.connectives import all_of, any_of, at_least, at_most, exactly, if
 from .modeling.expressions import Expression
 from .modeling.functions import acos, asin, atan, cos, exp, log, maximum, minimum, norm, quad_form, sin, sqrt, tan, tanh
 from .programs.status import Status
+from .projection.failures import InvalidInputError
 from .projection.function import project, solve
 from .projection.inspection import benchmark_projection, formulation_summary, print_model, print_projection_model
 from .projection.layer import ConstrainedModel, DisjunctiveProjectionLayer, constrained_model
@@ -19,6 +20,7 @@ __all__ = [
     "DisjunctiveProjectionLayer",
     "Expression",
     "InfeasibleError",
+    "InvalidInputError",
     "LinearConstraint",
     "ModelError",
     "OptimizationLayer",

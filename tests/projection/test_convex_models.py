@@ -232,7 +232,7 @@ def test_a_maximum_has_its_own_sign_in_objective_dual_and_bound():
     result = rb.solve(model, room=[4.0, -1.0])
     np.testing.assert_allclose(result.y[0], [1, 3])
     assert (result.objective[0], result.dual("room")[0], result.dual("wish")[0]) == pytest.approx((10, 2, 1))
-    assert result.bound.tolist() == [pytest.approx(10), np.inf] and np.isnan(result.dual("room")[1])
+    assert result.bound.tolist() == [pytest.approx(10), -np.inf] and np.isnan(result.dual("room")[1])
 
 
 def test_a_model_is_projected_onto_or_solved_but_not_both():
@@ -345,3 +345,34 @@ def test_violation_covers_variables_and_nonlinear_rows():
     check_gradients(lambda y, v, r: model.violation(y, v=v, r=r), points[1:], values[1:], 1.0)
     with pytest.raises(rb.ModelError, match="each variable, by keyword: v"):
         model.violation(points, r=1.0)
+
+
+def test_a_linear_program_that_loses_its_limit_is_unbounded():
+    model = rb.DisjunctiveModel(2)
+    model.set_bounds(lower=0)
+    model.add(model.outputs <= model.parameter("cap", 2))
+    model.add(model.outputs[0] <= 5 + model.outputs[1])
+    model.maximize(model.outputs.sum())
+    result = rb.solve(model, cap=[[np.inf, 1.0], [1.0, np.inf]])
+    assert result.status.tolist() == [rb.Status.OPTIMAL, rb.Status.UNBOUNDED] and result.y[0].tolist() == [6, 1]
+
+
+def test_float32_lands_on_the_allowed_side_of_a_row_on_one_output():
+    model = rb.DisjunctiveModel(50)
+    limits = np.linspace(0.1, 0.9, 50)
+    model.add(model.outputs <= model.parameter("cap", 50))
+    model.add(model.outputs.sum() <= model.variable("total"))
+    y = rb.project(model, np.ones(50, np.float32), cap=limits).y
+    assert (y <= limits + 1e-15).all() and (y > limits - 1e-7).all()
+
+
+def test_marginals_that_agree_only_to_float32_are_solved():
+    model, torch_rng = rb.DisjunctiveModel(6), torch.Generator().manual_seed(0)
+    plan = model.outputs.reshape(2, 3)
+    model.set_bounds(lower=0)
+    model.add(plan.sum(1) == model.parameter("rows", 2))
+    model.add(plan.sum(0) == model.parameter("columns", 3))
+    model.minimize(np.arange(6) ** 2 @ model.outputs + model.outputs @ model.outputs)
+    rows, columns = (torch.randn(6, size, generator=torch_rng).softmax(1) for size in (2, 3))
+    assert not rb.solve(model, rows=rows, columns=columns).status.any()
+    assert (rb.solve(model, rows=rows * 1.0001, columns=columns).status == rb.Status.INFEASIBLE).all()

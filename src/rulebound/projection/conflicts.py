@@ -23,7 +23,7 @@ from rulebound.projection.recovery import FIRST_ATTEMPTS
 from rulebound.solvers.search.batch import STATUS_BITS
 from rulebound.solvers.search.solver import ExactSolver
 
-_TRIAL_NODES = 3000
+_TRIAL_NODES, _ALL_WORK = 3000, 4_000_000_000
 _TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about two seconds.
 _LEAST_TRIAL_ROWS, _LEAST_CURVED_ROWS = 400, 4000  # What a trial counts for, however small.
 _MOST_LISTED = 8
@@ -124,13 +124,17 @@ def _linear_conflict(model: NumericModel, features: np.ndarray) -> list[_Item]:
     return [*dict.fromkeys(map(owners.__getitem__, used.tolist())), *pressed]
 
 
+def _trials(model: NumericModel) -> int:
+    return _TRIAL_ROWS // max(model.table.num_rows, _LEAST_CURVED_ROWS if model.curved else _LEAST_TRIAL_ROWS)
+
+
 def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> list[_Item]:
     """Leave out whole statements, and then single rows, for as long as the rest are proved to conflict."""
     items = [_Item(_RULE, name) for name in model.rules]
     for name in model.constraints:
         items += [_Item(_CONSTRAINT, name, k) for k in range(len(model.statement.constraint(name).parts))]
     items += _bounds(model) + [_Item(_WHOLE)] * bool(model.units.integer.any())
-    trials = _TRIAL_ROWS // max(model.table.num_rows, _LEAST_CURVED_ROWS if model.curved else _LEAST_TRIAL_ROWS)
+    trials = _trials(model)
     test = (_curved_test if model.curved else _linear_test)(model, prediction, features)
     groups = shrink(_grouped(items), lambda kept: test([item for group in kept for item in group]), trials)
     for k, group in enumerate(groups):
@@ -144,12 +148,13 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
 
 def _linear_test(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> Callable[[list[_Item]], bool]:
     point = np.append(prediction, np.zeros(model.num_columns - len(prediction)))
+    work = _ALL_WORK // max(_trials(model), 1)
 
     def is_conflict(items: list[_Item]) -> bool:
         units = model.units._replace(integer=model.units.integer & (_Item(_WHOLE) in items))
         rules = conjunction(_node(model, group) for group in _grouped(items))
         try:
-            solver = ExactSolver(model.table, rules, units, max_nodes=_TRIAL_NODES)
+            solver = ExactSolver(model.table, rules, units, max_nodes=_TRIAL_NODES, max_work=work)
         except ModelError:  # It is too large for the search, so nothing is proved.
             return False
         found = solver.solve(point[None].copy(), features[None].copy(), FIRST_ATTEMPTS[False], False)

@@ -15,14 +15,16 @@ _GO_ON = 'pass on_failure="nan" to go on with the other samples'
 
 
 class InvalidInputError(ModelError, SolverError):
-    """A sample holds NaN or infinity: a wrong argument, and also a failed sample like any other."""
+    """A sample's input is not valid, as NaN is not: a wrong argument, and also a failed sample like any other."""
+
+    __module__ = "rulebound"
 
 
 def warn_if_unproved(statuses: np.ndarray) -> None:
     if (statuses == Status.FEASIBLE).any():
         warnings.warn(
-            "the solver reached a limit on some samples: their outputs pass the check, but a nearer point may exist. "
-            "Raise max_nodes, or read each sample's status from `layer.project`.",
+            "the solver reached a limit on some samples: their outputs pass the check, but a better point may exist. "
+            "Raise max_seconds or max_nodes, set max_gap, or read each sample's status and bound from a result.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -61,9 +63,9 @@ def raise_if_failed(
             f"that there is none. Check the parameters, give the variables bounds and a `start`, or {_GO_ON}."
         )
     if statuses[first] == Status.UNKNOWN:
-        remedy = "Raise max_nodes" if is_search else 'Use formulation="exact"'
+        remedy = "Raise max_seconds or max_nodes" if is_search else 'Use formulation="exact"'
         raise SolverError(
-            f"{sample} has no answer: the solver reached a limit, of nodes or of precision, with no point. {remedy}, "
+            f"{sample} has no answer: the solver reached a limit, of work or of precision, with no point. {remedy}, "
             f"give outputs of very different sizes a `scale`, or {_GO_ON}."
         )
     raise InfeasibleError(

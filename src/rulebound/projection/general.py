@@ -9,18 +9,19 @@ from rulebound.errors import ModelError
 from rulebound.modeling.check import Check
 from rulebound.modeling.formulas import AtLeast
 from rulebound.modeling.precision import DOUBLE, UNIFORM
-from rulebound.programs.program import INFINITE
+from rulebound.modeling.rounding import shares_of_functions
+from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNKNOWN, has_point
-from rulebound.projection.batches import ProjectionBatch, replace_samples, round_inside
+from rulebound.projection.batches import ProjectionBatch, replace_samples
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
+from rulebound.projection.thresholds import Thresholds
 from rulebound.solvers.search.batch import MAX_INPUT
 from rulebound.solvers.search.solver import Projections
 
 if TYPE_CHECKING:
     from rulebound.projection.lowered import Lowered
-    from rulebound.solvers.chain import Chain
 
 NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
 _OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
@@ -28,6 +29,8 @@ _LAST_DIGITS = 1e-15
 _NEAR, _WITHIN_TOLERANCE = 1e-3, 1e-10  # In scales: an answer this near its prediction may be that prediction.
 _OCTAVES = 20  # Samples whose inputs are alike to within so many powers of two share their units.
 _CACHED_CHAINS = 16
+_ON_NO_LIMIT = 1e30
+_DEFAULT_SECONDS = 5.0  # For HiGHS's search, which counts no work.
 
 
 def general_route(model: NumericModel, options: Options) -> Route | None:
@@ -47,7 +50,7 @@ def general_route(model: NumericModel, options: Options) -> Route | None:
 class ProgramRoute:
     """A `Route` for any model.
 
-    A face has the program's point, its duals and its stiffness, and then how the sample was solved: whether for
+    A face has the program's point, its duals, stiffness and outputs, and then how the sample was solved: whether for
     float32, with which precision of each parameter, and whether in units of its own.
     """
 
@@ -62,18 +65,26 @@ class ProgramRoute:
         self._check = Check(
             written.outputs, written.parameter_symbols, formulas, model.lower, model.upper, written.integer
         )
+        self._thresholds = Thresholds(model)
         self._is_strict = any(row.sense == "<" for formula in formulas for row in formula.rows())
         self._is_smooth, self._whole = self.lowered.program.smooth is not None, np.flatnonzero(written.integer)
+        self._may_run_off = model.parameters.open_sides.any() and not self.lowered.program.is_curved
         self._keeps_obedient = written.objective is None and not written.soft
-        (m, n), sizes = self.lowered.program.shape, [int(np.prod(shape)) for shape in model.parameters.shapes.values()]
-        self._cuts = n, n + m, 2 * (n + m)
+        program, sizes = self.lowered.program, [int(np.prod(shape)) for shape in model.parameters.shapes.values()]
+        (m, n), outputs = program.shape, 0
+        self._branches = program.rules is not None or (program.is_curved and bool(program.integer.any()))
+        if self._branches:
+            from rulebound.solvers.branching import num_switches, relax
+
+            m, outputs = relax(program, self.lowered.width).shape[0], num_switches(program) + 1
+        self._cuts = n, n + m, 2 * (n + m), 2 * (n + m) + outputs
         self.face_shape = (self._cuts[-1] + 2 + len(sizes),)
         scales = model.units.scale[: self.lowered.num_inputs - self.lowered.num_given]
         self._sizes = np.array(sizes + [len(scales)] * bool(len(scales)), np.int64)  # Of each input.
         self._starts, self._units = np.cumsum(self._sizes) - self._sizes, np.append(np.ones(sum(sizes)), scales)
         self._has_functions = self.lowered.width > self.lowered.num_inputs
         self._usual = 2.0 ** (-_OCTAVES / 2), 2.0 ** (_OCTAVES / 2)
-        self._chains: dict[tuple[bool, bytes], Chain] = {}
+        self._chains: dict[tuple[bool, bytes], Any] = {}
 
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
@@ -117,6 +128,16 @@ class ProgramRoute:
         theta = self.lowered.theta(predictions, features, UNIFORM[DOUBLE])
         return self.lowered.duals(name, theta, found.faces[:, self._cuts[0] : self._cuts[1]])
 
+    def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
+        """`[B]`, on the distance, or on what is minimised in its place."""
+        written, bounds = self.model.statement, np.where(found.statuses == INFEASIBLE, np.inf, -np.inf)
+        if not self._branches or (written.objective is None and written.soft):
+            return bounds
+        least = self._costs(found.points, predictions, features) - found.faces[:, self._cuts[-1] - 1]
+        if written.objective is None and self.options.norm == "l2":
+            least = np.sqrt(2 * np.maximum(least, 0.0))
+        return np.where(has_point(found.statuses), least, bounds)
+
     def _group(self, theta: np.ndarray, is_wanted: np.ndarray | None) -> list[tuple[bytes, Any]]:
         """The wanted samples whose inputs are valid, by their orders of magnitude. None stands for all samples."""
         if not len(self._sizes):
@@ -138,17 +159,40 @@ class ProgramRoute:
         kinds = np.unique(levels[is_valid], axis=0)
         return [(kind.tobytes(), np.flatnonzero(is_valid & (levels == kind).all(axis=1))) for kind in kinds]
 
-    def _chain(self, levels: bytes, is_single: bool) -> "Chain":
+    def _chain(self, levels: bytes, is_single: bool) -> Any:
+        """A `Chain`, or a `Branching`."""
         key = is_single and self._is_strict, levels
         if (chain := self._chains.get(key)) is None:
-            from rulebound.solvers.chain import Chain
-
             lowered, given = self._lowered(is_single), self.lowered.num_given
             inputs = self._units * np.exp2(_OCTAVES * np.frombuffer(levels, np.int8).astype(float)).repeat(self._sizes)
             nominal = lowered.theta(inputs[None, given:].copy(), inputs[None, :given], UNIFORM[DOUBLE])[0]
-            chain = Chain(lowered.program, np.nan_to_num(nominal, nan=1.0, posinf=1.0, neginf=-1.0))
+            chain = self._new_chain(lowered.program, np.nan_to_num(nominal, nan=1.0, posinf=1.0, neginf=-1.0))
             self._chains = dict([*self._chains.items(), (key, chain)][-_CACHED_CHAINS:])
         return chain
+
+    def _new_chain(self, program: Program, nominal: np.ndarray) -> Any:
+        from rulebound.solvers.branching import Branching, Limits
+        from rulebound.solvers.chain import Chain
+
+        nodes, seconds, gap = self.options.max_nodes, self.options.max_seconds, self.options.max_gap
+        if self._branches:
+            is_squared = self.model.statement.objective is None and self.options.norm == "l2"
+            return Branching(
+                program, nominal, Limits(nodes, seconds, gap and (1 - (1 - gap) ** 2 if is_squared else gap))
+            )
+        if not program.integer.any():
+            return Chain(program, nominal)
+        limits = {
+            "mip_max_nodes": nodes,
+            "time_limit": seconds or (None if nodes else _DEFAULT_SECONDS),
+            "mip_rel_gap": gap,
+        }
+        given = {
+            name: int(min(limit, 2**31 - 1)) if name == "mip_max_nodes" else float(limit)
+            for name, limit in limits.items()
+            if limit
+        }
+        return Chain(program, nominal, solver="highs", options=given)
 
     def _lowered(self, is_single: bool) -> "Lowered":
         return self._lowered_for_float32 if is_single and self._is_strict else self.lowered
@@ -157,7 +201,7 @@ class ProgramRoute:
     def _lowered_for_float32(self) -> "Lowered":
         return type(self.lowered)(self.model, self.options.norm, is_single=True)
 
-    def _run(self, batch: ProjectionBatch, theta: np.ndarray, chain: "Chain") -> Any:
+    def _run(self, batch: ProjectionBatch, theta: np.ndarray, chain: Any) -> Any:
         model = self.model
 
         def check(samples: Any, x: np.ndarray) -> np.ndarray:
@@ -165,20 +209,44 @@ class ProgramRoute:
             np.minimum(np.maximum(points, model.lower, out=points), model.upper, out=points)
             if len(self._whole):
                 points[:, self._whole] = np.rint(points[:, self._whole]) + 0.0
-            return self._passes(points, batch.features[samples], batch)
+            if self._branches or batch.is_single:
+                self._thresholds.snap(points, batch.features[samples])
+            passes = self._passes(points, batch.features[samples], batch)
+            # The simplex method takes an infinite limit for a far one, and may end on it.
+            return passes & (np.abs(x).max(axis=1) < _ON_NO_LIMIT) if self._may_run_off else passes
 
         def rounding(sample: int) -> Any:
             from rulebound.solvers.rescaling import Rounding
 
-            noise, shares = batch.noise()[: self.lowered.num_given] / 2, np.zeros(theta.shape[1])
-            shares[: len(noise)], shares[self.lowered.num_inputs :] = noise, noise.max(initial=0.0)
+            lowered, shares = self._lowered(batch.is_single), np.zeros(theta.shape[1])
+            shares[: lowered.num_given] = batch.noise()[: lowered.num_given] / 2
+            if shares.any() and self._has_functions:
+                own, inputs = theta[sample : sample + 1], lowered.num_inputs
+
+                def pull_back(gradient: np.ndarray) -> np.ndarray:
+                    return lowered.pull_back(own, np.pad(gradient, ((0, 0), (inputs, 0))))[1][:, : lowered.num_given]
+
+                errors = (np.abs(own) * shares)[:, : lowered.num_given]
+                shares[inputs:] = shares_of_functions(own[:, inputs:], errors, pull_back)[0]
             return Rounding(shares, np.zeros(len(shares))) if shares.any() else None
 
+        def whole_cost(sample: int, x: np.ndarray) -> float:
+            return self._costs(x[None, : model.num_columns], *batch.some(np.array([sample]))[:2])[0]
+
+        if self._branches:
+            return chain.solve(theta, check, rounding, whole_cost)
         return chain.solve(theta, check, rounding=rounding)
+
+    def _costs(self, points: np.ndarray, predictions: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """What is minimised."""
+        values = self.model.objective(points, predictions, features, self.options.norm)
+        return -values if self.model.statement.maximizes else values
 
     def _passes(self, points: np.ndarray, features: np.ndarray, batch: ProjectionBatch) -> np.ndarray:
         """Whether points obey the model as they would be returned."""
-        returned, rounding = (round_inside(points, self.model), _OUTPUT_ROUNDING) if batch.is_single else (points, 0.0)
+        returned, rounding = (
+            (self._thresholds.rounded(points, features), _OUTPUT_ROUNDING) if batch.is_single else (points, 0.0)
+        )
         return self._check.passes(
             returned,
             features,
@@ -189,9 +257,11 @@ class ProgramRoute:
         )
 
     def _solve(self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes) -> Projections:
-        solution, (n, rows, end) = self._run(batch, theta, self._chain(levels, batch.is_single)), self._cuts
+        solution, (n, rows, held, end) = self._run(batch, theta, self._chain(levels, batch.is_single)), self._cuts
         statuses, faces = solution.status.astype(np.int8), np.empty((len(theta), *self.face_shape))
-        faces[:, :n], faces[:, n:rows], faces[:, rows:end] = solution.x, solution.duals, solution.stiffness
+        faces[:, :n], faces[:, n:rows], faces[:, rows:held] = solution.x, solution.duals, solution.stiffness
+        if self._branches:
+            faces[:, held:end] = solution.outputs
         codes = (
             batch.precision
             if len(batch.precision) == 1
@@ -207,7 +277,11 @@ class ProgramRoute:
             self._keep_obedient(batch, points, statuses)
         if np.count_nonzero(statuses):
             points[~has_point(statuses)] = np.nan
-        rounded = round_inside(points, self.model) if batch.is_single else np.empty((len(theta), 0), np.float32)
+        rounded = (
+            self._thresholds.rounded(points, batch.features)
+            if batch.is_single
+            else np.empty((len(theta), 0), np.float32)
+        )
         return Projections(points, rounded, faces, statuses)
 
     def _batch(self, predictions: np.ndarray, features: np.ndarray, face: np.ndarray) -> ProjectionBatch:
@@ -260,11 +334,11 @@ class ProgramRoute:
         """The gradient in θ, for samples that have points."""
         from rulebound.solvers.interface import Solution
 
-        chain, (n, rows, end) = self._chain(levels, batch.is_single), self._cuts
+        chain, (n, rows, held, end) = self._chain(levels, batch.is_single), self._cuts
         cotangent = np.zeros((len(theta), n))
         cotangent[:, : gradients.shape[1]] = gradients
         status = np.where(faces[:, -1], UNKNOWN, OPTIMAL)
-        solution = Solution(status, faces[:, :n], faces[:, n:rows], faces[:, rows:end], faces[:, :0], None, {})
+        solution = Solution(status, faces[:, :n], faces[:, n:rows], faces[:, rows:held], faces[:, held:end], None, {})
         pulled = chain.pull_back_to_parameters(theta, solution, cotangent)
         if len(own := np.flatnonzero(status)):  # Their units were not kept, and they are rare enough to solve again.
             solution = self._run(batch.some(own), theta[own], chain)

@@ -241,6 +241,8 @@ class DisjunctiveModel:
             raise ModelError(_NO_OBJECTIVE if has_objective else _NO_DISTANCE)
         projector = self._projectors.get(options)
         if projector is None:
+            for name in RESERVED_NAMES.intersection(self.parameters):  # A stored model may be older than the option.
+                raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
             if len(self._projectors) == _CACHED_PROJECTORS:
                 del self._projectors[next(iter(self._projectors))]
             projector = self._projectors[options] = Projector(self.numeric(), options)

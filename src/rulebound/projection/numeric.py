@@ -92,10 +92,18 @@ class NumericModel:
     def tree(self) -> RuleTree:
         return flatten([self.everything])
 
-    def priced(self, points: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """`[B]`: the objective with the soft constraints' prices, less any distance."""
+    def distance(self, points: np.ndarray, predictions: np.ndarray, norm: str) -> np.ndarray:
+        moves = (points[:, : self.num_outputs] - predictions) / self.units.scale[: self.num_outputs]
+        return np.linalg.norm(moves, 1 if norm == "l1" else 2, axis=1)
+
+    def objective(self, points: np.ndarray, predictions: np.ndarray, features: np.ndarray, norm: str) -> np.ndarray:
+        """`[B]`, with the prices of soft constraints. It is NaN where the point is."""
         columns = points[:, list(self.statement.outputs.values())]
-        return self._priced.evaluate(np.hstack([columns, features[:, : self.parameters.num_given]]))[:, 0]
+        values = self._priced.evaluate(np.hstack([columns, features[:, : self.parameters.num_given]]))[:, 0]
+        if self.statement.objective is None:
+            distances = self.distance(points, predictions, norm)
+            values += distances if norm == "l1" else distances**2 / 2
+        return np.where(np.isnan(points[:, 0]), np.nan, values)
 
     @functools.cached_property
     def _priced(self) -> Features:

@@ -48,7 +48,7 @@ class Projector:
         if not is_optimal:
             if self.options.on_failure == "raise":
                 raise_if_failed(self.model, found.statuses, predictions, features, is_search=self.options.searches)
-            if warn:
+            if warn and self.options.max_gap is None:
                 warn_if_unproved(found.statuses)
         return found
 

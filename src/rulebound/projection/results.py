@@ -110,16 +110,12 @@ class ProjectionResult:
         return Duals(self._projector, *self._batch())
 
     def _distances(self) -> np.ndarray:
-        (points, predictions, *_), model = self._read(), self._projector.model
-        moves = (points[:, : model.num_outputs] - predictions) / model.units.scale[: model.num_outputs]
-        return np.linalg.norm(moves, 1 if self._projector.options.norm == "l1" else 2, axis=1)
+        points, predictions = self._read()[:2]
+        return self._projector.model.distance(points, predictions, self._projector.options.norm)
 
     def _objectives(self) -> np.ndarray:
-        (points, _, features, *_), model = self._read(), self._projector.model
-        values = model.priced(points, features)
-        if model.statement.objective is None:
-            values += self._distances() if self._projector.options.norm == "l1" else self._distances() ** 2 / 2
-        return np.where(np.isnan(points[:, 0]), np.nan, values)
+        points, predictions, features = self._read()[:3]
+        return self._projector.model.objective(points, predictions, features, self._projector.options.norm)
 
     def _like_y(self, values: np.ndarray) -> Any:
         values = values.reshape(tuple(self.y.shape[:-1]) + values.shape[1:])
