@@ -184,6 +184,19 @@ def from_bits(context: Any, builder: Any, signature: Any, like: Any, bits: Any) 
     return builder.bitcast(builder.trunc(bits, ir.IntType(mask.count)), mask)
 
 
+@_primitive(lambda vector: vector.dtype)
+def total(context: Any, builder: Any, signature: Any, vector: Any) -> Any:
+    """The sum of a float vector's lanes."""
+    return builder.extract_element(_fold_to(builder, vector, 1), _INDEX(0))
+
+
+def _fold_to(builder: Any, sums: Any, lanes: int) -> Any:
+    while (count := sums.type.count) > lanes:
+        halves = range(count // 2), range(count // 2, count)
+        sums = builder.fadd(*(_shuffle(builder, sums, sums, half) for half in halves))
+    return sums
+
+
 @_primitive(lambda array, index, a, b, c, d: types.none)
 def add_sums(context: Any, builder: Any, signature: Any, array: Any, index: Any, *vectors: Any) -> None:
     """Add the sums of four float vectors to `array[index : index + 4]`, in a third of the steps of four reductions."""
@@ -191,10 +204,7 @@ def add_sums(context: Any, builder: Any, signature: Any, array: Any, index: Any,
     def fold(first: Any, second: Any) -> Any:
         return builder.fadd(*_interleave(builder, first, second))
 
-    sums = fold(fold(vectors[0], vectors[2]), fold(vectors[1], vectors[3]))
-    while (count := sums.type.count) > 4:
-        halves = range(count // 2), range(count // 2, count)
-        sums = builder.fadd(*(_shuffle(builder, sums, sums, half) for half in halves))
+    sums = _fold_to(builder, fold(fold(vectors[0], vectors[2]), fold(vectors[1], vectors[3])), 4)
     pointer = _pointer(context, builder, signature.args[0], array, index, 4)
     builder.store(builder.fadd(builder.load(pointer, align=1), sums), pointer, align=1)
 
