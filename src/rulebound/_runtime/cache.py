@@ -3,11 +3,13 @@
 Numba's own cache misses an edit to a callee in another file, and runs whatever bytes it finds.
 """
 
+import contextlib
 import functools
 import hashlib
 import pickle
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,22 @@ def attach_cache(dispatcher: Any) -> None:
         return
     cache._cache_file = _Files(Path(cache.cache_path), name, Path(dispatcher.py_func.__code__.co_filename))
     dispatcher._cache = _Forgiving(cache)
+
+
+def remembered(function: Any, key: Any, make: Callable[[], Any], work: str) -> Any:
+    """`make()`, kept on disk beside the kernels for as long as the sources of `function` and `make` stay the same."""
+    try:
+        folder = Path(caching.FunctionCache(function).cache_path)
+    except RuntimeError:
+        return make()
+    files = _Files(folder, function.__name__, Path(function.__code__.co_filename))
+    key = key, _source_digest(Path(make.__code__.co_filename))
+    if (result := files.load(key)) is None:
+        _announce(f"{work}; later runs load it from disk.")
+        result = make()
+        with contextlib.suppress(OSError):  # The kernels' cache has said why.
+            files.save(key, result)
+    return result
 
 
 class _Files:

@@ -11,6 +11,7 @@ from rulebound._runtime.jit import step
 from rulebound._runtime.structs import Struct
 
 _LINE = simd.BYTES // 8  # In words.
+_WORDS = np.zeros(0, np.int64)  # Only its dtype counts.
 _LONG_GAP = 8  # So many zero words are left out of an image.
 
 
@@ -59,8 +60,8 @@ def write_image(struct: Struct) -> Image:
 @step
 def unpack(image_address: int, block_address: int) -> int:
     """Set up the block of an image at an address that is a multiple of 64."""
-    image = simd.array_at(image_address, 2**40, np.int64)
-    block = simd.array_at(block_address, image[0], np.int64)
+    image = simd.array_at(image_address, 2**40, _WORDS)
+    block = simd.array_at(block_address, image[0], _WORDS)
     for k in range(len(block)):
         block[k] = 0
     at = 2 + image[1]

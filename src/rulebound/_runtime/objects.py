@@ -22,34 +22,35 @@ _SECTION, _BLANK = ".rodata.image", "blank"
 _IN_LIBM = {"numba_frexp": "frexp", "numba_ldexp": "ldexp", "numba_nextafterf": "nextafterf"}
 _ALLOWED = re.compile(r"llvm\..*|frexp|ldexp|nextafterf|hypot|exp2|a?(sin|cos|tan)|tanh|log2|mem\w+")
 
+# Pointers are spelled as LLVM 15 needs them, which later versions also read.
 _FUNCTIONS = """
 @image = private constant [{size} x i8] c"{image}", {section}align 8
-declare i32 @unpack(ptr, ptr, i64, i64)
-declare i32 @plain(ptr, ptr, ptr, i64, i64, i64)
-{declare_wide}
-define void @{name}_init(ptr %workspace) nounwind {{
+declare i32 @unpack(i64*, i8**, i64, i64)
+declare i32 @plain(i64*, i8**, i64*, i64, i64, i64)
+declare i32 @wide(i64*, i8**, i64*, i64, i64, i64)
+define void @{name}_init(i64* %workspace) nounwind {{
   %result = alloca i64
-  %error = alloca ptr
-  %record = getelementptr i8, ptr %workspace, i64 {head}
-  %block = ptrtoint ptr %record to i64
-  %words = ptrtoint ptr @image to i64
-  call i32 @unpack(ptr %result, ptr %error, i64 %words, i64 %block)
+  %error = alloca i8*
+  %record = getelementptr i64, i64* %workspace, i64 {head}
+  %block = ptrtoint i64* %record to i64
+  %words = ptrtoint [{size} x i8]* @image to i64
+  call i32 @unpack(i64* %result, i8** %error, i64 %words, i64 %block)
   %is_wide = call i64 @has_avx2()
-  store i64 %is_wide, ptr %workspace
+  store i64 %is_wide, i64* %workspace
   ret void
 }}
-define i32 @{name}_{verb}(ptr %first, ptr %second, ptr %third, ptr %workspace) nounwind {{
+define i32 @{name}_{verb}(double* %first, double* %second, double* %third, i64* %workspace) nounwind {{
   %result = alloca i64
-  %error = alloca ptr
-  %record = getelementptr i8, ptr %workspace, i64 {head}
-  %a = ptrtoint ptr %first to i64
-  %b = ptrtoint ptr %second to i64
-  %c = ptrtoint ptr %third to i64
-  %flag = load i64, ptr %workspace
+  %error = alloca i8*
+  %record = getelementptr i64, i64* %workspace, i64 {head}
+  %a = ptrtoint double* %first to i64
+  %b = ptrtoint double* %second to i64
+  %c = ptrtoint double* %third to i64
+  %flag = load i64, i64* %workspace
   %is_wide = icmp ne i64 %flag, 0
-  %version = select i1 %is_wide, ptr @{wide}, ptr @plain
-  %raised = call i32 %version(ptr %result, ptr %error, ptr %record, i64 %a, i64 %b, i64 %c)
-  %long = load i64, ptr %result
+  %version = select i1 %is_wide, {entry} @{wide}, {entry} @plain
+  %raised = call i32 %version(i64* %result, i8** %error, i64* %record, i64 %a, i64 %b, i64 %c)
+  %long = load i64, i64* %result
   %status = trunc i64 %long to i32
   %has_failed = icmp ne i32 %raised, 0
   %outcome = select i1 %has_failed, i32 {failure}, i32 %status
@@ -93,12 +94,12 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
             name=name,
             verb=verb,
             failure=failure,
-            head=_HEAD_BYTES,
+            head=_HEAD_BYTES // 8,
             size=len(data),
             image="\\" + data.hex("\\"),
             section=f'section "{_SECTION}", ' * target.is_elf,
             wide="wide" if target.has_two_versions else "plain",
-            declare_wide="declare i32 @wide(ptr, ptr, ptr, i64, i64, i64)",
+            entry="i32 (i64*, i8**, i64*, i64, i64, i64)*",
         )
         module = _retarget(text + (_ASK_AVX2 if target.has_two_versions else _NO_AVX2), target)
         module.link_in(_optimised(unpack, (types.int64,) * 2, "unpack", target))
@@ -138,7 +139,9 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
         function.add_function_attribute("nounwind")
         function.name = _IN_LIBM.get(function.name, function.name)
     if features:  # llvmlite cannot add an attribute that has a value, but every function now has a group of them.
-        module = llvm.parse_assembly(re.sub(r"(?m)^attributes #\d+ = \{", rf'\g<0> "target-features"="{features}"', str(module)))
+        module = llvm.parse_assembly(
+            re.sub(r"(?m)^attributes #\d+ = \{", rf'\g<0> "target-features"="{features}"', str(module))
+        )
     _hide_all_but(module, name)
     builder = llvm.create_pass_builder(target.machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(module, builder)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rulebound._runtime.files import PathLike, write_file
+from rulebound._runtime.names import export_name
 from rulebound.errors import ModelError
 from rulebound.logic.circuits import storage
 from rulebound.logic.circuits.engine import Engine, PackedBits
@@ -22,7 +23,6 @@ from rulebound.logic.export.c import c_source, choose_dtype
 from rulebound.logic.export.formats import choose_formats, default_formats
 from rulebound.logic.export.luts import LutCount, count_luts
 from rulebound.logic.export.module import VerilogModule
-from rulebound.logic.export.names import export_name
 from rulebound.logic.export.testbench import testbench_source
 from rulebound.logic.export.verilog import verilog_source
 from rulebound.logic.inputs import batch_shape, to_array

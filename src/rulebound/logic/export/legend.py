@@ -1,21 +1,14 @@
 """The comment that tells how columns become features, and which label each class has."""
 
-import json
 from typing import Any
 
+from rulebound._runtime.names import quoted
 from rulebound.logic.circuits.netlist import Interface
 from rulebound.logic.encoding.columns import FLAG, Column, plain
 
-# What could end a comment, start one, form a trigraph or call a macro.
-_ESCAPES = {"*/": "*\\u002f", "/*": "/\\u002a", "??": "?\\u003f", "`": "\\u0060"}
-
 
 def _quoted(value: Any) -> str:
-    """JSON on one line of ASCII, which is safe in any comment."""
-    text = json.dumps(plain(value))
-    for danger, escape in _ESCAPES.items():
-        text = text.replace(danger, escape)
-    return text
+    return quoted(plain(value))
 
 
 def _column_lines(index: int, column: Column) -> list[str]:

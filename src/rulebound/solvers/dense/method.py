@@ -10,7 +10,16 @@ from rulebound._runtime import simd
 from rulebound._runtime.jit import step
 from rulebound.programs.table import Table
 from rulebound.solvers.dense.basis import Basis, add_multiple, append, inner, new_basis, remove, split, take_out, used
-from rulebound.solvers.dense.rows import LANES, DenseRows, load_normal, new_rows, padded, price, price_shortlist, write_shortlist
+from rulebound.solvers.dense.rows import (
+    LANES,
+    DenseRows,
+    load_normal,
+    new_rows,
+    padded,
+    price,
+    price_shortlist,
+    write_shortlist,
+)
 
 ROUNDING = 4e-15  # Of the lengths of the point and the target: a row that is off by less holds.
 # What is left of a unit normal outside the active rows, squared. Below the first a second pass of Gram-Schmidt is

@@ -1,5 +1,6 @@
-"""Names that are safe in C and in Verilog."""
+"""Names and comments that are safe in C and in Verilog."""
 
+import json
 import re
 from pathlib import Path
 
@@ -29,17 +30,28 @@ trior trireg type typedef union unique unique0 unsigned until until_with untyped
 wait wait_order wand weak weak0 weak1 while wildcard wire with within wone wor wreal xnor xor
 """
 
+# What could end a comment, start one, form a trigraph or call a macro.
+_ESCAPES = {"*/": "*\\u002f", "/*": "/\\u002a", "??": "?\\u003f", "`": "\\u0060"}
+
+
+def quoted(value: object) -> str:
+    """JSON on one line of ASCII, which is safe in any comment."""
+    text = json.dumps(value)
+    for danger, escape in _ESCAPES.items():
+        text = text.replace(danger, escape)
+    return text
+
 
 def _is_safe(name: object) -> bool:
     pattern = rf"[A-Za-z][A-Za-z0-9_]{{0,{_MAX_LENGTH - 1}}}"
     return isinstance(name, str) and bool(re.fullmatch(pattern, name)) and name not in _KEYWORDS.split()
 
 
-def export_name(name: str | None, path: PathLike) -> str:
-    """The given name, which must be safe, or else a safe one made from the file's name."""
+def export_name(name: str | None, path: PathLike, kind: str = "circuit") -> str:
+    """The given name, which must be safe, or else a safe one made from the file's name, and if need be `kind`."""
     if name is None:
         stem = "_".join(re.findall("[A-Za-z0-9]+", Path(path).stem))
-        return stem if _is_safe(stem) else f"circuit_{stem}"[:_MAX_LENGTH].rstrip("_")
+        return stem if _is_safe(stem) else f"{kind}_{stem}"[:_MAX_LENGTH].rstrip("_")
     if not _is_safe(name):
         raise ModelError(
             f"The name {name!r} is not safe in C and Verilog. Use up to {_MAX_LENGTH} letters, digits and underscores, "
