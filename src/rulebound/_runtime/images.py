@@ -1,4 +1,4 @@
-"""A `Struct` and all its arrays as one block of words that holds no addresses, and the step that sets it up anywhere."""
+"""A `Struct` and all its arrays as words that hold no addresses, and the step that sets it up anywhere."""
 
 from collections.abc import Iterator
 from dataclasses import is_dataclass

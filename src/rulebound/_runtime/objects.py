@@ -5,6 +5,7 @@ The file has two functions. `NAME_init(workspace)` sets the record up, from an i
 and the target, so it is kept on disk, and each export stamps its own name and image on it.
 """
 
+import contextlib
 import re
 from typing import Any
 
@@ -20,7 +21,7 @@ from rulebound._runtime.targets import Target
 _HEAD_BYTES = 64  # The workspace starts with whether the processor has AVX2.
 _SECTION, _BLANK = ".rodata.image", "blank"
 _IN_LIBM = {"numba_frexp": "frexp", "numba_ldexp": "ldexp", "numba_nextafterf": "nextafterf"}
-_ALLOWED = re.compile(r"llvm\..*|frexp|ldexp|nextafterf|hypot|exp2|a?(sin|cos|tan)|tanh|log2|mem\w+")
+_ALLOWED = re.compile(r"llvm\..*|frexp|ldexp|nextafterf|hypot|exp2?|log2?|pow|sqrt|a?(sin|cos|tan)|tanh|mem\w+")
 
 # Pointers are spelled as LLVM 15 needs them, which later versions also read.
 _FUNCTIONS = """
@@ -133,6 +134,8 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
     """A step and all that it calls, in a module where it alone is visible, under that name."""
     step.compile(arguments)
     compiled = step.overloads[arguments]
+    with contextlib.suppress(RuntimeError):  # This links in what it calls, and raises if that was done before.
+        compiled.library.finalize()
     module = _retarget(compiled.library.get_llvm_str(), target)
     module.get_function(compiled.fndesc.llvm_func_name).name = name
     for function in module.functions:

@@ -190,7 +190,7 @@ def _has_no_constant(product: Any) -> bool:
     return not (product.args[0].constant or product.args[1].constant)
 
 
-class _Lanes(NamedTuple):
+class Lanes(NamedTuple):
     """Eight samples. The arrays of floats are `[register, lane]`."""
 
     values: np.ndarray
@@ -199,6 +199,16 @@ class _Lanes(NamedTuple):
     floors: np.ndarray
     precisions: np.ndarray
     holds: np.ndarray  # For each item, a bit for each lane.
+
+
+def new_lanes(checklist: Checklist) -> Lanes:
+    """For `passes_alone`, with parameters in float64."""
+    recipe = checklist.recipe
+    count = recipe.num_given + len(recipe.operation)
+    values, allowed = np.zeros((count, _LANES)), np.zeros((count, _LANES))
+    loose, floors = (np.zeros((count, _LANES)) if len(recipe.operation) else allowed for _ in range(2))
+    holds = np.zeros(len(checklist.sense) + len(checklist.need), np.int64)
+    return Lanes(values, allowed, loose, floors, np.full(count, DOUBLE, np.int8), holds)
 
 
 @step(forceinline=True)
@@ -226,7 +236,7 @@ def _load(batch: np.ndarray, first: int, used: int, width: int, values: np.ndarr
 
 @step
 def _allow(
-    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, rounding: float, tolerance: float, allowed: np.ndarray
+    checklist: Checklist, lanes: Lanes, sizes: np.ndarray, rounding: float, tolerance: float, allowed: np.ndarray
 ) -> None:
     """Set how far each decision and parameter may be off."""
     values = lanes.values
@@ -241,7 +251,7 @@ def _allow(
 
 @step
 def _apply_functions(
-    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, tolerance: float, nonlinear_tolerance: float, used: int
+    checklist: Checklist, lanes: Lanes, sizes: np.ndarray, tolerance: float, nonlinear_tolerance: float, used: int
 ) -> None:
     recipe = checklist.recipe
     for k in range(recipe.num_given):
@@ -255,7 +265,7 @@ def _apply_functions(
 
 
 @step
-def _in_domain(checklist: Checklist, lanes: _Lanes, tolerance: float) -> int:
+def _in_domain(checklist: Checklist, lanes: Lanes, tolerance: float) -> int:
     """The lanes whose decisions are finite, within their bounds, and whole where they must be."""
     values, mask = lanes.values, _ALL
     for j in range(len(checklist.lower)):
@@ -270,7 +280,7 @@ def _in_domain(checklist: Checklist, lanes: _Lanes, tolerance: float) -> int:
 
 
 @step
-def _judge_rows(checklist: Checklist, lanes: _Lanes, tolerance: float, nonlinear_tolerance: float) -> None:
+def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_tolerance: float) -> None:
     recipe, values = checklist.recipe, lanes.values
     zero, first_row = simd.splat(values, 0.0), recipe.first[len(recipe.operation)]
     for row in range(len(checklist.sense)):
@@ -309,7 +319,7 @@ def _judge_rows(checklist: Checklist, lanes: _Lanes, tolerance: float, nonlinear
 
 
 @step
-def _judge_nodes(checklist: Checklist, lanes: _Lanes) -> None:
+def _judge_nodes(checklist: Checklist, lanes: Lanes) -> None:
     holds, zero, one = lanes.holds, simd.splat(lanes.values, 0.0), simd.splat(lanes.values, 1.0)
     for node in range(len(checklist.need)):
         first, stop, count = checklist.child_start[node], checklist.child_start[node + 1], checklist.need[node]
@@ -331,7 +341,7 @@ def _judge_nodes(checklist: Checklist, lanes: _Lanes) -> None:
 
 @step
 def _judge(
-    checklist: Checklist, lanes: _Lanes, sizes: np.ndarray, shares: tuple[float, float, float], used: int
+    checklist: Checklist, lanes: Lanes, sizes: np.ndarray, shares: tuple[float, float, float], used: int
 ) -> tuple[int, int]:
     """The lanes that are in their domain, and those that pass."""
     rounding, tolerance, nonlinear_tolerance = shares
@@ -349,7 +359,22 @@ def _judge(
 
 
 @step
-def _culprit(checklist: Checklist, lanes: _Lanes, lane: int) -> int:
+def passes_alone(
+    checklist: Checklist,
+    lanes: Lanes,
+    point: np.ndarray,
+    parameters: np.ndarray,
+    sizes: np.ndarray,
+    shares: tuple[float, float, float],
+) -> bool:
+    """`Check.passes` for one sample, allocating nothing. `shares` are the rounding and the two tolerances."""
+    for k in range(checklist.recipe.num_given):
+        lanes.values[k, 0] = point[k] if k < len(point) else parameters[k - len(point)]
+    return _judge(checklist, lanes, sizes, shares, 1)[1] & 1 == 1
+
+
+@step
+def _culprit(checklist: Checklist, lanes: Lanes, lane: int) -> int:
     for place in range(len(checklist.roots)):
         if not lanes.holds[checklist.roots[place]] >> lane & 1:
             return place
@@ -377,7 +402,7 @@ def check_batch(
     shares = rounding, tolerance, nonlinear_tolerance
     count = recipe.num_given + len(recipe.operation)
     memory = np.zeros((4 if len(recipe.operation) else 2, count, _LANES))
-    lanes = _Lanes(
+    lanes = Lanes(
         values=memory[0],
         allowed=memory[1],
         loose=memory[-2],

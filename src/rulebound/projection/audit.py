@@ -16,8 +16,8 @@ from rulebound.solvers.search.rows import FIRST_TOLERANCE
 from rulebound.solvers.search.solver import Projections
 
 # A float32 output is rounded to the allowed side of its bounds, and steps inside its rows: a spacing for each.
-_OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
-_LAST_DIGITS = 1e-15
+OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+LAST_DIGITS = 1e-15
 
 
 class Audit:
@@ -33,10 +33,10 @@ class Audit:
             symbols = list(written.outputs)[: model.num_outputs], model.parameters.terms
             formulas = [*_closed(formulas), *(row_of(hull, row, *symbols) for row in rows)]
         domain = written.lower, written.upper, written.integer
-        self._check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
+        self.check = Check(written.outputs, written.parameter_symbols, formulas, *domain)
         floor, self._no_sizes = model.units.floor, np.zeros(model.num_columns)
         close = model.units.close_floor * (TOLERANCE / FIRST_TOLERANCE)
-        self._standards = (floor, TOLERANCE), (close, FIRST_TOLERANCE)
+        self.standards = (floor, TOLERANCE), (close, FIRST_TOLERANCE)  # Sizes and tolerance, by `is_close`.
 
     def mark(self, found: Projections, features: np.ndarray, precision: np.ndarray, is_close: bool = False) -> int:
         """Make each point that fails, as it would be returned, `UNKNOWN` and `DOUBTFUL`.
@@ -46,13 +46,13 @@ class Audit:
         """
         points, rounding = found.points, 0.0
         if found.rounded.shape[1]:
-            points, rounding = found.rounded.astype(np.float64), _OUTPUT_ROUNDING
-        sizes, tolerance = self._standards[is_close]
-        return _mark(self._check.struct, points, features, sizes, precision, rounding, tolerance, found.statuses)
+            points, rounding = found.rounded.astype(np.float64), OUTPUT_ROUNDING
+        sizes, tolerance = self.standards[is_close]
+        return _mark(self.check.struct, points, features, sizes, precision, rounding, tolerance, found.statuses)
 
     def obeys(self, points: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """Whether given points obey the model as they are, to the last digits of float64."""
-        return self._check.passes(points, features, self._no_sizes, precision, _LAST_DIGITS, 0.0)
+        return self.check.passes(points, features, self._no_sizes, precision, LAST_DIGITS, 0.0)
 
 
 def _closed(formulas: Iterable[Formula]) -> list[Formula]:

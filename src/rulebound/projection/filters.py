@@ -14,6 +14,7 @@ from rulebound.solvers.dense.rows import load
 from rulebound.solvers.outputs import is_valid
 
 UNCHECKED, UNSOLVED = -1, -2  # In place of a status: a point that is still to be checked, and no point.
+LIMIT = np.dtype([("entry", "u8"), ("value", "f8")])
 
 
 @dataclass
@@ -32,11 +33,20 @@ class Filter:
 class Slots(NamedTuple):
     """Room for one sample and its answer, so that a call passes a single pointer."""
 
+    limits: np.ndarray  # As for `close_sides`.
     prediction: np.ndarray
     features: np.ndarray
     point: np.ndarray
     rounded: np.ndarray  # Empty, unless the answer is wanted in float32.
     face: np.ndarray
+
+
+@step(forceinline=True)
+def close_sides(limits: np.ndarray, features: np.ndarray) -> None:
+    """`limits` are records of `LIMIT`: the parameters that may be infinite, and what then stands for them."""
+    for limit in limits:
+        if features[limit["entry"]] * limit["value"] > limit["value"] ** 2:
+            features[limit["entry"]] = limit["value"]
 
 
 @step
@@ -60,6 +70,7 @@ def filter_sample(
 
 @kernel(_nrt=False)
 def filter_one(own: Filter, slots: Slots) -> int:
+    close_sides(slots.limits, slots.features)
     return filter_sample(own, slots.prediction, slots.features, slots.point, slots.rounded, slots.face)
 
 

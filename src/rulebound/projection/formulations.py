@@ -13,6 +13,7 @@ from rulebound.programs.table import TableBuilder
 from rulebound.programs.tree import Node
 from rulebound.projection.audit import Audit
 from rulebound.projection.convex import convex_route
+from rulebound.projection.dense import dense_route
 from rulebound.projection.discrete import discrete_route
 from rulebound.projection.general import general_route
 from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
@@ -65,7 +66,7 @@ class ProjectionProblem:
 
 
 def make_solver(model: NumericModel, options: Options) -> tuple[Route, ProjectionProblem]:
-    for offer in (discrete_route, convex_route, general_route):
+    for offer in (dense_route, discrete_route, convex_route, general_route):
         if (route := offer(model, options)) is not None:
             return route, ProjectionProblem(model, options)
     blocks = [] if options.searches else outline_blocks(model, options)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rulebound._runtime.files import PathLike
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Condition
 from rulebound.projection import autograd
@@ -75,6 +76,18 @@ class DisjunctiveProjectionLayer(nn.Module):
     def project(self, yhat: Any, /, **parameters: Any) -> ProjectionResult:
         """As calling the layer, but returns each sample's status, distance and choices too, and does not warn."""
         return project_with(self._tickets[0].subject, yhat, parameters)
+
+    def to_object(self, path: PathLike, name: str | None = None, target: str | None = None) -> str:
+        """Write an object file and its C header, which project with no Python, and return their functions' prefix.
+
+        Args:
+            path: the object file. The header goes beside it, with the suffix ".h".
+            name: the prefix, as in `name_project`. By default it is made from the file's name.
+            target: an LLVM triple. By default the file runs on any processor of this machine's architecture.
+        """
+        from rulebound.projection.export.objects import export_object
+
+        return export_object(self._tickets[0].subject, path, name, target)
 
     def extra_repr(self) -> str:
         return f"outputs={self.model.num_outputs}, rules={len(self.model.rules)}, {self.options!r}"

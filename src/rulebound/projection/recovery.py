@@ -33,10 +33,10 @@ FIRST_ATTEMPTS = [Attempt(Tolerances(rounding=rounding)) for rounding in (DOUBLE
 
 # A model with no point is tried with its rows giving way by this share of what the check allows. If that leaves a
 # point, smaller shares are tried in turn, so that the answer is off by little more than it must be.
-_MOST_FORGIVENESS = 0.9
-_FOR_FLOAT64 = [{"grain": 1e-11}, {"forgiveness": 1e-5}, {"forgiveness": 1e-3}, {"forgiveness": 0.05}]
-_FOR_ROUNDED_DATA = [{"forgiveness": share, "spares_exact": True} for share in (0.1, 0.3, _MOST_FORGIVENESS)]
-_THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict margins.
+MOST_FORGIVENESS = 0.9
+FOR_FLOAT64 = [{"grain": 1e-11}, {"forgiveness": 1e-5}, {"forgiveness": 1e-3}, {"forgiveness": 0.05}]
+_FOR_ROUNDED_DATA = [{"forgiveness": share, "spares_exact": True} for share in (0.1, 0.3, MOST_FORGIVENESS)]
+THINNER_MARGINS = (0.25, 1e-4)  # For a set that is thinner than its strict margins.
 
 
 class CheckedSearch:
@@ -48,31 +48,31 @@ class CheckedSearch:
     def __init__(
         self, model: NumericModel, table: Table, rules: Node, audit: Audit, norm: str = "l2", **limits: Any
     ) -> None:
-        self._model, self._audit = model, audit
-        self._solver = ExactSolver(table, rules, model.units, norm=norm, **limits)
+        self._model, self.audit = model, audit
+        self.solver = ExactSolver(table, rules, model.units, norm=norm, **limits)
         self._table, self._rules, self._norm = table, conjunction([rules]), norm
-        self._fallback = None if self._rules.need or model.units.integer.any() else Fallback(model, audit, self._lift)
-        self._has_strict_rows = BELOW in table.sense
-        self.face_shape, self.face_dtype = self._solver.face_shape, self._solver.face_dtype
+        self.fallback = None if self._rules.need or model.units.integer.any() else Fallback(model, audit, self._lift)
+        self.has_strict_rows = BELOW in table.sense
+        self.face_shape, self.face_dtype = self.solver.face_shape, self.solver.face_dtype
 
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
     ) -> tuple[Projections, bool]:
-        """The answers to a `ProjectionBatch`, and whether all are `OPTIMAL`."""
-        found = self._solver.solve(predictions, features, FIRST_ATTEMPTS[is_single], is_single)
-        if not self._audit.mark(found, features, precision, True):
+        """The answers to a `ProjectionBatch`, and whether all are `OPTIMAL`. `export.sample` retries in this order."""
+        found = self.solver.solve(predictions, features, FIRST_ATTEMPTS[is_single], is_single)
+        if not self.audit.mark(found, features, precision, True):
             return found, True
         batch = ProjectionBatch(predictions, features, precision, is_single)
         self._keep_obedient(batch, found)
         self._resolve_doubts(batch, found, FIRST_ATTEMPTS[is_single])
         self._forgive(batch, found)
-        if self._has_strict_rows:
-            for margin in _THINNER_MARGINS:
+        if self.has_strict_rows:
+            for margin in THINNER_MARGINS:
                 self._try_where_unsolved(batch, found, _unsolved(found), batch.noise(), margin=margin)
-        if self._fallback is not None:
+        if self.fallback is not None:
             for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL).tolist():
                 inputs = np.append(features[b], predictions[b])
-                self._fallback.solve(batch, found, b, inputs, np.clip(0.0, self._model.lower, self._model.upper))
+                self.fallback.solve(batch, found, b, inputs, np.clip(0.0, self._model.lower, self._model.upper))
         settle(found)
         return found, not found.statuses.any()
 
@@ -85,28 +85,28 @@ class CheckedSearch:
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradients in the predictions and, if asked for, the features; zero where a sample has no point."""
-        pulled = self._solver.pull_back(predictions, features, found, gradients, to_features=to_features)
-        if self._fallback is not None and self._fallback.has_answered:
+        pulled = self.solver.pull_back(predictions, features, found, gradients, to_features=to_features)
+        if self.fallback is not None and self.fallback.has_answered:
             for b in np.flatnonzero((found.faces[:, 0, 0] == BY_FALLBACK) & (found.statuses <= FEASIBLE)):
-                own = self._fallback.pull_back(np.append(features[b], predictions[b]), found.points[b], gradients[b])
+                own = self.fallback.pull_back(np.append(features[b], predictions[b]), found.points[b], gradients[b])
                 pulled[0][b], pulled[1][b] = own[features.shape[1] :], own[: pulled[1].shape[1]]
         return pulled
 
     def within(self, work: int | None = None, deadline: float = math.inf) -> "CheckedSearch":
         """See `ExactSolver.within`."""
         other = copy.copy(self)
-        other._solver = self._solver.within(work, deadline)
+        other.solver = self.solver.within(work, deadline)
         return other
 
     def bound_of(self, predictions: np.ndarray, found: Projections) -> float:
         """A lower bound on the distance, after `within(...).solve` on one sample."""
-        order, shortfall = 1 if self._norm == "l1" else 2, max(self._solver.shortfalls or [math.inf])
+        order, shortfall = 1 if self._norm == "l1" else 2, max(self.solver.shortfalls or [math.inf])
         if found.statuses[0] > FEASIBLE:
             return math.inf if found.statuses[0] == INFEASIBLE else 0.0
         distance = float(np.linalg.norm((found.points[0] - predictions[0]) / self._model.units.scale, order))
         if found.statuses[0] == OPTIMAL:
             return distance
-        is_sure = shortfall > 0 and len(self._solver.shortfalls or ()) == 1  # A further attempt means doubt.
+        is_sure = shortfall > 0 and len(self.solver.shortfalls or ()) == 1  # A further attempt means doubt.
         return max(distance**order - order * shortfall, 0.0) ** (1 / order) if is_sure else 0.0
 
     def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
@@ -116,7 +116,7 @@ class CheckedSearch:
         bounds[found.statuses == INFEASIBLE], bounds[found.statuses == UNKNOWN] = np.inf, 0.0
         for b in np.flatnonzero(found.statuses == FEASIBLE):
             again, one = self.within(), slice(b, b + 1)
-            other = again._solver.solve(predictions[one], features[one], FIRST_ATTEMPTS[False], False)
+            other = again.solver.solve(predictions[one], features[one], FIRST_ATTEMPTS[False], False)
             is_sure = not other.statuses[0] & DOUBTFUL
             settle(other)
             bounds[b] = min(bounds[b], again.bound_of(predictions[one], other)) if is_sure else 0.0
@@ -135,8 +135,8 @@ class CheckedSearch:
         return found
 
     def _search(self, batch: ProjectionBatch, attempt: Attempt) -> Projections:
-        found = self._solver.solve(batch.predictions, batch.features, attempt, batch.is_single)
-        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
+        found = self.solver.solve(batch.predictions, batch.features, attempt, batch.is_single)
+        self.audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         found.statuses[:] &= ~IN_MARGIN
         return found
 
@@ -144,11 +144,11 @@ class CheckedSearch:
         return self._search(batch, attempt._replace(tolerances=dataclasses.replace(attempt.tolerances, is_tight=True)))
 
     def _search_precisely(self, batch: ProjectionBatch, attempt: Attempt) -> Projections:
-        found = self._solver.solve_precisely(batch.predictions, batch.features, attempt)
+        found = self.solver.solve_precisely(batch.predictions, batch.features, attempt)
         found.statuses[found.statuses == UNKNOWN] |= DOUBTFUL
         if batch.is_single:
             found = found._replace(rounded=round_inside(found.points, self._model))
-        self._audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
+        self.audit.mark(found, batch.features, batch.precision, is_close=not attempt.tolerances.is_lenient)
         return found
 
     def _resolve_doubts(self, batch: ProjectionBatch, found: Projections, attempt: Attempt) -> None:
@@ -170,17 +170,17 @@ class CheckedSearch:
         samples = np.flatnonzero(found.statuses & IN_MARGIN)
         found.statuses[:] &= ~IN_MARGIN
         if len(samples):
-            samples = samples[self._audit.obeys(*batch.some(samples)[:3])]
+            samples = samples[self.audit.obeys(*batch.some(samples)[:3])]
         if len(samples):
-            closed = self._solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
+            closed = self.solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
             found.faces[samples] = closed.faces
             keep_predictions(batch, found, samples[closed.statuses & STATUS_BITS <= FEASIBLE])
 
     def _forgive(self, batch: ProjectionBatch, found: Projections) -> None:
         """Solve the samples that have no point only because of rounding."""
         samples, noise, layout = _unsolved(found), batch.noise(), self._model.parameters
-        if len(samples) and noise.any() and self._has_strict_rows and not self._rules.need:
-            closed = self._solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
+        if len(samples) and noise.any() and self.has_strict_rows and not self._rules.need:
+            closed = self.solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
             is_tie = closed.statuses & ~IN_MARGIN == OPTIMAL  # As in `y < p` with `y >= p`, which no rounding excuses.
             self._give_way(batch, found, samples[is_tie], 0 * noise)
             samples = samples[~is_tie]
@@ -194,10 +194,10 @@ class CheckedSearch:
     def _give_way(self, batch: ProjectionBatch, found: Projections, samples: np.ndarray, noise: np.ndarray) -> None:
         if not len(samples):
             return
-        widest = self._attempt(batch.some(samples), noise, forgiveness=_MOST_FORGIVENESS)
+        widest = self._attempt(batch.some(samples), noise, forgiveness=MOST_FORGIVENESS)
         found.statuses[samples[widest.statuses == INFEASIBLE]] = INFEASIBLE
         hopeful = samples[widest.statuses != INFEASIBLE]
-        for changes in _FOR_ROUNDED_DATA if noise.any() else _FOR_FLOAT64:
+        for changes in _FOR_ROUNDED_DATA if noise.any() else FOR_FLOAT64:
             self._try_where_unsolved(batch, found, hopeful, noise, **changes)
         is_needed = np.isin(samples, _unsolved(found)) & (widest.statuses & STATUS_BITS <= FEASIBLE)
         replace_samples(found, samples, widest, is_needed)

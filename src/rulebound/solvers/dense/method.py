@@ -28,7 +28,7 @@ _CANCELLED, _ILL_CONDITIONED, _DEPENDENT = 0.02, 1e-9, 1e-24
 _LEAST_RATE = 1e-11
 _PROVED = 1e-11  # Of the distance: the optimality conditions hold within this, and so does the point.
 _FAR = 1e5  # A target that is this many times as long as its answer leaves too few digits.
-_STEPS_A_ROW = 4  # Only rounding at a degenerate vertex makes the method take more.
+_STEPS_A_VARIABLE = 10  # Only rounding at a degenerate vertex makes the method take more.
 _SHORTLIST_FROM = 600  # Vectors in the matrix: a smaller one is priced whole at every step.
 _GOOD_ENOUGH = 0.5  # Of the worst distance when the shortlist was written.
 
@@ -195,7 +195,7 @@ def solve(polytope: Polytope, prediction: np.ndarray) -> bool:
         polytope.point[i] = polytope.target[i] = prediction[i] / rows.scale[i]
     basis.rank, target_length = 0, math.sqrt(inner(polytope.target, 0, polytope.target, basis.head))
     polytope.good_enough = np.inf
-    for iteration in range(_STEPS_A_ROW * len(rows.table_row) + 1):
+    for iteration in range(_STEPS_A_VARIABLE * (polytope.size + 10)):
         polytope.length = max(target_length, math.sqrt(inner(polytope.point, 0, polytope.point, basis.head)))
         row = rows.equalities[iteration] if iteration < len(rows.equalities) else worst_row(polytope, polytope.point)
         if row < 0:

@@ -5,18 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound.solvers.outputs import AT_PREDICTION, FREE, INSIDE, LONGEST_STEP, round_within
 from rulebound.solvers.search.domains import LOWER, NO_ROW, UPPER, locate, nearest
 from rulebound.solvers.search.face import excess, load_normal, tolerance
 from rulebound.solvers.search.qr import append_if_independent, move_rows
 from rulebound.solvers.search.rows import activity
 from rulebound.solvers.search.state import NodeState
 from rulebound.solvers.vectors import add_scaled, clear, copy, dot
-
-# How a variable is held: by a row, by a constant (`NO_ROW`), not at all, or at its prediction by the L1 norm.
-FREE, AT_PREDICTION = -1, -3
-
-_INSIDE = 2.0**-23  # Of a row's terms: the spacing of float32.
-_LONGEST_STEP = 2e-6  # Of the point's length. In a thin wedge the step would be much longer than that spacing.
 
 
 class SampleAnswer(NamedTuple):
@@ -52,13 +47,8 @@ def _write(
     if len(answer.rounded):
         here = state.domains.intervals[locate(state.domains, variable, value)]
         lower, upper = max(box[0], here["low"]) * scale, min(box[1], here["high"]) * scale
-        if box[2] and not sample.units.integer[output] and lower < result + box[2] * scale < upper:
-            result += box[2] * scale
-        rounded = np.float32(result)
-        if rounded != result and not lower <= rounded <= upper:
-            other = np.nextafter(rounded, np.float32(np.inf if rounded < result else -np.inf))
-            rounded = other if lower <= other <= upper else rounded
-        answer.rounded[output] = rounded
+        move = 0.0 if sample.units.integer[output] else box[2] * scale
+        answer.rounded[output] = round_within(result, move, lower, upper)
 
 
 @step
@@ -78,12 +68,12 @@ def _step_inside(state: NodeState) -> bool:
     face, basis, rows = state.face, state.face.basis, state.sample.rows
     for j in range(basis.rank):
         row = int(face.row[j])
-        basis.along[j] = -_INSIDE * activity(rows, row, face.point)[1] if rows.low[row] == -np.inf else 0.0
+        basis.along[j] = -INSIDE * activity(rows, row, face.point)[1] if rows.low[row] == -np.inf else 0.0
     clear(face.push, basis.size)
     move_rows(basis, face.push)
     copy(face.normal, face.point, basis.size)
     add_scaled(face.normal, 1.0, face.push, basis.size)
-    has_room = dot(face.push, face.push, basis.size) <= (_LONGEST_STEP * face.length) ** 2
+    has_room = dot(face.push, face.push, basis.size) <= (LONGEST_STEP * face.length) ** 2
     for row in face.enforced[: face.num_enforced]:
         has_room = has_room and not excess(face, rows, row, face.normal)
     for i in range(basis.size):

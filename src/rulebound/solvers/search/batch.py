@@ -10,6 +10,7 @@ from rulebound._runtime.structs import fetch_add
 from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, INVALID_INPUT, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, FIRST_PIECE, fill, full_residual
+from rulebound.solvers.outputs import MAX_INPUT, is_valid  # noqa: F401
 from rulebound.solvers.search import domains, lagrangian
 from rulebound.solvers.search.answer import SampleAnswer, record_single
 from rulebound.solvers.search.branching import obeys_part
@@ -40,7 +41,6 @@ DOUBTFUL, IN_MARGIN = 8, 16
 STATUS_BITS = DOUBTFUL - 1
 
 UNLIMITED = 2**62
-MAX_INPUT = 1e100  # Squares and products of larger numbers could overflow.
 _L1_WEIGHT = 2.0**24  # Of the L1 norm against the Euclidean term that breaks its ties, for a model of size one.
 _WIDENINGS = 8
 _ROUGHLY = 1e-6  # Of its terms: a strict row that is farther from its limit than this is outside any margin.
@@ -234,14 +234,6 @@ def _is_in_margin(worker: Worker, prediction: np.ndarray) -> bool:
     return is_inside
 
 
-@step(forceinline=True)
-def _is_valid(values: np.ndarray) -> bool:
-    is_valid = True
-    for k in range(len(values)):
-        is_valid &= abs(values[k]) <= MAX_INPUT
-    return is_valid
-
-
 @step
 def _extent(sample: Sample, answer: SampleAnswer) -> float:
     """The largest share of its size that any output comes to, before or after. Whole numbers have no units."""
@@ -277,11 +269,12 @@ def _project_safely(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
 
 
 @step
-def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -> int:
+def project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -> int:
+    """Returns the status, with its flags."""
     worker.search.state.face.work += 20 * len(answer.point)
     worker.search.first_work = worker.search.state.face.work
     status, flags = INVALID_INPUT, 0
-    if _is_valid(answer.prediction) and _is_valid(features):
+    if is_valid(answer.prediction) and is_valid(features):
         worker.is_doubtful, has_values = False, _load(worker, features)
         if not len(worker.plan.strict_rows):
             status = _project_parts(worker, answer) if has_values else INFEASIBLE
@@ -299,8 +292,8 @@ def _project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) 
     return status + flags
 
 
-@kernel(_nrt=False)
-def configure(
+@step
+def set_tolerances(
     worker: Worker,
     rounding: float,
     margin: float,
@@ -327,6 +320,9 @@ def configure(
     face.rounds = 2 if is_tight else 20
     face.share = max(RELATIVE_TOLERANCE, 0.5 * forgiveness * (ROW_TOLERANCE + noise))
     worker.is_loaded = False
+
+
+configure = kernel(set_tolerances.py_func, _nrt=False)
 
 
 @kernel(_nrt=False)
@@ -378,7 +374,7 @@ def project_batch(
                     pins=faces[b, 0],
                     active=faces[b, 1],
                 )
-                status = _project_sample(worker, answer, features[b])
+                status = project_sample(worker, answer, features[b])
                 if face.work > face.allowance[0]:
                     return False
                 statuses[b] = status

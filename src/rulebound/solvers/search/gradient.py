@@ -7,7 +7,7 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound.programs.status import FEASIBLE
 from rulebound.programs.table import Table, fill, full_residual, highest_piece, pull_back, residual
-from rulebound.solvers.search.answer import AT_PREDICTION, FREE
+from rulebound.solvers.outputs import AT_PREDICTION, FREE
 from rulebound.solvers.search.plan import SearchPlan
 from rulebound.solvers.search.qr import ActiveQR, append_if_independent, new_qr, solve_rates, split
 from rulebound.solvers.vectors import add_scaled, clear, copy

@@ -12,7 +12,7 @@ from rulebound.programs.components import connected
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.programs.table import EQUAL, Table
 from rulebound.programs.tree import Node, conjunction
-from rulebound.solvers.search.answer import AT_PREDICTION, FREE
+from rulebound.solvers.outputs import AT_PREDICTION, FREE
 from rulebound.solvers.search.domains import NO_ROW
 from rulebound.solvers.search.precise_node import DIGITS, ZERO, Budget, Inequality, OutOfWork, Piece, PreciseNode
 from rulebound.solvers.search.rows import Sample, Units

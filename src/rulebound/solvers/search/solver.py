@@ -97,6 +97,7 @@ class ExactSolver:
                 f"{needed / 2**30:.1f} GB a thread; the limit is {MAX_FACTOR_BYTES / 2**30:.0f} GB. Split the model."
             )
         self.face_shape, self.face_dtype = (2, len(units.scale)), np.int32
+        self.least_floor = float((units.floor / units.scale).min())
         self._threads: Spares[_SearchThread] = Spares()
         self._adjoints: Spares[Struct] = Spares()
 
@@ -179,7 +180,7 @@ class ExactSolver:
             faces=np.full((count, *self.face_shape), -1, self.face_dtype),
             statuses=np.full(count, UNKNOWN, np.int8),
         )
-        if time.perf_counter() > self._deadline or not self._precise.is_in_reach:
+        if time.perf_counter() > self._deadline or not self.can_be_precise:
             return found
         sample = new_sample(self._table, self._units, self._table.column)._replace(tolerances=attempt.tolerances)
         sample.noise[: len(attempt.noise)] = attempt.noise[: len(sample.noise)]
@@ -197,6 +198,15 @@ class ExactSolver:
                 found.points[b] = answer.point
                 self._write_face(answer, found.faces[b])
         return found
+
+    @property
+    def can_be_precise(self) -> bool:
+        return self._precise.is_in_reach
+
+    @property
+    def is_one_part(self) -> bool:
+        """Whether all outputs are coupled, and a face lists them in their own order."""
+        return len(self._plan.parts) == 1 and not self._plan.num_single and not self._plan.parts["num_gapped"].any()
 
     @functools.cached_property
     def _precise(self) -> PreciseSearch:
@@ -245,19 +255,23 @@ class ExactSolver:
         thread = self._threads.take(self._new_thread)
         thread.max_work[0] = self._max_work
         if thread.attempt is not attempt:
-            table, units, noise = self._table, self._units, thread.worker.record.search.state.sample.noise
+            table, noise = self._table, thread.worker.record.search.state.sample.noise
             noise[:] = attempt.noise[: len(noise)] if len(attempt.noise) else 0.0
             in_coefficients = noise[table.feature[table.slot < len(table.column)]].max(initial=0)
-            least_floor = (units.floor / units.scale).min()
-            configure(thread.worker, *dataclasses.astuple(attempt.tolerances), in_coefficients, least_floor)
+            configure(thread.worker, *dataclasses.astuple(attempt.tolerances), in_coefficients, self.least_floor)
             thread.attempt = attempt
         return thread
 
     def _new_thread(self) -> _SearchThread:
+        return _SearchThread(self.new_worker(_WORK_ON_CALLER))
+
+    def new_worker(self, work: int) -> Worker:
+        """All that one thread needs. A kernel call gives up after so much `work`."""
         plan, table, units, size = self._plan, self._table, self._units, self._size
         domains = new_domains(plan.clauses, (units.scale * units.integer)[plan.order])
-        num_nodes, allowance = len(plan.tree.need), np.full(1, _WORK_ON_CALLER)
+        num_nodes, allowance = len(plan.tree.need), np.full(1, work)
         longest_path = num_nodes + 2 * (table.num_rows + len(domains.intervals)) + 1
+        has_branches = plan.tree.need.any() or plan.parts["num_gapped"].any()
         longest_path += _SPLITS_PER_INTEGER * (16 + int(units.integer.sum())) * bool(units.integer.any())
         state = NodeState(
             sample=new_sample(table, units, plan.column),
@@ -271,7 +285,7 @@ class ExactSolver:
             next_in_orbit=np.zeros((2, size), np.int64),
             decision=np.zeros(num_nodes, np.int8),
             missing=plan.tree.need.copy(),
-            trail=np.empty(longest_path, CHANGE),
+            trail=np.zeros(longest_path, CHANGE),
             num_changes=0,
             is_complete=True,
         )
@@ -279,13 +293,13 @@ class ExactSolver:
             state=state,
             scan=new_scan(plan.support, size),
             dual=new_dual(plan.separable, size, allowance, MAX_MULTIPLIERS * bool(plan.parts["is_dualised"].any())),
-            stack=np.empty(longest_path, PENDING),
-            store=np.empty(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank))),
+            stack=np.zeros(longest_path, PENDING),
+            store=np.zeros(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank)) * has_branches),
             max_work=np.full(1, self._max_work),
             max_gap=float(self._max_gap),
         )
         families = plan.families._replace(member=plan.families.member.copy())  # Sorted in place for each sample.
-        worker = Worker(
+        return Worker(
             plan=plan._replace(families=families),
             search=search,
             is_l1=self._is_l1,
@@ -294,4 +308,3 @@ class ExactSolver:
             leeway=np.zeros(len(plan.order)),
             shortfall=np.zeros(1),
         )
-        return _SearchThread(worker)
