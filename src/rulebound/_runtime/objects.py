@@ -11,6 +11,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
 from rulebound._runtime import elf
 from rulebound._runtime.cache import remembered
@@ -134,7 +135,7 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
     """A step and all that it calls, in a module where it alone is visible, under that name."""
     step.compile(arguments)
     compiled = step.overloads[arguments]
-    with contextlib.suppress(RuntimeError):  # This links in what it calls, and raises if that was done before.
+    with global_compiler_lock, contextlib.suppress(RuntimeError):  # Links in what it calls, unless that was done.
         compiled.library.finalize()
     module = _retarget(compiled.library.get_llvm_str(), target)
     module.get_function(compiled.fndesc.llvm_func_name).name = name
