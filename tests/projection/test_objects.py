@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rulebound as rb
+from rulebound.projection.calls import violation
 from rulebound.projection.recovery import CheckedSearch
 from tests.projection import casefiles, disguises, oracle
 from tests.projection.linked import ARM, HOST, WITHOUT_AVX, run_linked
@@ -32,6 +33,7 @@ def filter_job(size, rows):
     rng, model = np.random.default_rng(0), rb.DisjunctiveModel(size)
     model.add(model.parameter("A", (rows, size)) @ model.outputs <= model.parameter("b", rows))
     sides = rng.uniform(0.1, 1, (8, rows)) - np.arange(8)[:, None] / 10  # The last samples have no point.
+    sides[::3, -1] = np.inf
     return layer_of(model), rng.normal(size=(8, size)), {"A": rng.normal(size=(8, rows, size)), "b": sides}
 
 
@@ -49,7 +51,7 @@ def retry_jobs():
     tight = rb.DisjunctiveModel(2)
     tight.set_bounds(lower=0)
     tight.add(tight.outputs.sum() <= tight.parameter("room"))
-    rooms = np.array([0.3 - (0.1 + 0.2), -1e-12, -1e-3, 1.0, np.nan, 1e200])
+    rooms = np.array([0.3 - (0.1 + 0.2), -1e-12, -1e-3, 1.0, np.nan, -1e200])
     yield layer_of(tight), np.ones((6, 2)), {"room": rooms}
     strict = rb.DisjunctiveModel(1)
     strict.add([strict.outputs[0] > 1, strict.outputs[0] < strict.parameter("top")])
@@ -66,7 +68,7 @@ def retry_jobs():
 
 
 def compare(jobs, results, monkeypatch):
-    """Returns how many samples were left `UNKNOWN`, which only those may be that the layer solves in Python."""
+    """Returns how many samples differ: ties, and those left `UNKNOWN` since the layer solves them in Python."""
     turned, left, precisely = [], 0, CheckedSearch._search_precisely
     monkeypatch.setattr(CheckedSearch, "_search_precisely", lambda *given: turned.append(1) or precisely(*given))
     for number, ((layer, x, given), (statuses, points)) in enumerate(zip(jobs, results, strict=True)):
@@ -78,10 +80,13 @@ def compare(jobs, results, monkeypatch):
             left += 1
         has_point, scale = statuses <= rb.Status.FEASIBLE, layer.model.units.scale
         assert np.isnan(points[~has_point]).all()
-        off, size = (
-            np.abs(values / scale)[has_point] for values in (points - expected.y, np.fmax(abs(x), abs(points)))
-        )
-        assert (off.max(axis=1) <= 1e-9 * size.max(axis=1)).all(), number
+        size = 1e-9 * np.fmax(abs(x / scale), abs(points / scale)).max(axis=1)
+        differs = has_point & (abs((points - expected.y) / scale).max(axis=1) > size)
+        # Rounding decides a tie, and where a search that met its limit had got to.
+        distances = np.linalg.norm((points - x) / scale, int(layer.options.norm[1]), axis=1)
+        assert ((abs(distances - expected.distance) <= size) | (statuses == rb.Status.FEASIBLE))[differs].all(), number
+        assert (violation(layer.model, points, given) <= 1e-9)[differs].all() if differs.any() else True
+        left += (differs & (statuses == rb.Status.OPTIMAL)).sum()
     return left
 
 
@@ -153,4 +158,8 @@ def test_what_is_refused_writes_nothing(tmp_path):
     ]:
         with pytest.raises(rb.ModelError, match=message):
             layer_of(model, **options).to_object(tmp_path / arguments[0], *arguments[1:])
+    model = rb.DisjunctiveModel(2)
+    model.add(rb.norm(model.outputs) <= 1, name="disc")
+    with pytest.raises(rb.ModelError, match=r"nonlinear constraints \(disc\)"):
+        layer_of(model).to_object(tmp_path / "guard.o")
     assert not list(tmp_path.iterdir())

@@ -51,7 +51,7 @@ def write_image(struct: Struct) -> Image:
         block.view(np.uint8)[record[pointer] :][: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
     filled = np.flatnonzero(block)
     gaps = np.flatnonzero(np.diff(filled) > _LONG_GAP)
-    parts = [[len(block), len(arrays)], [pointer for pointer, _ in arrays]]
+    parts: list[Any] = [[len(block), len(arrays)], [pointer for pointer, _ in arrays]]
     for first, last in zip(filled[np.append(0, gaps + 1)], filled[np.append(gaps, -1)], strict=True):
         parts += [[first, last + 1 - first], block[first : last + 1]]
     return Image(np.concatenate([*parts, [0, 0]]).astype(np.int64), block.nbytes)

@@ -13,7 +13,7 @@ from rulebound.projection.filters import LIMIT, UNCHECKED, Filter, filter_batch
 from rulebound.projection.limits import counted_search
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
-from rulebound.projection.parameters import ParameterLayout
+from rulebound.projection.parameters import NO_LIMIT, ParameterLayout
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.projection.routes import Route
 from rulebound.solvers.dense.method import new_polytope
@@ -29,10 +29,12 @@ def suits_dense(model: NumericModel, options: Options) -> bool:
     table, size = model.table, model.num_outputs
     if (options.formulation, options.norm, options.max_seconds) != ("exact", "l2", None) or size > _MAX_OUTPUTS:
         return False
-    if model.rules or model.always.need or model.units.integer.any() or (model.lower == model.upper).any():
+    if not model.is_plain or model.rules or model.always.need or model.units.integer.any():
         return False
     return bool(
         np.isin(table.sense, (AT_MOST, EQUAL)).all()
+        and (model.lower < model.upper).all()
+        and np.count_nonzero(table.sense == EQUAL) <= 1 + size // 10
         and 2 * np.count_nonzero((np.diff(table.start) > 1) & (table.sense == AT_MOST)) >= size
         and table.num_rows * size <= (1 + _ZEROS_AN_ENTRY) * len(table.column) + _FREE_ZEROS
     )
@@ -47,7 +49,8 @@ def dense_route(model: NumericModel, options: Options) -> Route | None:
 
 def open_limits(layout: ParameterLayout) -> np.ndarray:
     """What `close_sides` takes."""
-    return np.zeros(0, LIMIT)
+    entries = np.flatnonzero(layout.open_sides)
+    return np.array([(entry, NO_LIMIT * float(layout.open_sides[entry])) for entry in entries], LIMIT)
 
 
 class DenseFirst:

@@ -32,7 +32,7 @@ class ParameterLayout:
         self._least = np.where(open_sides < 0, -NO_LIMIT, -np.inf) if (open_sides < 0).any() else None
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
         self._atoms, self._sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
-        self._features = Features(symbols, self._atoms) if functions else None
+        self.functions = Features(symbols, self._atoms) if functions else None
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -100,12 +100,12 @@ class ParameterLayout:
             np.minimum(given, self._most, out=given)
         if self._least is not None:
             np.maximum(given, self._least, out=given)
-        return given if self._features is None else self._features.evaluate(given, precision)
+        return given if self.functions is None else self.functions.evaluate(given, precision)
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
         """The gradient in each aligned value, given that in the features."""
-        if self._features is not None:
-            gradient = self._features.pull_back(features[:, : self.num_given], gradient)
+        if self.functions is not None:
+            gradient = self.functions.pull_back(features[:, : self.num_given], gradient)
         return np.split(gradient, np.cumsum(self._sizes[:-1], dtype=int), 1)
 
     def describe(self, features: np.ndarray) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rulebound.modeling.check import new_lanes
 from rulebound.modeling.precision import DOUBLE
 from rulebound.modeling.recipe import write_recipe
 from rulebound.modeling.screen import write_screen
+from rulebound.modeling.text import shorten
 from rulebound.programs.status import UNKNOWN
 from rulebound.programs.table import TableBuilder
 from rulebound.projection.audit import LAST_DIGITS, Audit
@@ -22,6 +23,7 @@ from rulebound.projection.export import sample
 from rulebound.projection.export.header import write_header
 from rulebound.projection.filters import Filter
 from rulebound.projection.limits import counted_search
+from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import Projector
 from rulebound.projection.recovery import FOR_FLOAT64, MOST_FORGIVENESS, THINNER_MARGINS, CheckedSearch
 from rulebound.solvers.dense.method import new_polytope
@@ -48,6 +50,11 @@ def export_object(projector: Projector, path: PathLike, name: str | None, triple
 def _search_of(projector: Projector) -> CheckedSearch:
     """The layer's own search, or one for its model if the layer has a quicker way."""
     route, model, options = projector.solver, projector.model, projector.options
+    if not model.is_plain:
+        raise ModelError(
+            f"this layer cannot become an object file: the model has {_beyond_the_search(model)}, for which its "
+            f"solvers need Python and libraries. An object file takes linear rows and rules on the outputs. {_STILL}"
+        )
     if options.max_seconds is not None:
         raise ModelError("an object file has no clock, so it cannot keep to max_seconds; limit it with max_nodes")
     if isinstance(route, DenseFirst):
@@ -62,12 +69,19 @@ def _search_of(projector: Projector) -> CheckedSearch:
     return counted_search(model, options, Audit(model))
 
 
+def _beyond_the_search(model: NumericModel) -> str:
+    written = model.statement
+    kinds = {"variables": written.variables, "soft constraints": written.soft, "nonlinear constraints": model.curved}
+    found = [f"{kind} ({shorten(', '.join(names))})" for kind, names in kinds.items() if names]
+    return " and ".join(found + ["an objective"] * (written.objective is not None))
+
+
 def _deployment(projector: Projector, search: CheckedSearch) -> sample.Deployment:
     size, layout, checklist = projector.model.num_outputs, projector.model.parameters, search.audit.check.checklist
     changes = [{}, {"margin": 0.0}, {"forgiveness": MOST_FORGIVENESS}, *FOR_FLOAT64]
     margins = [{"margin": margin} for margin in THINNER_MARGINS if search.has_strict_rows]
     attempts = [dataclasses.astuple(Tolerances(**change)) for change in changes + margins]  # type: ignore[arg-type]
-    functions = write_recipe({}, 0, [])[0] if layout._features is None else layout._features.recipe
+    functions = write_recipe({}, 0, [])[0] if layout.functions is None else layout.functions.recipe
     registers = functions.num_given + len(functions.operation)
     (lenient_sizes, lenient), (close_sizes, close) = search.audit.standards
     if isinstance(projector.solver, DenseFirst):
