@@ -125,7 +125,7 @@ def _linear_conflict(model: NumericModel, features: np.ndarray) -> list[_Item]:
 
 
 def _trials(model: NumericModel) -> int:
-    return _TRIAL_ROWS // max(model.table.num_rows, _LEAST_CURVED_ROWS if model.curved else _LEAST_TRIAL_ROWS)
+    return _TRIAL_ROWS // max(model.table.num_rows, _LEAST_CURVED_ROWS if model.is_curved else _LEAST_TRIAL_ROWS)
 
 
 def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> list[_Item]:
@@ -135,7 +135,7 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
         items += [_Item(_CONSTRAINT, name, k) for k in range(len(model.statement.constraint(name).parts))]
     items += _bounds(model) + [_Item(_WHOLE)] * bool(model.units.integer.any())
     trials = _trials(model)
-    test = (_curved_test if model.curved else _linear_test)(model, prediction, features)
+    test = (_curved_test if model.is_curved else _linear_test)(model, prediction, features)
     groups = shrink(_grouped(items), lambda kept: test([item for group in kept for item in group]), trials)
     for k, group in enumerate(groups):
         if len(group) > 1 and k < _MOST_LISTED:

@@ -1,5 +1,6 @@
 """A form whose rows are linear, cones or convex quadratics, and whose cost is at most quadratic, as a `Program`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from rulebound.modeling.declarations import Domain
 from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.linear_program import Places, linear_program
+from rulebound.modeling.memberships import Membership
 from rulebound.modeling.quadratic import Product, expand, split_quadratic, square_roots
 from rulebound.modeling.terms import Apply, Atom, Term, apply, has_decisions, weighted_sum
 from rulebound.programs.affine import Affine
@@ -27,7 +29,7 @@ class ConicWriter:
     """`program` has the form's columns and rows first. `rates` has, for a row that was rescaled, what its dual must be
     multiplied by."""
 
-    def __init__(self, form: ModelForm, places: Places) -> None:
+    def __init__(self, form: ModelForm, places: Places, cones: Sequence[Membership]) -> None:
         self._builder, self._cones, self._tips = FormBuilder(form), list[Cone](), dict[Atom, Term]()
         self.rates: dict[int, Term] = {}
         for i, row in enumerate(form.rows):
@@ -35,6 +37,8 @@ class ConicWriter:
                 if row.sense == "==":
                     raise NotConic
                 self._builder.rows[i] = Row(self._linear_row(row.term, i), "<=", row.flipped)
+        for kind, members, power in cones:
+            self._add_cone(kind, list(members), power)
         products, cost = split_quadratic(self._without_norms(form.cost))
         products = list(map(self._shortened, products))
         form = self._builder.build(ModelForm, cost=cost)

@@ -21,7 +21,7 @@ class LinearCost:
     def of(model: NumericModel) -> "LinearCost | None":
         """None unless the objective is linear and the table is the rest of the model."""
         objective = model.statement.objective
-        if objective is None or objective.degree > 1 or model.curved or model.statement.soft:
+        if objective is None or objective.degree > 1 or model.is_curved or model.statement.soft:
             return None
         if any(map(is_maximum, atoms_of([objective]))):
             return None

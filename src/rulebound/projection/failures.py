@@ -57,7 +57,7 @@ def raise_if_failed(
         raise SolverError(
             f"{sample} has no best point{where}: its objective improves without limit. Add bounds, or {_GO_ON}."
         )
-    if statuses[first] == Status.UNKNOWN and model.curved:
+    if statuses[first] == Status.UNKNOWN and model.is_curved:
         raise SolverError(
             f"{sample} has no answer{where}: no solver found a point that obeys the nonlinear rows, and none proved "
             f"that there is none. Check the parameters, give the variables bounds and a `start`, or {_GO_ON}."

@@ -8,6 +8,7 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.check import Check
 from rulebound.modeling.formulas import AtLeast
+from rulebound.modeling.memberships import MembershipCheck
 from rulebound.modeling.precision import DOUBLE, UNIFORM
 from rulebound.modeling.rounding import shares_of_functions
 from rulebound.programs.program import INFINITE, Program
@@ -64,6 +65,9 @@ class ProgramRoute:
         formulas = [*written.constraints.values(), *written.rules.values()]
         self._check = Check(
             written.outputs, written.parameter_symbols, formulas, model.lower, model.upper, written.integer
+        )
+        self._cones = (
+            MembershipCheck([*written.columns, *written.parameter_symbols], written.cones) if written.cones else None
         )
         self._thresholds = Thresholds(model)
         self._is_strict = any(row.sense == "<" for formula in formulas for row in formula.rows())
@@ -247,7 +251,7 @@ class ProgramRoute:
         returned, rounding = (
             (self._thresholds.rounded(points, features), _OUTPUT_ROUNDING) if batch.is_single else (points, 0.0)
         )
-        return self._check.passes(
+        passes = self._check.passes(
             returned,
             features,
             self.model.units.floor,
@@ -255,6 +259,10 @@ class ProgramRoute:
             rounding,
             nonlinear_tolerance=NONLINEAR_TOLERANCE,
         )
+        if self._cones is None:
+            return passes
+        values = np.hstack([points, features[:, : self.lowered.num_given]])
+        return passes & self._cones.passes(values, NONLINEAR_TOLERANCE + batch.noise().max(initial=0.0))
 
     def _solve(self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes) -> Projections:
         solution, (n, rows, held, end) = self._run(batch, theta, self._chain(levels, batch.is_single)), self._cuts

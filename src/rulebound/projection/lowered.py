@@ -129,7 +129,7 @@ class Lowered:
     def _conic(self) -> Program | None:
         self._places = Places(self.form.parameters)
         try:
-            writer = ConicWriter(self.form, self._places)
+            writer = ConicWriter(self.form, self._places, self.model.statement.cones)
         except NotConic:
             return None
         hessian, n = writer.program.hessian, writer.program.shape[1]
@@ -146,6 +146,7 @@ class Lowered:
     def _smooth(self) -> Program:
         from rulebound.projection.nonlinear import smooth_program
 
+        assert not self.model.statement.cones, "CVXPY has proved such a model convex"
         if self.form.is_discrete:
             self._refuse_choices()
         self._places = Places(self.form.parameters)
@@ -156,6 +157,7 @@ class Lowered:
     def _refuse_choices(self) -> None:
         form = self.form
         curved = [f"the constraint {o}" for o, row in zip(form.origins, form.rows, strict=True) if row.term.degree > 1]
+        curved += [f"its {cone.kind} cone" for cone in self.model.statement.cones]
         culprit = curved[0] if curved else f"the objective {shorten(format_term(form.cost), 80)}"
         raise ModelError(
             "a model with rules or whole numbers must have linear rows, and an objective that is linear or convex "

@@ -16,6 +16,7 @@ from rulebound.modeling.cases import as_cases
 from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
 from rulebound.modeling.expressions import Expression, as_numbers, declare
 from rulebound.modeling.formulas import AtLeast, Comparisons, Formula, Row, as_formula, conjuncts, is_collection
+from rulebound.modeling.memberships import Membership
 from rulebound.modeling.terms import Atom, Symbol, Term, atoms_of
 from rulebound.modeling.text import shorten
 from rulebound.projection.breaches import Breaches
@@ -71,6 +72,7 @@ class DisjunctiveModel:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._objective: Term | None = None
         self._maximizes = False
+        self._cones: list[Membership] = []
         self._parameter_symbols: dict[Atom, None] = {}
         self._numeric: NumericModel | None = None
         self._breaches: Breaches | None = None
@@ -227,6 +229,7 @@ class DisjunctiveModel:
             starts={self.num_outputs + j: start for j, start in enumerate(starts.tolist()) if start == start},
             objective=self._objective,
             maximizes=self._maximizes,
+            cones=tuple(self._cones),
         )
 
     def numeric(self) -> NumericModel:
@@ -259,7 +262,7 @@ class DisjunctiveModel:
         starts = [written.starts.get(column, np.nan) for column in range(n, len(written.lower))]
         self._domains = list(map(Domain, *(values[n:].tolist() for values in columns), starts))
         self.variables, self._soft, self._shapes = dict(written.variables), dict(written.soft), dict(written.shapes)
-        self._objective, self._maximizes = written.objective, written.maximizes
+        self._objective, self._maximizes, self._cones = written.objective, written.maximizes, list(written.cones)
         self.scale.flags.writeable = self.lower.flags.writeable = self.upper.flags.writeable = False
         self.parameters = dict(written.parameters)
         self.constraints, self.rules = dict(written.constraints), dict(written.rules)
@@ -287,6 +290,10 @@ class DisjunctiveModel:
         self._check_symbols([term], Expression(term))
         check_maxima(-term if maximizes else term, Expression(term))
         self._objective, self._maximizes = term, maximizes
+        self._forget()
+
+    def _add_cone(self, cone: Membership) -> None:
+        self._cones.append(cone)
         self._forget()
 
     def _add_soft(self, constraint: Constraint) -> None:

@@ -65,9 +65,14 @@ class NumericModel:
         return len(self.lower)
 
     @property
+    def is_curved(self) -> bool:
+        """Whether some hard constraint is missing from the table."""
+        return bool(self.curved or self.statement.cones)
+
+    @property
     def is_linear(self) -> bool:
         """Whether the table is the whole model, and the objective is the outputs' distance."""
-        return not (self.curved or self.statement.soft) and self.statement.objective is None
+        return not (self.is_curved or self.statement.soft) and self.statement.objective is None
 
     @property
     def is_plain(self) -> bool:
@@ -305,6 +310,7 @@ def _open_sides(model: ModelStatement, table: Table, functions: list[Atom], othe
     can_rise[table.feature[~is_limit | (table.weight < 0)]] = False
     can_fall[table.feature[~is_limit | (table.weight > 0)]] = False
     hidden = [Term(dict.fromkeys(functions, 1.0)), model.objective or Term({})]
+    hidden += [member for cone in model.cones for member in cone.members]
     for row in others:
         for atom, weight in row.term.coefficients.items():
             if atom in places and row.sense != "==":

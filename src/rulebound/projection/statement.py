@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from rulebound.errors import ModelError
 from rulebound.modeling.declarations import Constraint, symbols_in
 from rulebound.modeling.expressions import Expression, declare
 from rulebound.modeling.formulas import Formula, Row, conjuncts
+from rulebound.modeling.memberships import Membership
 from rulebound.modeling.plain import FormulaReader, FormulaWriter
 from rulebound.modeling.terms import Atom, Symbol, Term
 
@@ -28,6 +29,7 @@ class ModelStatement:
         shapes: of either, where that is neither a scalar nor a flat vector of all its rows.
         starts: where a nonlinear solver starts some columns.
         objective: what replaces the distance, if anything; it is minimised unless the model `maximizes`.
+        cones: those of a CVXPY problem that are not second-order.
     """
 
     owner: str
@@ -47,6 +49,7 @@ class ModelStatement:
     starts: Mapping[int, float] = dataclasses.field(default_factory=dict)
     objective: Term | None = None
     maximizes: bool = False
+    cones: Sequence[Membership] = ()
 
     @functools.cached_property
     def columns(self) -> list[Any]:
@@ -88,6 +91,7 @@ class ModelStatement:
             "starts": [[column, value] for column, value in self.starts.items()],
             "objective": None if self.objective is None else writer.write_term(self.objective),
             "maximizes": self.maximizes,
+            "cones": [[kind, list(map(writer.write_term, members)), power] for kind, members, power in self.cones],
             "records": writer.records,
         }
 
@@ -117,6 +121,7 @@ class ModelStatement:
             starts=dict(plain["starts"]),
             objective=None if plain["objective"] is None else reader.terms[plain["objective"]],
             maximizes=plain["maximizes"],
+            cones=[Membership(kind, tuple(reader.terms[k] for k in own), power) for kind, own, power in plain["cones"]],
         )
 
 

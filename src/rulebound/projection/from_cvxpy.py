@@ -1,0 +1,170 @@
+"""A CVXPY problem as a model. CVXPY reduces it to cones, whose data are affine in the parameters."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from cvxpy import constraints as kinds
+from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import CLARABEL
+from cvxpy.utilities.scopes import quad_form_dpp_scope
+from scipy import sparse
+
+from rulebound.errors import ModelError
+from rulebound.modeling.expressions import Expression
+from rulebound.modeling.formulas import Row
+from rulebound.modeling.memberships import Membership
+from rulebound.modeling.terms import Apply, Term, apply, weighted_sum
+from rulebound.modeling.text import shorten
+from rulebound.programs.cones import EXPONENTIAL, POWER
+from rulebound.projection.model import DisjunctiveModel
+
+_SYMMETRIC = ("symmetric", "PSD", "NSD")
+_PACKED = (*_SYMMETRIC, "diag", "sparsity")  # CVXPY keeps only some entries of such a leaf.
+
+
+class _Reader(CLARABEL):
+    """The last step of CVXPY's reductions. It takes semidefinite cones too, so that they can be refused by name."""
+
+    MIP_CAPABLE = True
+    SUPPORTED_CONSTRAINTS = MI_SUPPORTED_CONSTRAINTS = [  # noqa: RUF012
+        kind for kind in CLARABEL.SUPPORTED_CONSTRAINTS if kind is not kinds.PowConeND
+    ]
+
+    def name(self) -> str:
+        return "RULEBOUND"
+
+    def apply(self, problem: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {cp.settings.PARAM_PROB: problem}, {}
+
+
+def read_problem(
+    problem: cp.Problem, parameters: Sequence[cp.Parameter], variables: Sequence[cp.Variable], gp: bool
+) -> tuple[DisjunctiveModel, list[int], list[bool]]:
+    """The model, the first output of each of `variables`, and which of its parameters are logarithms.
+
+    With `gp`, all of its outputs are logarithms.
+    """
+    _check(problem, parameters, variables, gp)
+    twins = {v.id: cp.Variable(v.shape) for v in variables if _has(v, _PACKED)}
+    ties = [twins[v.id] == v for v in variables if v.id in twins]
+    with quad_form_dpp_scope():
+        whole = cp.Problem(problem.objective, [*problem.constraints, *ties])
+        data, chain, _ = whole.get_problem_data(_Reader(), gp=gp, enforce_dpp=True)
+    program, columns, places = data[cp.settings.PARAM_PROB], chain.compose_var_id_map(), chain.compose_param_id_map()
+    if program.cone_dims.psd:
+        raise ModelError(
+            "this problem needs a semidefinite cone (PSD, as from >>, log_det, lambda_max or a matrix norm). The cones "
+            "that rulebound solves are linear, second-order, exponential and power cones."
+        )
+    model = _model(program, parameters, places)
+    wanted = [twins.get(v.id, v) for v in variables]
+    firsts = [program.var_id_to_col[columns.get(v.id, [v.id])[0]] for v in wanted]
+    return model, firsts, [gp and p.id in places for p in parameters]
+
+
+def _has(leaf: Any, attributes: Sequence[str]) -> bool:
+    return any(leaf.attributes.get(name) is not None and leaf.attributes[name] is not False for name in attributes)
+
+
+def _check(problem: cp.Problem, parameters: Sequence[Any], variables: Sequence[Any], gp: bool) -> None:
+    if not isinstance(problem, cp.Problem) or not all(isinstance(own, list | tuple) for own in (parameters, variables)):
+        raise ModelError("CvxpyLayer takes a cvxpy.Problem, a list of its parameters and a list of its variables")
+    is_dpp: Any = problem.is_dpp
+    if not (is_dpp("dgp") if gp else is_dpp(quad_form_dpp="qp")):
+        raise ModelError("the problem must be DPP: convex by CVXPY's rules, with its parameters entering affinely")
+    if sorted(getattr(p, "id", -1) for p in parameters) != sorted(p.id for p in problem.parameters()):
+        known = shorten(", ".join(p.name() for p in problem.parameters())) or "none"
+        raise ModelError(f"`parameters` must list each parameter of the problem once; they are: {known}")
+    own = {v.id for v in problem.variables()}
+    for variable in variables:
+        if getattr(variable, "id", None) not in own:
+            raise ModelError(f"{variable} is not a variable of the problem. Dual variables cannot be returned.")
+    for leaf in (*problem.parameters(), *problem.variables()):
+        if leaf.is_complex():
+            raise ModelError(f"{leaf.name()} is complex; write its real and imaginary parts apart")
+
+
+def _model(program: Any, parameters: Sequence[cp.Parameter], places: dict[int, list[int]]) -> DisjunctiveModel:
+    n, dims = program.x.size, program.cone_dims
+    binary, whole = (
+        [int(np.ravel(index)[0]) for index in own] for own in (program.x.boolean_idx, program.x.integer_idx)
+    )
+    model = DisjunctiveModel(n, integer=binary + whole)
+    data = _data(model, program, parameters, places)
+    x = model.outputs.terms.tolist()
+    m = program.A.shape[0] // (n + 1) if program.A is not None else 0
+    rows = _linear_terms(program.A, m, x, data) if m else []
+
+    cost = _linear_terms(program.q, 1, x, data)[0]
+    if program.P is not None:
+        products = [left * right for left, right in zip(x, _linear_terms(program.P, n, x, data), strict=True)]
+        cost += weighted_sum([0.5] * n, products)
+    model.minimize(Expression(cost))
+
+    remaining = iter(rows)
+    model.add([Row(term, "==") for term in itertools.islice(remaining, dims.zero)], name="equalities")
+    lower, upper = np.full((2, n), [[-np.inf], [np.inf]])
+    lower[binary], upper[binary] = 0.0, 1.0
+    limits = [term for term in itertools.islice(remaining, dims.nonneg) if not _narrows(term, lower, upper)]
+    model.set_bounds(lower, upper)
+    model.add([Row(-term, "<=", flipped=True) for term in limits], name="inequalities")
+    balls = [list(itertools.islice(remaining, size)) for size in dims.soc]
+    model.add([Row(apply("norm", *entries) - tip, "<=") for tip, *entries in balls], name="second-order cones")
+    for kind, power in [(EXPONENTIAL, 0.0)] * dims.exp + [(POWER, float(alpha)) for alpha in dims.p3d]:
+        model._add_cone(Membership(kind, tuple(itertools.islice(remaining, 3)), power))
+    assert next(remaining, None) is None, "CVXPY gave rows of a cone that was not asked for"
+    return model
+
+
+def _data(model: DisjunctiveModel, program: Any, parameters: Sequence[Any], places: dict[int, list[int]]) -> list[Term]:
+    """Declare the parameters, and return a term for each entry of CVXPY's vector of them, whose last is one."""
+    data = [Term({}, 1.0)] * (program.total_param_size + 1)
+    for k, parameter in enumerate(parameters):
+        terms = model.parameter(f"parameters[{k}]", parameter.shape).terms
+        place = places.get(parameter.id, [parameter.id])[0]
+        if place not in program.param_id_to_col:
+            continue
+        if program.param_id_to_size[place] == parameter.size:
+            entries = terms.ravel("F")
+        elif _has(parameter, _SYMMETRIC) and parameter.ndim == 2:
+            entries = terms[np.triu_indices(len(terms))]
+        else:
+            raise ModelError(f"the parameter {parameter.name()} is diagonal or sparse; declare only its entries")
+        first = program.param_id_to_col[place]
+        data[first : first + len(entries)] = entries
+    return data
+
+
+def _linear_terms(tensor: Any, count: int, x: list[Term], data: list[Term]) -> list[Term]:
+    """`count` terms. The tensor has a row for each of their coefficients, variable by variable with the constants
+    last, and a column for each of `data`."""
+    entries, factors = sparse.coo_array(tensor), [*x, Term({}, 1.0)]
+    entries.sum_duplicates()
+    coefficients: list[dict[Any, float]] = [{} for _ in range(count)]
+    columns, rows = np.divmod(entries.row, count)
+    for i, j, k, weight in zip(
+        rows.tolist(), columns.tolist(), entries.col.tolist(), entries.data.tolist(), strict=True
+    ):
+        left, right = data[k], factors[j]
+        if weight and left.coefficients and right.coefficients:
+            coefficients[i][Apply("mul", (left, right))] = weight
+        elif weight:
+            coefficients[i][next(iter(left.coefficients or right.coefficients), None)] = weight
+    constants = [own.pop(None, 0.0) for own in coefficients]
+    return list(map(Term, coefficients, constants))
+
+
+def _narrows(term: Term, lower: np.ndarray, upper: np.ndarray) -> bool:
+    """If `term >= 0` is a plain bound that leaves its variable a value, apply it."""
+    if len(term.coefficients) != 1:
+        return False
+    ((atom, weight),) = term.coefficients.items()
+    if isinstance(atom, Apply) or not atom.degree:
+        return False
+    j, limit = atom.index, -term.constant / weight + 0.0
+    least, most = (max(lower[j], limit), upper[j]) if weight > 0 else (lower[j], min(upper[j], limit))
+    if least <= most:
+        lower[j], upper[j] = least, most
+    return bool(least <= most)

@@ -1,0 +1,109 @@
+"""`CvxpyLayer`, against CVXPY's own solves, finite differences and cvxpylayers."""
+
+import copy
+import itertools
+import pickle
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import torch
+
+import rulebound as rb
+from rulebound.cvxpy import CvxpyLayer
+from tests.projection.test_convex_models import TIGHT, check_gradients, leaf
+
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+RNG = np.random.default_rng(0)
+x, M = cp.Variable(3), cp.Variable((2, 3))
+A, b, c, r, T = cp.Parameter((4, 3)), cp.Parameter(4), cp.Parameter(3), cp.Parameter(nonneg=True), cp.Parameter((2, 3))
+Q, S, s, g = cp.Parameter((3, 3), PSD=True), cp.Variable((2, 2), symmetric=True), cp.Variable(), cp.Parameter(pos=True)
+ROOT = RNG.normal(size=(3, 3))
+VALUES = {A: RNG.normal(size=(4, 3)), b: RNG.normal(size=4), c: RNG.normal(size=3), r: 0.7, T: RNG.normal(size=(2, 3))}
+VALUES |= {Q: ROOT @ ROOT.T + np.eye(3), g: 1.5}
+u = cp.Variable(2, pos=True)
+PROBLEMS = {
+    "least squares": (cp.Minimize(cp.sum_squares(A @ x - b)), [x >= 0]),
+    "lasso": (cp.Minimize(cp.sum_squares(A @ x - b) + r * cp.norm1(x)), []),
+    "least deviations": (cp.Minimize(cp.norm1(A @ x - b)), [x >= -0.5]),
+    "learned Q": (cp.Minimize(cp.quad_form(x, Q) / 2 + c @ x), [A @ x <= cp.abs(0.1 * np.arange(4)), cp.sum(x) <= r]),
+    "risk limit": (cp.Maximize(c @ x), [cp.norm(A @ x) <= r, x <= 1]),
+    "norms by row": (cp.Minimize(cp.sum_squares(M - T) + r * cp.sum(cp.norm(M, axis=1))), []),
+    "softmax": (cp.Maximize(c @ x + cp.sum(cp.entr(x))), [cp.sum(x) == 1]),
+    "logistic": (cp.Minimize(cp.sum(cp.logistic(A @ x - b)) + r * cp.sum_squares(x)), []),
+    "power": (cp.Minimize(cp.sum_squares(x - c)), [cp.PowCone3D(x[0], x[1], x[2] + 2, 0.3)]),
+    "geometric mean": (cp.Maximize(cp.geo_mean(x) - cp.sum_squares(x - c) / 9), [cp.sum(x) <= r]),
+    "symmetric and scalar": (cp.Minimize(cp.sum_squares(S - T[:, :2]) + cp.square(s - r)), [cp.trace(S) == s]),
+    "geometric program": (cp.Minimize(1 / (u[0] * u[1])), [u[0] + g * u[1] ** 2 <= 2]),
+}
+
+
+def build(kind):
+    problem, gp = cp.Problem(*PROBLEMS[kind]), kind == "geometric program"
+    parameters, variables = problem.parameters(), problem.variables()
+    return problem, {"parameters": parameters, "variables": variables, "gp": gp}, [VALUES[p] for p in parameters]
+
+
+@pytest.mark.parametrize("kind", PROBLEMS)
+def test_answers_and_gradients(kind):
+    problem, arguments, values = build(kind)
+    layer = CvxpyLayer(problem, **arguments)
+    for parameter, value in zip(arguments["parameters"], values, strict=True):
+        parameter.value = value
+    problem.solve(gp=arguments["gp"], ignore_dpp=True, **TIGHT)
+    for dtype in (torch.float64, torch.float32):
+        answers = layer(*(torch.tensor(value, dtype=dtype) for value in values))
+        for variable, answer in zip(arguments["variables"], answers, strict=True):
+            assert answer.dtype == dtype and answer.shape == variable.shape
+            np.testing.assert_allclose(answer, variable.value, atol=2e-5)
+    check_gradients(lambda *given: torch.cat([own.flatten() for own in layer(*given)]), *values, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["learned Q", "norms by row", "softmax"])
+def test_a_batch_matches_cvxpylayers(kind):
+    theirs = pytest.importorskip("cvxpylayers.torch").CvxpyLayer
+    problem, arguments, values = build(kind)
+    values[0] = np.stack([values[0], 1.5 * values[0]])
+    results = []
+    for make in (CvxpyLayer, theirs):
+        leaves = list(map(leaf, values))
+        (answer,) = make(problem, **arguments)(*leaves, solver_args={})
+        results.append([answer, *torch.autograd.grad((answer**3).sum(), leaves)])
+    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("is_quadratic", [False, True])
+def test_integer_variables(is_quadratic):
+    k, z = cp.Variable(2, integer=True), cp.Variable(boolean=True)
+    cost = c @ cp.hstack([k, z]) + is_quadratic * cp.sum_squares(ROOT @ cp.hstack([k, z])) / 9
+    layer = CvxpyLayer(cp.Problem(cp.Minimize(cost), [cp.abs(k) <= 2.5, cp.sum(k) <= 2 * z]), [c], [k, z])
+    points = np.array([p for p in itertools.product(range(-2, 3), range(-2, 3), (0, 1)) if p[0] + p[1] <= 2 * p[2]])
+    costs = np.random.default_rng(1).normal(size=(5, 3))
+    best = (costs @ points.T + is_quadratic * ((points @ ROOT.T) ** 2).sum(1) / 9).argmin(1)
+    np.testing.assert_array_equal(torch.column_stack(layer(torch.tensor(costs))), points[best])
+
+
+def test_a_copy_and_a_pickle_keep_the_cones():
+    problem, arguments, (value,) = build("softmax")
+    layer = CvxpyLayer(problem, **arguments)
+    for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        torch.testing.assert_close(other(torch.tensor(value))[0], torch.tensor(value).softmax(0))
+
+
+def test_what_cannot_be_solved_is_named():
+    k = cp.Variable(3, integer=True)
+    for objective, rows, parameters, variables, message in [
+        (cp.lambda_max(S) + r * cp.sum_squares(S), [], [r], [S], "semidefinite cone"),
+        (r * r * cp.sum(x), [x >= 0], [r], [x], "must be DPP"),
+        (c @ x, [x >= r], [c], [x], "each parameter"),
+        (c @ x, [x >= 0], [c], [k], "not a variable"),
+        (c @ k, [cp.norm(k) <= 2], [c], [k], "second-order cones"),
+        (c @ k + cp.sum(cp.exp(k)), [], [c], [k], "exponential cone"),
+    ]:
+        with pytest.raises(rb.ModelError, match=message):
+            CvxpyLayer(cp.Problem(cp.Minimize(objective), rows), parameters, variables)
+    layer = CvxpyLayer(cp.Problem(cp.Maximize(cp.sum(cp.log(x))), [x <= c]), [c], [x])
+    with pytest.raises(rb.InfeasibleError):
+        layer(-torch.ones(3))
+    with pytest.raises(rb.ModelError, match="a tensor for each"):
+        layer()
