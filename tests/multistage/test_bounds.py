@@ -196,6 +196,15 @@ def test_bounds_that_stand_for_infinity_do_no_harm(limit):
     assert -1e-6 < ms.lower_bound(problem).value / (1.37 * 2.75) - 1 < 1e-12
 
 
+def test_a_steep_price_is_bounded_rightly_or_refused():
+    def bound(price):
+        return ms.lower_bound(buy_then_pay(1.1, lambda x: price * rb.maximum(2 - x, 0), 0, 5)).value
+
+    assert bound(1e10) == pytest.approx(2.2, rel=1e-6)
+    with pytest.raises(rb.ModelError, match=r"prices over 1e\+12 times apart"):
+        bound(1e14)
+
+
 @pytest.mark.parametrize("cost", [lambda x: -rb.log(x), lambda x: 1 / x])
 def test_a_cost_that_falls_ever_more_slowly_is_refused(cost):
     with pytest.raises(rb.SolverError, match="keeps falling"):

@@ -129,3 +129,9 @@ def test_a_damaged_file_is_read_or_refused_cleanly(tmp_path_factory, damage):
         parent.pop(key) if remove else parent.__setitem__(key, copy.copy(junk))
     with contextlib.suppress(rb.ModelError):
         assert read(tmp_path_factory.getbasetemp(), content).state_names == ["x"]
+
+
+def test_a_limit_on_an_incoming_state_is_a_constraint(tmp_path):
+    content = copy.deepcopy(document({"a": 1}, a=node("cheap", [1], b=1), b=node("dear", [3])))
+    content["subproblems"]["dear"]["subproblem"]["constraints"].append(bound("into", "LessThan", upper=1))
+    assert ms.lower_bound(read(tmp_path, content)).value == pytest.approx(2 * 1 + 2 * 5)

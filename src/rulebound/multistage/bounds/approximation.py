@@ -1,11 +1,13 @@
 """A problem's graph, with cuts for every fork and the solvers that use them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.terms import Term
+from rulebound.modeling.text import format_term, shorten
 from rulebound.multistage.bounds.convexity import doubtful_part
 from rulebound.multistage.bounds.fingerprint import fingerprint
 from rulebound.multistage.bounds.forms import Bits, Box
@@ -18,6 +20,7 @@ from rulebound.multistage.problem import Problem
 from rulebound.programs.recourse import Answers, Functions, Tasks
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 
+MAX_PRICE_RATIO = 1e12
 _SLACK = 1e4  # Bounds so many units apart say nothing of where a state will be.
 _INSIDE = 1e-4  # Of a state's unit.
 _TYPICAL = 64  # Outcomes of a form, from which its units are found.
@@ -46,6 +49,7 @@ class Approximation:
         for t, form in enumerate(forms):
             groups.setdefault(form, []).append(t)
 
+        _check_prices(groups)
         self.rules: dict[StageForm, Rules] = {}
         plain, typical = {}, {}
         for form, members in groups.items():
@@ -192,6 +196,23 @@ class Approximation:
         pairs, self._settled = list(zip(self._models, self.boxes, strict=True)), set[int]()
         self.solvers = [StageSolver(*pair) for pair in pairs]
         self.distances = [StageSolver(*pair, distance=True) for pair in pairs]
+
+
+def _check_prices(forms: Iterable[StageForm]) -> None:
+    """A cut adds up the prices of all later stages in one number, in which the least must not be lost."""
+    parts = [
+        (atom, abs(price) * form.atom_sizes.get(atom, 0.0))
+        for form in forms
+        for atom, price in form.cost.coefficients.items()
+    ]
+    parts = sorted((part for part in parts if part[0].degree and part[1]), key=lambda part: part[1])
+    if parts and parts[-1][1] > MAX_PRICE_RATIO * parts[0][1]:
+        least, most = (shorten(format_term(Term({atom: 1.0}))) for atom, _ in (parts[0], parts[-1]))
+        raise ModelError(
+            f"a bound cannot be proved in floating point with prices over {MAX_PRICE_RATIO:.0e} times apart, and at "
+            f"their usual sizes {most} costs {parts[-1][1] / parts[0][1]:.0e} times as much as {least}. Lower the "
+            "steep price, whose bound then holds for this problem too, or drop the small one."
+        )
 
 
 def _in_order(layer: Layer) -> Layer:

@@ -14,6 +14,7 @@ from rulebound.multistage.io.documents import located, number, read_json
 from rulebound.multistage.io.functions import Functions, variable_name
 from rulebound.multistage.io.sets import INTERVALS, SEMI, check_known, ends, membership
 
+_FIXING = ("EqualTo", "Parameter")  # A writer leaves an incoming state at the value of its last solve.
 _SINGLE = ("Variable", "SingleVariable")
 
 
@@ -75,7 +76,8 @@ def new_nonnegative(stage: Builder) -> Term:
 class Model:
     """One model's variables, and a reader of its constraints and objective. Messages call it `source`.
 
-    Bounds on an incoming state or an uncertainty are dropped, and with `has_samples` so are rows that fix one.
+    Bounds on an uncertainty are dropped. With `has_samples` so are those on an incoming state, and rows that fix
+    either. Without it, limits on an incoming state are constraints like any other.
 
     Attributes:
         domains: for each variable, the keywords of `Stage.variable`.
@@ -105,7 +107,8 @@ class Model:
                     raise ModelError(f'there is no variable "{name}"; there are {shorten(", ".join(self.domains))}')
                 if roles.count(name) > 1:
                     raise ModelError(f'"{name}" is given more than once among the states and uncertainties')
-        self._given, self._has_samples = {*(incoming for incoming, _ in states), *uncertainties}, has_samples
+        self._incoming, self._has_samples = {incoming for incoming, _ in states}, has_samples
+        self._given = {*self._incoming, *uncertainties}
         self._constants: dict[str, Term] = {}
         with located(f"{source}, in its constraints"):
             listed = list(enumerate(document["constraints"], 1))
@@ -153,7 +156,8 @@ class Model:
                 raise ModelError("the set Semiinteger is not supported on anything but one variable")
             return False
         if (name := variable_name(function)) not in self.domains or name in self._given:
-            return name in self._given
+            is_limit = not self._has_samples and name in self._incoming and kind in INTERVALS and kind not in _FIXING
+            return name in self._given and not is_limit
         if kind == "Parameter":
             self._constants[name] = as_term(number(allowed["value"]))
         lower, upper = ends(allowed) if kind in INTERVALS else (0, 1) if kind == "ZeroOne" else (-math.inf, math.inf)

@@ -103,7 +103,7 @@ class Report:
             f"violation share {self.violation_share:.2g}"
         ]
         if self.gap is not None:
-            lines.append(f"That is at most {self.gap:.2%} ± {self.gap_stderr:.2%} above the optimum.")
+            lines.append(f"That is at most {self.gap:.3%} ± {self.gap_stderr:.3%} above the optimum.")
         if self.violation_share > MAX_VIOLATION_SHARE:
             lines.append("The targets are not being followed, so the cost holds only under these penalties.")
         for name, count in self.breach_counts.items():
