@@ -1,4 +1,5 @@
 import itertools
+import runpy
 
 import numpy as np
 import pytest
@@ -99,4 +100,13 @@ def test_wrong_options_are_refused(options):
 def test_the_default_leans_on_pathwise_gradients_only_for_large_problems(states, horizon, share):
     stage = ms.Stage()
     stage.state("count", states, integer=True)
-    assert default_estimator(ms.Problem([stage] * horizon, [0] * states)).pathwise == share
+    assert default_estimator(ms.Problem([stage] * horizon, [0] * states), ms.CVaR(0.0)).pathwise == share
+
+
+def test_whole_states_that_must_move_together_are_learned(cases):
+    case = runpy.run_path(str(cases / "multistage" / "problems.py"))["vehicle_location"](ms)
+    torch.manual_seed(0)
+    policy = ms.TargetPolicy(case.problem)
+    ms.train(case.problem, policy, num_batches=250, batch_size=32, keep_best=False, seed=0)
+    cost = ms.evaluate(case.problem, policy, case.problem.sample(1000, seed=1, stratified=True)).cost
+    assert cost < 1.03 * case.optimum  # The myopic policy is 17% above it.

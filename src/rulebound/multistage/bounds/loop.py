@@ -17,6 +17,7 @@ from rulebound.multistage.model.risk import CVaR, check_risk
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.ranks import Ranks
 
+_ROUGH = 1e-4
 _SAVE_EVERY = 30.0  # Seconds.
 
 
@@ -83,6 +84,16 @@ def lower_bound(
         )
     if file:
         ranks.gather(lambda: bound.save(file) if ranks.rank == 0 else None)
+    return bound
+
+
+def relaxed_bound(problem: Problem, paths: int) -> Bound:
+    """The cuts of the stages without their integers, from about so many paths. No clock has a say in them."""
+    ranks = Ranks(False)
+    bound = _starting_bound(problem, None, None, ranks)
+    run = Run(bound, None, np.random.default_rng(0), _ROUGH, ranks)
+    while not run.iterate(math.inf, math.inf) and run.is_relaxed and bound.paths[-1] < paths:
+        pass
     return bound
 
 

@@ -40,6 +40,11 @@ class Run:
         self._model.warm_up()
         self._start = time.perf_counter()
 
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether the next iteration still leaves the integers out."""
+        return not self._passes.whole
+
     def iterate(self, seconds: float, iterations: float) -> bool:
         """Make one pass forward and one back. Returns whether to stop."""
         bound, passes, began = self._bound, self._passes, self.elapsed

@@ -94,7 +94,7 @@ def train(
     batcher = Batcher(problem, window, batch_size, measure, anneal, skips(on_failure), ranks)
     _warn_if_weak(batcher.problems[-1])
     batcher.seed = ranks.gather(lambda: _entropy(seed))[0]
-    estimator = estimator or default_estimator(problem)
+    estimator = estimator or default_estimator(problem, measure)
     history, planned = History(), min(batches, seconds / batcher.seconds)
     selection = Selection(policy, batcher, planned) if keep_best and batches >= MIN_BATCHES else None
     saved = None

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from rulebound._runtime.arguments import check_number, check_positive
 from rulebound.errors import ModelError
-from rulebound.multistage.backends.window import Inputs
 from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.training.batches import Batch
 from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
-from rulebound.programs.status import FEASIBLE
+from rulebound.multistage.training.imitation import CutImitation, good_cuts, imitate, myopic_teacher
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
@@ -55,7 +54,7 @@ class ScoreFunction(Estimator):
     def __call__(self, policy: nn.Module, batch: Batch) -> Estimate:
         problem, (first, last) = batch.problem, self.noise
         if batch.progress < self.imitation:
-            return _imitate(policy, batch)
+            return imitate(policy, batch, myopic_teacher)
         spread = first * (last / first) ** batch.progress * problem.calibration.step
         draw = batch.generator.standard_normal((batch.size, problem.horizon, problem.state_size))
         draw = draw[batch.part] * problem.steered
@@ -67,23 +66,6 @@ class ScoreFunction(Estimator):
             return Estimate(plus, torch.zeros_like(extra), extra)
         path, costs, own = Pathwise()(policy, batch)
         return Estimate(path, self.pathwise * costs, self.pathwise * own + (1 - self.pathwise) * extra)
-
-
-def _imitate(policy: nn.Module, batch: Batch) -> Estimate:
-    """Draw each target to the state that the myopic policy would choose in its place, as in DAgger (Ross et al.)."""
-    problem, path = batch.problem, batch.rollout(policy, feedback=False)
-    targets, states = path.targets.detach().numpy(), path.states.detach().numpy()
-    errors = np.zeros_like(targets)
-    for t in range(problem.horizon):
-        inputs = Inputs(states[:, t].copy(), targets[:, t, None], batch.scenarios[:, t, None])
-        solved = batch.free.backend(t, 1).solve(inputs, None, False)
-        errors[:, t] = np.where(solved.status[:, None] <= FEASIBLE, targets[:, t] - solved.states[:, 0], 0.0)
-    scales = problem.calibration
-    gradient = (
-        np.clip(errors / scales.step, -1, 1) * problem.steered * np.mean(scales.worth * scales.step) / scales.step
-    )
-    extra = (path.proposals * torch.from_numpy(gradient)).sum((1, 2))
-    return Estimate(path, torch.zeros_like(extra), extra)
 
 
 def _advantages(plus: Path, minus: Path, risk: CVaR) -> np.ndarray:
@@ -102,11 +84,13 @@ def _surrogate(path: Path, gradient: np.ndarray, batch: Batch) -> Tensor:
     return (path.proposals * (torch.from_numpy(gradient) + stray + missed)).sum((1, 2))
 
 
-def default_estimator(problem: Problem) -> Estimator:
+def default_estimator(problem: Problem, risk: CVaR) -> Estimator:
     """The one place where an estimator is chosen for a problem."""
     if not any(form.is_discrete for form in set(problem.forms)):
         return Pathwise()
     if _has_whole_states(problem):  # They do not move with their targets, so pathwise gradients are zero.
+        if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
+            return CutImitation(cuts)
         if problem.calibration.is_myopic_near:
             return ScoreFunction(noise=(0.3, 0.03), imitation=_IMITATION)
         return ScoreFunction()
