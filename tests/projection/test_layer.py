@@ -207,7 +207,7 @@ def test_other_failures_are_told_apart(model):
     assert not isinstance(caught.value, rb.InfeasibleError)
     roomy = endless_model()
     roomy.set_bounds(upper=100)
-    with pytest.warns(RuntimeWarning, match="nearer point may exist"):
+    with pytest.warns(RuntimeWarning, match="better point may exist"):
         out = rb.DisjunctiveProjectionLayer(roomy, max_nodes=5)(torch.linspace(0, 1, 16, dtype=torch.float64))
     assert roomy.violation(out) < 1e-9
 

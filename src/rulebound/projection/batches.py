@@ -51,8 +51,12 @@ def replace_samples(found: Projections, samples: np.ndarray, other: Projections,
 
 def round_inside(points: np.ndarray, model: NumericModel) -> np.ndarray:
     """In float32, on the allowed side of the bounds where there is one."""
+    return round_between(points, model.lower, model.upper)
+
+
+def round_between(points: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        rounded, lower, upper = points.astype(np.float32), model.lower, model.upper
+        rounded = points.astype(np.float32)
         other = np.nextafter(rounded, np.where(rounded < points, np.inf, -np.inf).astype(np.float32))
     return np.where(((rounded < lower) | (rounded > upper)) & (lower <= other) & (other <= upper), other, rounded)
 

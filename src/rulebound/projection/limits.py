@@ -48,7 +48,9 @@ class TimedSearch:
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
     ) -> tuple[Projections, bool]:
-        start, batch = time.perf_counter(), ProjectionBatch(predictions, features, precision, is_single)
+        batch = ProjectionBatch(predictions, features, precision, is_single)
+        self._search.solve(*batch.some(np.zeros(0, int)))  # Kernels are loaded before the clock starts.
+        start = time.perf_counter()
         found, is_optimal = self._search.within(_GLANCE).solve(*batch)
         bounds, seconds = np.full(len(predictions), np.nan), self._seconds
         samples = np.flatnonzero((found.statuses == FEASIBLE) | (found.statuses == UNKNOWN))

@@ -64,6 +64,28 @@ class Highs:
             return self._solve(program, start)
         return solve_whole(program, self._solve, self._unlimited.solve)
 
+    def search(
+        self, program: Instance, offset: float, start: np.ndarray | None, limits: Mapping[str, Any]
+    ) -> tuple[int, np.ndarray, float]:
+        """One run, from the point `start`, under further options: the status, the point, and the proved bound.
+
+        Whole numbers are only nearly whole. `offset` is added to the cost, so that a relative gap means what it should.
+        """
+        highs = self._new_instance(limits)
+        if not _load(highs, program):
+            return UNKNOWN, np.zeros(len(program.cost)), -np.inf
+        highs.changeObjectiveOffset(offset)
+        if start is not None:
+            solution = highspy.HighsSolution()
+            solution.col_value = start
+            highs.setSolution(solution)
+        outcome = self._run(highs, program)
+        status, info = _status(highs, outcome, is_integer=program.integer is not None), highs.getInfo()
+        x = np.array(highs.getSolution().col_value) if status <= FEASIBLE else np.zeros(len(program.cost))
+        if program.integer is not None and (status <= FEASIBLE or outcome in _LIMITS):
+            return status, x, info.mip_dual_bound
+        return status, x, {OPTIMAL: info.objective_function_value, INFEASIBLE: np.inf}.get(status, -np.inf)
+
     def _solve(self, program: Instance, start: np.ndarray | None = None) -> Vertex:
         m, n = program.shape
         if np.any(program.lower > program.upper):
@@ -111,9 +133,9 @@ class Highs:
         if highs.writeModel(str(file)) == highspy.HighsStatus.kError:
             raise OSError(f"HiGHS could not write {file}")
 
-    def _new_instance(self) -> Any:
+    def _new_instance(self, further: Mapping[str, Any] | None = None) -> Any:
         highs = highspy.Highs()
-        for name, value in self._options.items():
+        for name, value in {**self._options, **(further or {})}.items():
             try:
                 is_taken = highs.setOptionValue(name, value) != highspy.HighsStatus.kError
             except TypeError:

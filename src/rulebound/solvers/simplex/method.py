@@ -47,7 +47,7 @@ def tolerance_for(vector: np.ndarray, round_off: float) -> float:
 
 
 @step
-def _place(basis: Basis, lower: np.ndarray, upper: np.ndarray, tolerance: float) -> bool:
+def place(basis: Basis, lower: np.ndarray, upper: np.ndarray, tolerance: float) -> bool:
     """Rest each nonbasic variable on the bound that its reduced cost asks for. False if some such bound is infinite."""
     possible = True
     for j in range(len(lower)):
@@ -137,6 +137,43 @@ def _proves_infeasible(basis: Basis, row: np.ndarray, leaving: int, bound: float
 
 
 @step
+def leave(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, position: int, zeros: tuple[float, float]) -> int:
+    """One pivot: the basic variable at `position` goes to the bound that it breaks. OPTIMAL says that it did."""
+    (lower, upper), (zero, dual_zero) = bounds, zeros
+    leaving = basis.basic[position]
+    too_high = basis.values[leaving] > upper[leaving]
+    bound = upper[leaving] if too_high else lower[leaving]
+    tableau_row(lp, basis, position, scratch.row)
+    count = _list_candidates(basis, scratch, 1.0 if too_high else -1.0)
+    if count == 0:
+        if abs(basis.values[leaving] - bound) > _LENIENCY * tolerance_for(basis.values, _ROUND_OFF):
+            return INFEASIBLE if _proves_infeasible(basis, scratch.row, leaving, bound, zero) else UNKNOWN
+        basis.values[leaving] = bound  # Round-off, unless the final check finds otherwise.
+        return OPTIMAL
+
+    # A candidate that reaches its other bound before the violation is gone flips, which saves a pivot.
+    while True:
+        entering = _take_candidate(basis, scratch, count, dual_zero)
+        count -= 1
+        pivot = scratch.row[entering]
+        change = (basis.values[leaving] - bound) / pivot
+        if count == 0 or abs(change) <= upper[entering] - lower[entering] + zero:
+            break
+        _move(lp, basis, entering, upper[entering] if change > 0 else lower[entering], scratch.column)
+        basis.side[entering] = AT_UPPER if change > 0 else AT_LOWER
+
+    _move(lp, basis, entering, basis.values[entering] + change, scratch.column)
+    if abs(scratch.column[position] - pivot) > _DRIFT * abs(pivot):
+        return UNKNOWN
+    add_scaled(basis.reduced, -basis.reduced[entering] / pivot, scratch.row)
+    basis.reduced[entering] = 0.0
+    exchange(basis, position, entering, scratch.column)
+    basis.values[leaving] = bound
+    basis.side[leaving] = FIXED if lower[leaving] == upper[leaving] else AT_UPPER if too_high else AT_LOWER
+    return OPTIMAL
+
+
+@step
 def iterate(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, dual_zero: float, round_off: float) -> int:
     """Pivot from a dual feasible basis until no basic variable is outside its bounds."""
     lower, upper = bounds
@@ -146,36 +183,9 @@ def iterate(lp: Lp, basis: Basis, scratch: Scratch, bounds: tuple, dual_zero: fl
         position = _most_violated(basis, lower, upper, zero)
         if position < 0:
             return OPTIMAL
-        leaving = basis.basic[position]
-        too_high = basis.values[leaving] > upper[leaving]
-        bound = upper[leaving] if too_high else lower[leaving]
-        tableau_row(lp, basis, position, scratch.row)
-        count = _list_candidates(basis, scratch, 1.0 if too_high else -1.0)
-        if count == 0:
-            if abs(basis.values[leaving] - bound) > _LENIENCY * tolerance_for(basis.values, _ROUND_OFF):
-                return INFEASIBLE if _proves_infeasible(basis, scratch.row, leaving, bound, zero) else UNKNOWN
-            basis.values[leaving] = bound  # Round-off, unless the final check finds otherwise.
-            continue
-
-        # A candidate that reaches its other bound before the violation is gone flips, which saves a pivot.
-        while True:
-            entering = _take_candidate(basis, scratch, count, dual_zero)
-            count -= 1
-            pivot = scratch.row[entering]
-            change = (basis.values[leaving] - bound) / pivot
-            if count == 0 or abs(change) <= upper[entering] - lower[entering] + zero:
-                break
-            _move(lp, basis, entering, upper[entering] if change > 0 else lower[entering], scratch.column)
-            basis.side[entering] = AT_UPPER if change > 0 else AT_LOWER
-
-        _move(lp, basis, entering, basis.values[entering] + change, scratch.column)
-        if abs(scratch.column[position] - pivot) > _DRIFT * abs(pivot):
-            return UNKNOWN
-        add_scaled(basis.reduced, -basis.reduced[entering] / pivot, scratch.row)
-        basis.reduced[entering] = 0.0
-        exchange(basis, position, entering, scratch.column)
-        basis.values[leaving] = bound
-        basis.side[leaving] = FIXED if lower[leaving] == upper[leaving] else AT_UPPER if too_high else AT_LOWER
+        status = leave(lp, basis, scratch, bounds, position, (zero, dual_zero))
+        if status != OPTIMAL:
+            return status
     return UNKNOWN
 
 
@@ -189,7 +199,7 @@ def _seek_dual_feasibility(lp: Lp, basis: Basis, scratch: Scratch, dual_zero: fl
         scratch.box_lower[j] = -1.0 if np.isinf(lp.lower[j]) else 0.0
         scratch.box_upper[j] = 1.0 if np.isinf(lp.upper[j]) else 0.0
         basis.values[j] = 0.0
-    _place(basis, scratch.box_lower, scratch.box_upper, 0.0)
+    place(basis, scratch.box_lower, scratch.box_upper, 0.0)
     status = iterate(lp, basis, scratch, (scratch.box_lower, scratch.box_upper), dual_zero, 0.0)
     for j in range(len(lp.lower)):
         basis.values[j] = 0.0
@@ -248,12 +258,12 @@ def solve(lp: Lp, basis: Basis, scratch: Scratch, changed: int) -> int:
             refactor(lp, basis, scratch.column)
         if stale or changed == NEW_COSTS or attempt > 0:
             price(lp, basis)
-        bounded = _place(basis, lp.lower, lp.upper, dual_zero)
+        bounded = place(basis, lp.lower, lp.upper, dual_zero)
         if not bounded:
             if _seek_dual_feasibility(lp, basis, scratch, dual_zero) != OPTIMAL:
                 continue
             price(lp, basis)
-            bounded = _place(basis, lp.lower, lp.upper, 10 * tolerance_for(lp.cost, _ROUND_OFF))
+            bounded = place(basis, lp.lower, lp.upper, 10 * tolerance_for(lp.cost, _ROUND_OFF))
         if not bounded:  # All that is left to learn is whether a point exists, and any costs will show that.
             _perturb(basis, 0.0, 1.0)
         elif stalled:

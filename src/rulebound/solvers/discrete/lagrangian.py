@@ -1,0 +1,117 @@
+"""Near-optimal points with a proved bound, for blocks under a few linking rows, as in unit commitment."""
+
+import itertools
+
+import numpy as np
+from scipy import sparse
+
+from rulebound._runtime.structs import Struct
+from rulebound._runtime.threads import Spares
+from rulebound.solvers.discrete.budget import Budget, is_within
+from rulebound.solvers.discrete.decomposition import Decomposition
+from rulebound.solvers.discrete.polish import Polisher
+from rulebound.solvers.discrete.problem import Outcome, Problem, Samples
+from rulebound.solvers.discrete.sides import entry_rows
+from rulebound.solvers.discrete.sweeps import Blocks, ascend, repair
+
+_FIRST_ASCENT, _LATER_ASCENT = 30, 4  # Steps before the first repair, and between two.
+# Sweeps, the first penalty, its growth, and the noise. They are tried in turn.
+_REPAIRS = [(12, 0.2, 1.3, 0.0), (16, 0.1, 1.3, 0.3), (10, 0.5, 1.3, 1.0), (24, 0.1, 1.2, 0.1)]
+_GOOD_WORK = 5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
+_LEAST_REPAIRS = 8
+_PATIENCE = 200, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
+_ROUND_OFF = 1e-12
+
+
+class BlockSolver:
+    def __init__(self, problem: Problem, parts: Decomposition, polisher: Polisher) -> None:
+        self._problem, self._parts, self._polisher = problem, parts, polisher
+        self._owner = problem.owner[parts.cells.coarse]
+        edges = sum(len(parts.diagrams[k].child) for k in parts.diagram_of)
+        self._sweep_work = 1.5 * edges + 12 * parts.is_priced.sum() + 200 * len(parts.diagram_of)
+        self._spaces: Spares[Struct] = Spares()
+
+    def solve(self, sample: Samples, budget: Budget, most_work: float) -> Outcome:
+        space = self._spaces.take(self._new_space)
+        blocks, cells, linking = space.record, self._parts.cells, self._parts.linking
+        blocks.target[:], blocks.low[:], blocks.high[:] = sample.target, sample.low[linking], sample.high[linking]
+        np.maximum(cells.low, sample.lower[self._owner], out=blocks.cell_low)
+        np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
+        blocks.x[:] = 0.0
+        found, start, tried = Outcome(), budget.work, set()
+        for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS)):
+            steps = _LATER_ASCENT if count else _FIRST_ASCENT
+            bound = ascend(space, steps, not count)
+            repair(space, sweeps, *schedule)
+            budget.work += (steps + 1.5 * sweeps) * self._sweep_work + 10_000
+            if (key := hash(blocks.cell.tobytes())) not in tried:
+                tried.add(key)
+                guess = np.clip(blocks.x, blocks.cell_low[blocks.cell], blocks.cell_high[blocks.cell])
+                found = found.merged(self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget))
+            found = found.merged(Outcome(bound=bound - _ROUND_OFF * abs(bound)))
+            is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, budget.limits.good_gap)
+            is_tired = (budget.work - start > most_work and count >= _LEAST_REPAIRS) or count + 1 >= budget.limits.nodes
+            if (
+                is_good
+                or (is_tired and found.x is not None)
+                or budget.is_spent
+                or budget.is_content(found.cost, found.bound)
+            ):
+                break
+            if count >= _PATIENCE[found.x is not None]:
+                break
+        self._spaces.give_back(space)
+        return found
+
+    def _new_space(self) -> Struct:
+        parts, size, count = self._parts, self._problem.size, len(self._owner)
+        diagrams, weight = parts.diagrams, self._problem.weight
+        edge_offsets, trail_offsets, node_offsets = (
+            np.cumsum([0, *(len(getattr(diagram, name)) for diagram in diagrams)])
+            for name in ("child", "trail", "first_edge")
+        )
+        entries = sparse.csr_array(parts.slopes + 1j * parts.constants)
+        block = np.repeat(np.arange(len(parts.diagram_of)), np.diff(parts.first_cell))
+        own, num_rows = entry_rows(entries), len(parts.linking)
+        touched = sparse.csr_array((np.ones(len(own)), (block[own], entries.indices)), (block[-1] + 1, num_rows))
+        own_weight = weight[self._owner[own]]
+        gives = np.abs(entries.data) ** 2 / np.where(own_weight > 0, own_weight, np.median(weight[weight > 0]))
+        usual_give = np.bincount(entries.indices, gives, num_rows) / np.bincount(entries.indices, None, num_rows).clip(
+            1
+        )
+        priced = np.flatnonzero(parts.is_priced)
+        indices = {
+            "first_node": node_offsets[parts.diagram_of],
+            "root": np.diff(node_offsets)[parts.diagram_of] - 2,
+            "first_cell": parts.first_cell,
+            "first_edge": np.concatenate([own.first_edge + edge_offsets[k] for k, own in enumerate(diagrams)]),
+            "child": np.concatenate([own.child for own in diagrams]),
+            "edge_cell": np.concatenate([own.cell for own in diagrams]),
+            "first_trail": np.concatenate(
+                [[0], *(own.first_trail[1:] + trail_offsets[k] for k, own in enumerate(diagrams))]
+            ),
+            "trail": np.concatenate([own.trail for own in diagrams]),
+            "first_priced": np.searchsorted(priced, parts.first_cell),
+            "priced": priced,
+            "first_row": touched.indptr,
+            "block_row": touched.indices,
+            "variable": self._owner,
+            "first_entry": entries.indptr,
+            "entry_row": entries.indices,
+            "cell": np.zeros(size),
+            "order": np.zeros(len(parts.diagram_of)),
+        }
+        lengths = {"target": size, "x": size, "value": np.diff(node_offsets).max()}
+        lengths |= dict.fromkeys(["cell_low", "cell_high", "cell_cost", "cell_x"], count)
+        lengths |= dict.fromkeys(["low", "high", "give", "activity", "multiplier", "centre", "direction"], num_rows)
+        lengths |= dict.fromkeys(["penalty", "pull", "stiffness"], num_rows)
+        arrays = {name: values.astype(np.int32) for name, values in indices.items()}
+        arrays |= {name: np.zeros(length) for name, length in lengths.items()}
+        blocks = Blocks(
+            **arrays,
+            entry_slope=entries.data.real.copy(),
+            entry_constant=entries.data.imag.copy(),
+            weight=weight,
+            least_give=0.5 * np.where(usual_give > 0, usual_give, 1.0),
+        )
+        return Struct(blocks)

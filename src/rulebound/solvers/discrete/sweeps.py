@@ -1,0 +1,225 @@
+"""Lagrangian relaxation of the rows that link blocks. A block alone is a shortest path through its decision diagram.
+
+`ascend` lifts the dual bound, by the volume algorithm of Barahona and Anbil with a diagonal scaling. `repair` looks for
+cells that meet the linking rows: block coordinate descent on the augmented Lagrangian, with a growing penalty.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rulebound._runtime.jit import kernel, step
+
+_BARRED = 1e100  # The cost of a cell that a sample's bounds leave nothing of.
+
+
+@dataclass
+class Blocks:
+    # Block b has the diagram whose node v is first_node[b] + v, and its cells are counted from first_cell[b].
+    first_node: np.ndarray
+    root: np.ndarray
+    first_cell: np.ndarray
+    first_edge: np.ndarray
+    child: np.ndarray
+    edge_cell: np.ndarray
+    first_trail: np.ndarray
+    trail: np.ndarray
+    first_priced: np.ndarray  # Each block's cells, but for those of silent variables.
+    priced: np.ndarray
+    first_row: np.ndarray  # Each block's linking rows.
+    block_row: np.ndarray
+    # In a cell, a variable adds `entry_slope · x + entry_constant` to each `entry_row`.
+    variable: np.ndarray
+    cell_low: np.ndarray
+    cell_high: np.ndarray
+    first_entry: np.ndarray
+    entry_row: np.ndarray
+    entry_slope: np.ndarray
+    entry_constant: np.ndarray
+    weight: np.ndarray
+    target: np.ndarray
+    cell: np.ndarray
+    x: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    least_give: np.ndarray  # For each row, a floor under `give`:
+    give: np.ndarray  # how fast its activity falls as its multiplier rises, with all variables kept in their cells.
+    activity: np.ndarray
+    multiplier: np.ndarray
+    centre: np.ndarray  # The multipliers of the best bound,
+    direction: np.ndarray  # and an average of recent subgradients.
+    penalty: np.ndarray
+    pull: np.ndarray  # The first and second derivatives of what a block pays for its share in each row.
+    stiffness: np.ndarray
+    cell_cost: np.ndarray
+    cell_x: np.ndarray
+    value: np.ndarray
+    order: np.ndarray
+    bound: float = -math.inf
+    step_length: float = 1.0
+    random_state: int = 1
+
+
+@step(forceinline=True)
+def _random(blocks: Blocks) -> float:
+    """Uniform on [0, 1), by Lehmer's generator."""
+    blocks.random_state = blocks.random_state * 48271 % 2147483647
+    return blocks.random_state / 2147483647
+
+
+@step(forceinline=True)
+def _add_share(blocks: Blocks, j: int, sign: float) -> None:
+    for entry in range(blocks.first_entry[blocks.cell[j]], blocks.first_entry[blocks.cell[j] + 1]):
+        share = blocks.entry_slope[entry] * blocks.x[j] + blocks.entry_constant[entry]
+        blocks.activity[blocks.entry_row[entry]] += sign * share
+
+
+@step
+def _price_cells(blocks: Blocks, b: int) -> None:
+    """Each cell's best value, and its cost there."""
+    for c in blocks.priced[blocks.first_priced[b] : blocks.first_priced[b + 1]]:
+        j, slope, curvature, constant = blocks.variable[c], 0.0, 0.0, 0.0
+        for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
+            row, a, w = blocks.entry_row[entry], blocks.entry_slope[entry], blocks.entry_constant[entry]
+            slope += a * (blocks.pull[row] + blocks.stiffness[row] * w)
+            curvature += blocks.stiffness[row] * a * a
+            constant += w * (blocks.pull[row] + 0.5 * blocks.stiffness[row] * w)
+        weight, target, low, high = blocks.weight[j], blocks.target[j], blocks.cell_low[c], blocks.cell_high[c]
+        x = low
+        if low < high:
+            x = min(max((weight * target - slope) / (weight + curvature + 1e-300), low), high)
+        cost = 0.5 * weight * (x - target) ** 2 + (slope + 0.5 * curvature * x) * x + constant
+        blocks.cell_x[c], blocks.cell_cost[c] = x, cost if low <= high else _BARRED
+
+
+@step
+def _solve_block(blocks: Blocks, b: int) -> float:
+    """Take the block's shortest path, add it to the rows' activities, and return its length."""
+    _price_cells(blocks, b)
+    first_edge, offset, value = blocks.first_edge[blocks.first_node[b] :], blocks.first_cell[b], blocks.value
+    costs, node = blocks.cell_cost[offset:], blocks.root[b]
+    for v in range(1, node + 1):
+        least = np.inf
+        for edge in range(first_edge[v], first_edge[v + 1]):
+            length = value[blocks.child[edge]] + costs[blocks.edge_cell[edge]]
+            least = length if length < least else least
+        value[v] = least
+    while node:
+        edge = first_edge[node]
+        while (
+            edge + 1 < first_edge[node + 1] and value[blocks.child[edge]] + costs[blocks.edge_cell[edge]] > value[node]
+        ):
+            edge += 1
+        c, node = offset + blocks.edge_cell[edge], blocks.child[edge]
+        blocks.cell[blocks.variable[c]], blocks.x[blocks.variable[c]] = c, blocks.cell_x[c]
+        _add_share(blocks, blocks.variable[c], 1.0)
+        for k in range(blocks.first_trail[edge], blocks.first_trail[edge + 1]):
+            blocks.cell[blocks.variable[offset + blocks.trail[k]]] = offset + blocks.trail[k]
+    return value[blocks.root[b]]
+
+
+@step
+def _measure_give(blocks: Blocks) -> None:
+    for row in range(len(blocks.give)):
+        blocks.give[row] = blocks.least_give[row]
+    for c in blocks.priced:
+        j = blocks.variable[c]
+        if blocks.cell[j] == c and blocks.cell_low[c] < blocks.x[j] < blocks.cell_high[c] and blocks.weight[j]:
+            for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
+                blocks.give[blocks.entry_row[entry]] += blocks.entry_slope[entry] ** 2 / blocks.weight[j]
+
+
+@step
+def _dual_value(blocks: Blocks) -> float:
+    total = 0.0
+    for row in range(len(blocks.low)):
+        multiplier = blocks.multiplier[row]
+        blocks.activity[row], blocks.pull[row], blocks.stiffness[row] = 0.0, multiplier, 0.0
+        if multiplier != 0:
+            total -= multiplier * (blocks.high[row] if multiplier > 0 else blocks.low[row])
+    for b in range(len(blocks.root)):
+        total += _solve_block(blocks, b)
+    return total
+
+
+@step(forceinline=True)
+def _stepped(blocks: Blocks, row: int, multiplier: float, activity: float, rate: float) -> float:
+    """A multiplier after a proximal step: positive if it pushes down from the high side, negative from the low."""
+    reach = activity + multiplier / rate
+    return rate * (reach - min(max(reach, blocks.low[row]), blocks.high[row]))
+
+
+@kernel(_nrt=False)
+def ascend(blocks: Blocks, iterations: int, is_new: bool) -> float:
+    """Lift the bound, and return it. `is_new` says that another sample has been loaded."""
+    count = len(blocks.low)
+    if is_new:
+        blocks.bound, blocks.step_length, blocks.random_state = -np.inf, 1.0, 1
+    for iteration in range(iterations):
+        is_first = is_new and not iteration
+        for row in range(count):
+            rate = blocks.step_length / blocks.give[row]
+            blocks.multiplier[row] = (
+                0.0 if is_first else _stepped(blocks, row, blocks.centre[row], blocks.direction[row], rate)
+            )
+        value = _dual_value(blocks)
+        is_better = value > blocks.bound
+        share = 1.0 if is_first else 0.7 if is_better else 0.3
+        for row in range(count):
+            blocks.direction[row] = share * blocks.activity[row] + (
+                0.0 if is_first else (1 - share) * blocks.direction[row]
+            )
+            if is_better:
+                blocks.centre[row] = blocks.multiplier[row]
+        if is_better:
+            blocks.bound = value
+            _measure_give(blocks)
+        blocks.step_length = (
+            min(blocks.step_length * 1.3, 4.0) if is_better and not is_first else max(blocks.step_length * 0.7, 0.01)
+        )
+    return blocks.bound
+
+
+@step
+def _resolve_block(blocks: Blocks, b: int) -> None:
+    """Solve a block again, with the others as they are."""
+    rows = blocks.block_row[blocks.first_row[b] : blocks.first_row[b + 1]]
+    for row in rows:
+        force = _stepped(blocks, row, blocks.multiplier[row], blocks.activity[row], blocks.penalty[row])
+        blocks.stiffness[row] = blocks.penalty[row] if force != 0 or blocks.low[row] == blocks.high[row] else 0.0
+        blocks.pull[row] = force - blocks.stiffness[row] * blocks.activity[row]
+    for c in blocks.priced[blocks.first_priced[b] : blocks.first_priced[b + 1]]:
+        if blocks.cell[blocks.variable[c]] == c:
+            _add_share(blocks, blocks.variable[c], -1.0)
+    for row in rows:
+        blocks.pull[row] += blocks.stiffness[row] * blocks.activity[row]
+    _solve_block(blocks, b)
+
+
+@kernel(_nrt=False)
+def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: float) -> None:
+    """Leave a choice in `cell` and `x`. It starts from the best multipliers, off by up to `noise` of their mean."""
+    count, order, mean = len(blocks.low), blocks.order, 0.0
+    for row in range(count):
+        mean += abs(blocks.centre[row]) / count
+    common = _random(blocks) - 0.5
+    for row in range(count):
+        change = noise * mean * (common + _random(blocks) - 0.5)
+        blocks.multiplier[row] = blocks.centre[row] + change * (blocks.low[row] == blocks.high[row])
+    _dual_value(blocks)
+    for _ in range(sweeps):
+        _measure_give(blocks)
+        for row in range(count):
+            blocks.penalty[row] = penalty / blocks.give[row]
+        for k in range(len(order)):
+            other = int(_random(blocks) * (k + 1))
+            order[k] = order[other]
+            order[other] = k
+        for b in order:
+            _resolve_block(blocks, b)
+        for row in range(count):
+            blocks.multiplier[row] = _stepped(
+                blocks, row, blocks.multiplier[row], blocks.activity[row], blocks.penalty[row]
+            )
+        penalty *= growth
