@@ -169,6 +169,10 @@ class ProgramRoute:
         if (chain := self._chains.get(key)) is None:
             lowered, given = self._lowered(is_single), self.lowered.num_given
             inputs = self._units * np.exp2(_OCTAVES * np.frombuffer(levels, np.int8).astype(float)).repeat(self._sizes)
+            if self._is_smooth and len(inputs) > given:
+                from rulebound.projection.nonlinear import typical_outputs
+
+                inputs[given:] = typical_outputs(self.model, inputs[given:])
             nominal = lowered.theta(inputs[None, given:].copy(), inputs[None, :given], UNIFORM[DOUBLE])[0]
             chain = self._new_chain(lowered.program, np.nan_to_num(nominal, nan=1.0, posinf=1.0, neginf=-1.0))
             self._chains = dict([*self._chains.items(), (key, chain)][-_CACHED_CHAINS:])

@@ -13,6 +13,10 @@ from rulebound.programs.affine import Affine
 from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.smooth import NONLINEAR, Block, Functions, Placed, Smooth
 from rulebound.projection.forms import ModelForm
+from rulebound.projection.numeric import NumericModel
+from rulebound.solvers.barrier.nlp import uneven
+
+_LOOSE = 1e3  # Bounds that are further apart than this many sizes say nothing of an output.
 
 
 def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_predictions: int) -> Program:
@@ -66,6 +70,16 @@ def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_
             units=np.ones(width + m),
         ),
     )
+
+
+def typical_outputs(model: NumericModel, sizes: np.ndarray) -> np.ndarray:
+    """A point of these sizes, or within the bounds, for the rows' units to be read at.
+
+    It has no pattern: where all outputs are alike, as at a grid's flat start, rows look flatter than they are.
+    """
+    lower, upper, shares = model.lower[: len(sizes)], model.upper[: len(sizes)], 0.25 + uneven(len(sizes)) / 2
+    is_boxed = upper - lower <= _LOOSE * sizes
+    return np.where(is_boxed, lower, 0.0) + shares * np.where(is_boxed, upper - lower, 2 * sizes)
 
 
 def _unless_infinite(term: Term, flags: dict[Atom, Term]) -> Term:
