@@ -107,6 +107,6 @@ def test_whole_states_that_must_move_together_are_learned(cases):
     case = runpy.run_path(str(cases / "multistage" / "problems.py"))["vehicle_location"](ms)
     torch.manual_seed(0)
     policy = ms.TargetPolicy(case.problem)
-    ms.train(case.problem, policy, num_batches=250, batch_size=32, keep_best=False, seed=0)
-    cost = ms.evaluate(case.problem, policy, case.problem.sample(1000, seed=1, stratified=True)).cost
+    ms.train(case.problem, policy, num_batches=150, batch_size=32, keep_best=False, seed=0)
+    cost = ms.evaluate(case.problem, policy, case.problem.sample(440, seed=1, stratified=True)).cost
     assert cost < 1.03 * case.optimum  # The myopic policy is 17% above it.

@@ -28,6 +28,7 @@ Teacher = Callable[[Batch, np.ndarray, np.ndarray], np.ndarray]
 _MOST_SOLVES, _FEWEST_PATHS, _MOST_PATHS = 100_000, 20, 400  # In finding the cuts.
 _TRIAL_SCENARIOS = 64
 _GOOD_GAP = 0.01
+_DIGITS = 9  # Beyond these, a state that follows from whole numbers may hold round-off.
 _REMEMBERED = 100_000  # Decisions of the teacher. Whole states come up again and again.
 
 
@@ -75,9 +76,22 @@ class CutImitation(Estimator):
         return chosen
 
 
+def has_whole_states(problem: Problem, states: np.ndarray | None = None) -> bool:
+    """Whether each steered state is a declared integer or lies in [0, 1]. Given the `states` `[S, T + 1, n]` of some
+    paths, the latter must be 0 or 1 there, and the paths must move."""
+    n = problem.state_size
+    is_declared = np.all([form.integer[n : 2 * n] for form in set(problem.forms)], 0)
+    is_binary = (problem.state_bounds == [[[0]], [[1]]]).all((0, 1))
+    if states is not None:
+        if not (states.size and np.ptp(states)):
+            return False
+        is_binary &= np.isin(states[:, 1:].round(_DIGITS), (0, 1)).all((0, 1))
+    return bool((is_declared | is_binary)[problem.steered.any(0)].all())
+
+
 def good_cuts(problem: Problem) -> CutPolicy | None:
     """The policy of the relaxation's cuts, if they are cheap to find, prove it nearly optimal, and beat myopia."""
-    if problem.cycle is not None:
+    if problem.cycle is not None or not has_whole_states(problem):
         return None
     try:
         paths = min(_MOST_SOLVES // sum(len(layer.outcomes) for layer in problem.graph().layers), _MOST_PATHS)
@@ -91,4 +105,4 @@ def good_cuts(problem: Problem) -> CutPolicy | None:
     plain = without_targets(journey, 1, Ranks(False))
     assert report.gap is not None and report.gap_stderr is not None
     is_good = report.gap + report.gap_stderr <= _GOOD_GAP and (plain.skipped or report.cost < plain.cost)
-    return bound.policy() if is_good else None
+    return bound.policy() if is_good and has_whole_states(problem, report.states) else None

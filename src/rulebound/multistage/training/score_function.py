@@ -13,7 +13,7 @@ from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.training.batches import Batch
 from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
-from rulebound.multistage.training.imitation import CutImitation, good_cuts, imitate, myopic_teacher
+from rulebound.multistage.training.imitation import CutImitation, good_cuts, has_whole_states, imitate, myopic_teacher
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
@@ -88,25 +88,12 @@ def default_estimator(problem: Problem, risk: CVaR) -> Estimator:
     """The one place where an estimator is chosen for a problem."""
     if not any(form.is_discrete for form in set(problem.forms)):
         return Pathwise()
-    if _has_whole_states(problem):  # They do not move with their targets, so pathwise gradients are zero.
-        if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
-            return CutImitation(cuts)
+    if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
+        return CutImitation(cuts)
+    if has_whole_states(problem, problem.calibration.states):  # They do not move with their targets, so pathwise gradients are zero.
         if problem.calibration.is_myopic_near:
             return ScoreFunction(noise=(0.3, 0.03), imitation=_IMITATION)
         return ScoreFunction()
     if problem.steered.any(0).sum() > _FEW_STATES and problem.steered.sum() > _FEW_TARGETS:
         return ScoreFunction(noise=(0.2, 0.03), pathwise=0.9)
     return ScoreFunction()
-
-
-def _has_whole_states(problem: Problem) -> bool:
-    """Whether the steered states move, and only between 0 and 1 or as declared integers."""
-    n, steered = problem.state_size, problem.steered.any(0)
-    states = problem.calibration.states[:, 1:, steered]
-    is_declared = np.all([form.integer[n : 2 * n] for form in set(problem.forms)], 0)[steered]
-    is_binary = (problem.state_bounds[:, :, steered] == [[[0]], [[1]]]).all((0, 1)) & np.isin(states, (0, 1)).all(
-        (0, 1)
-    )
-    return bool(
-        problem.calibration.states.size and np.ptp(problem.calibration.states) and (is_declared | is_binary).all()
-    )
