@@ -90,3 +90,22 @@ def test_the_estimator_reads_an_array_as_it_reads_the_frame():
     frame = pd.DataFrame({"a": np.where(V < 0.2, np.nan, U * 10 + 5)})
     model = logic.CircuitClassifier(30, random_state=0).fit(frame, frame.a.isna())
     assert model.predict(np.array([[0.0], [np.nan], [7.0]])).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("is_rare", [lambda value: value > 3.1, lambda value: abs(value - 0.7) < 0.004])
+def test_a_rare_class_between_quantiles_is_found(is_rare):
+    x = np.random.default_rng(0).normal(size=(20_000, 3))
+    labels = np.where(is_rare(x[:, 1]), 2, x[:, 0] > 0)
+    assert (fit(x, labels).predict(x)[labels == 2] == 2).mean() > 0.95
+
+
+def test_a_tiny_budget_keeps_every_class():
+    x = np.random.default_rng(0).integers(256, size=(3000, 8))
+    labels = np.digitize(x[:, 0], [85, 170])
+    circuit = logic.fit(x, labels, max_luts=16, seed=0, progress=False)
+    assert circuit.summary().luts <= 16 and (circuit.predict(x) == labels).mean() > 0.95
+
+
+def test_the_largest_floats_are_features_too():
+    x = np.column_stack([np.where(U > 0.5, 1.7e308, -1.7e308), V])
+    assert (fit(x, U > 0.5).predict(x) == (U > 0.5)).all()

@@ -1,6 +1,7 @@
 """The input bits that the search may read: thresholds at round numbers, which take few LUTs to compare with."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ _COARSE, _FINEST = 12, 127  # Thresholds for a feature: few, which can be rounde
 _ALL_FINE = 4096  # Fine thresholds of all features together.
 _SAMPLES = 20_000  # Of a feature, from which its thresholds are chosen.
 _MAX_BITS = 50  # With the half step that a threshold adds, a format's values are then exact in float64.
+_RARE, _MOST_RARE = 0.02, 12  # A class with less than this share gets thresholds of its own; so many at most.
+_HUGE = 1e300  # Beyond it, the ends of a format could overflow.
 _FAR = 2.0**12  # Times the other thresholds.
 
 
@@ -57,6 +60,23 @@ def _windows(values: np.ndarray, counts: list[int]) -> np.ndarray:
     return np.concatenate(windows).astype(np.float64)
 
 
+def _class_windows(values: np.ndarray, rare: Sequence[np.ndarray]) -> np.ndarray:
+    """Windows at both ends of each class that has a range mostly to itself, which no quantile need come near."""
+    ordered, windows = np.sort(values) if rare else values, []
+    for members in rare:
+        first, stop = ordered.searchsorted(values[members].min()), ordered.searchsorted(values[members].max(), "right")
+        if stop - first <= 2 * len(members):
+            windows += [ordered[end - 1 : end + 1] for end in (first, stop) if 0 < end < len(ordered)]
+    return np.array(windows, np.float64).reshape(-1, 2)
+
+
+def _rare_classes(classes: np.ndarray) -> list[np.ndarray]:
+    """The samples of each of the rarest."""
+    counts = np.bincount(classes)
+    rarest = np.argsort(counts, kind="stable")[:_MOST_RARE]
+    return [np.flatnonzero(classes == group) for group in rarest if 0 < counts[group] < _RARE * len(classes)]
+
+
 def _without_far_ends(windows: np.ndarray) -> np.ndarray:
     """The windows cut short where they reach out to a fill value such as 1e20, which would use up all the bits."""
     inner = np.maximum(np.maximum(windows[:, 0], -windows[:, 1]), 0)
@@ -72,7 +92,7 @@ def _real_format(windows: np.ndarray) -> NumberFormat:
     """Fixed point with some steps in every window. Values beyond the windows are clamped."""
     if not len(windows):
         return NumberFormat(1)
-    windows = _without_far_ends(windows)
+    windows = _without_far_ends(windows).clip(-_HUGE, _HUGE)
     finest = 2 - math.floor(math.log2((windows[:, 1] / 2 - windows[:, 0] / 2).min() or 2.0**-900) + 1)
     exponent = min(finest, _MAX_BITS - math.frexp(abs(windows).max())[1], 900)
     return holding(math.floor(windows.min() * 2.0**exponent), math.ceil(windows.max() * 2.0**exponent), 2**exponent)
@@ -82,9 +102,11 @@ def _rounded_up(bounds: set[int], unit: int, most: int) -> set[int]:
     return {rounded for bound in bounds if (rounded := -(-bound // unit) * unit) <= most}
 
 
-def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> _Scale:
+def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None, rare: Sequence[np.ndarray]) -> _Scale:
     values = column.reshape(-1)
     windows = _windows(values[:: -(-len(values) // _SAMPLES) | 1], counts)
+    own = _class_windows(values, rare)
+    windows = np.vstack([windows, own])
     low, high = values.min().item(), values.max().item()
     if low < high and not len(windows):  # The few that differ were not among those looked at.
         windows = np.array([[low, high]], np.float64)
@@ -100,7 +122,9 @@ def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None) -> 
     unit, most = 2 ** max(form.bits - MAX_INPUTS, 0), ends[-1][1]  # Multiples of the unit take one LUT.
     # Synthesis spends many LUTs to shorten a comparator of three or more, so do without those if little is lost.
     short = _rounded_up(bounds, 2 ** max(form.bits - 2 * MAX_INPUTS + 1, 0), most)
-    return _Scale(form, sorted((short if 2 * len(short) > len(bounds) else bounds) | _rounded_up(bounds, unit, most)))
+    exact = {_roundest(lower, upper) for lower, upper in ends[-1 - len(own) : -1] if lower < upper}
+    usual = (short if 2 * len(short) > len(bounds) else bounds) | _rounded_up(bounds, unit, most)
+    return _Scale(form, sorted(usual | exact))
 
 
 def _threshold(form: NumberFormat, bound: int, dtype: np.dtype) -> float:
@@ -130,13 +154,14 @@ def _in_tiles(image: tuple[int, ...]) -> np.ndarray:
     return np.argsort(key, kind="stable")
 
 
-def find_candidates(data: np.ndarray, image: tuple[int, ...]) -> Candidates:
+def find_candidates(data: np.ndarray, image: tuple[int, ...], classes: np.ndarray) -> Candidates:
     """For finite `[samples, features]`. The pixels of one channel of an `image` share their thresholds."""
     data = data.view(np.uint8) if data.dtype.kind == "b" else data
     by_feature, form = np.ascontiguousarray(data.T), _byte_format(data, bool(image))
     parts = by_feature.reshape(image[0] if image else len(by_feature), -1, len(data))
     fine = min(_ALL_FINE // len(by_feature), _FINEST)
-    scales = [_scale(part, [_COARSE, fine] if fine > _COARSE else [_COARSE], form) for part in parts]
+    counts, rare = [_COARSE, fine] if fine > _COARSE else [_COARSE], [] if image else _rare_classes(classes)
+    scales = [_scale(part, counts, form, rare) for part in parts]
 
     width = max(1, *(len(scale.bounds) for scale in scales))
     thresholds, luts = np.zeros((len(parts), width)), np.full((len(parts), width), -1)

@@ -29,6 +29,9 @@ _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
 _TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
 _FEWEST_ROUNDS, _FEWEST_SAMPLES = 12, 1024
+# The search counts LUTs before simplification, which may leave half of a tiny circuit. So under this many times the
+# fewest, it also runs with larger budgets, and the most accurate circuit that fits is kept.
+_TINY, _OVERDRAFTS = 3, (1, 1.5, 2.25)
 _TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
 # Ladders of a setting's values, which lead away from the default recipe.
 _LADDERS: list[tuple[str, list[Any]]] = [
@@ -172,7 +175,7 @@ def fit(
         raise ModelError(f"{len(training.labels)} classes need max_luts of at least {fewest}, not {max_luts}.")
     interface, samples = training.interface, len(training.data)
     task = FitTask(
-        candidates=find_candidates(training.data, interface.image),
+        candidates=find_candidates(training.data, interface.image, training.classes),
         image=interface.image,
         is_number=np.array([column.kind == NUMBER for column in interface.columns] or [True] * interface.features),
         directions=directions,
@@ -186,15 +189,24 @@ def fit(
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
     trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
     trial_work, recipe = trials * _draw_sizes(trial).sum(), FitRecipe()
-    total, layout = trial_work + _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
+    factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
+    total, layout = trial_work + len(factors) * _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
         if trials:
             pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
             recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, bar)
             bar.update(trial_work - bar.n)
-        search = LutSearch(task, _pool(task, training, weights, order), recipe, final, int(rng.integers(2**62)))
-        _run(search, start + 0.95 * seconds, bar)
-    return _within_budget(search, training, max_luts)
+        pool, circuits = _pool(task, training, weights, order), list[Circuit]()
+        for factor in factors:
+            if circuits and time.monotonic() > start + seconds / 2:
+                break
+            own = task._replace(luts=int(factor * task.luts))
+            _run(search := LutSearch(own, pool, recipe, final, int(rng.integers(2**62))), start + 0.95 * seconds, bar)
+            circuits.append(_within_budget(search, training, max_luts))
+    if len(circuits) == 1:
+        return circuits[0]
+    features = training.data.reshape(samples, *interface.image or [-1])
+    return max(circuits, key=lambda circuit: weights @ (circuit.predict_index(features) == training.classes))
 
 
 def _scaled(effort: Effort, luts: int, samples: int) -> Effort:

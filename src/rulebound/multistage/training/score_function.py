@@ -90,7 +90,7 @@ def default_estimator(problem: Problem, risk: CVaR) -> Estimator:
         return Pathwise()
     if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
         return CutImitation(cuts)
-    if has_whole_states(problem, problem.calibration.states):  # They do not move with their targets, so pathwise gradients are zero.
+    if has_whole_states(problem, problem.calibration.states):  # Their pathwise gradients are zero.
         if problem.calibration.is_myopic_near:
             return ScoreFunction(noise=(0.3, 0.03), imitation=_IMITATION)
         return ScoreFunction()
