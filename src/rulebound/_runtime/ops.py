@@ -21,7 +21,7 @@ Backward = Callable[
 ]
 
 _library = torch.library.Library("rulebound", "FRAGMENT")
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 def _can_skip_dispatcher() -> bool:
@@ -69,7 +69,8 @@ def define(
         static: `int` or `str`, the type of the one argument that is not a tensor.
         differentiable: how many of the outputs, from the first, carry gradients.
         per_sample: how many of the inputs, from the first, have independent samples along axis 0, as all outputs then
-            do; None for all of them. `vmap` folds its axis into that one where it can, and otherwise loops.
+            do; None for all, or a negative number for all but the last so many. `vmap` folds its axis into that one
+            where it can, and otherwise loops.
         saves_outputs: if false, `backward` gets only the outputs without gradients; users may change the rest in place.
     """
     differentiable = differentiable if backward else 0
@@ -86,7 +87,7 @@ def define(
         assert backward and traced_backward
         needed, saved, grads = ctx.needs_input_grad[1:], ctx.saved_tensors, grads[:differentiable]
         count = len(needed)
-        if _is_plain(grads) and not torch.is_grad_enabled() and torch._C._has_storage(grads[0]):
+        if all(map(is_first_order, grads)):
             return None, *backward(grads, saved[:count], saved[count:], ctx.argument, needed)
         return None, *traced_backward(grads, saved[:count], saved[count:], ctx.argument, needed)
 
@@ -113,8 +114,7 @@ def define(
 
     if hasattr(Eager, "_backward_cls"):
         Eager._backward_cls.__name__ = f"{name}_backward"  # What a tensor's `grad_fn` shows.
-    # `Function.apply` only adds checks for `torch.func`, which `_is_plain` has made.
-    apply_eagerly = super(torch.autograd.Function, Eager).apply if _CAN_SKIP_DISPATCHER else Eager.apply
+    apply_eagerly = eager_apply(Eager)
 
     def apply_traced(argument: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         return Traced.apply(argument, *inputs)
@@ -133,16 +133,33 @@ def define(
     return call
 
 
-def _is_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether the tensors hold data and nothing is tracing them, so that the dispatcher can be skipped."""
+def _nothing_traces() -> bool:
     return _CAN_SKIP_DISPATCHER and not (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or tensors[0].is_meta
     )
+
+
+def _is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors hold data and nothing is tracing them, so that the dispatcher can be skipped."""
+    return _nothing_traces() and PLAIN_TYPES.issuperset(map(type, tensors)) and not tensors[0].is_meta
+
+
+def is_eager() -> bool:
+    """Whether nothing traces this call, and no tensor has a tangent."""
+    return _nothing_traces() and forward_ad._current_level < 0
+
+
+def is_first_order(grad: Tensor) -> bool:
+    """Whether a backward pass was given one plain gradient, and need not itself be differentiable."""
+    return _is_plain((grad,)) and not torch.is_grad_enabled() and torch._C._has_storage(grad)
+
+
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` for plain tensors, without the checks for `torch.func` that were made to know that."""
+    return super(torch.autograd.Function, function).apply if _CAN_SKIP_DISPATCHER else function.apply
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -239,7 +256,7 @@ def _register_backward(name: str, backward: Backward, static: type, per_sample: 
 
 
 def _sampled(count: int, per_sample: int | None) -> list[bool]:
-    return [per_sample is None or index < per_sample for index in range(count)]
+    return [index in range(count)[:per_sample] for index in range(count)]
 
 
 def _map(

@@ -14,10 +14,16 @@ from rulebound.programs.status import Status
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import Projector
 from rulebound.projection.results import ProjectionResult
+from rulebound.projection.single import project_one
 
 F = TypeVar("F", bound=Callable[..., Any])
 _STATUSES = tuple(Status)
 _NO_FEATURES = np.empty((1, 0))
+
+
+def is_traced() -> bool:
+    """Whether `torch.compile` is reading this call."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def uncompiled(function: F) -> F:
@@ -25,14 +31,14 @@ def uncompiled(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        torch = sys.modules.get("torch")
-        is_traced = torch is not None and torch.compiler.is_dynamo_compiling()
-        return (torch.compiler.disable(function) if torch and is_traced else function)(*args, **keywords)
+        return (sys.modules["torch"].compiler.disable(function) if is_traced() else function)(*args, **keywords)
 
     return cast(F, call)
 
 
 def project_with(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> ProjectionResult:
+    if type(yhat) is np.ndarray and (result := project_one(projector, yhat, parameters)) is not None:
+        return result
     if parameters or type(yhat) is not np.ndarray:
         if _any_tensor([yhat, *parameters.values()]):
             from rulebound.projection import autograd

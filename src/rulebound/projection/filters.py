@@ -33,6 +33,7 @@ class Filter:
 class Slots(NamedTuple):
     """Room for one sample and its answer, so that a call passes a single pointer."""
 
+    filter: Filter
     limits: np.ndarray  # As for `close_sides`.
     prediction: np.ndarray
     features: np.ndarray
@@ -69,9 +70,9 @@ def filter_sample(
 
 
 @kernel(_nrt=False)
-def filter_one(own: Filter, slots: Slots) -> int:
+def filter_one(slots: Slots) -> int:
     close_sides(slots.limits, slots.features)
-    return filter_sample(own, slots.prediction, slots.features, slots.point, slots.rounded, slots.face)
+    return filter_sample(slots.filter, slots.prediction, slots.features, slots.point, slots.rounded, slots.face)
 
 
 @kernel(_nrt=False)

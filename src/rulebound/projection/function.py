@@ -1,18 +1,18 @@
 """`project` and `solve`: one call from a model and its inputs to a result."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from rulebound.projection.calls import project_with, uncompiled
+from rulebound.projection.calls import is_traced, project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import OPTION_NAMES, Options
 from rulebound.projection.results import ProjectionResult
 
-_REPORTING = Options(on_failure="nan")
+_REPORTING, _OPTION_NAMES = Options(on_failure="nan"), frozenset(OPTION_NAMES)
 
 
-@uncompiled
 def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionResult:
     """The nearest points to `yhat[..., n]` that obey the model, with a status for each.
 
@@ -24,7 +24,11 @@ def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionRe
     >>> project(model, [0.6]).y
     array([0.75])
     """
-    options, parameters = split_keywords(keywords) if keywords else (_REPORTING, keywords)
+    if is_traced():  # As `uncompiled`, whose wrapper would take a tenth of a small sample's time.
+        return sys.modules["torch"].compiler.disable(project)(model, yhat, **keywords)
+    if _OPTION_NAMES.isdisjoint(keywords):
+        return project_with(model.projector(None), yhat, keywords)
+    options, parameters = split_keywords(keywords)
     return project_with(model.projector(options), yhat, parameters)
 
 
@@ -45,8 +49,10 @@ def solve(model: DisjunctiveModel, /, **keywords: Any) -> ProjectionResult:
     projector = model.projector(options, has_objective=True)
     if any(hasattr(value, "detach") for value in parameters.values()):
         from rulebound.projection.optimization import no_prediction
+        from rulebound.projection.tensors import Outline
 
-        return project_with(projector, no_prediction(projector.model, parameters), parameters)
+        outline = Outline(model.num_outputs, projector.model.parameters.shapes)
+        return project_with(projector, no_prediction(outline, parameters), parameters)
     projector.model.parameters.check_names(parameters)
     dtypes = [value.dtype for value in parameters.values() if isinstance(value, np.ndarray | np.generic)]
     is_single = 0 < max([dtype.itemsize for dtype in dtypes if dtype.kind == "f"], default=0) <= 4

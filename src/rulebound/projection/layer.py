@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rulebound._runtime.files import PathLike
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import Condition
-from rulebound.projection import autograd
+from rulebound.projection.binding import Binding
 from rulebound.projection.calls import project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import parse_options
@@ -20,7 +20,7 @@ from rulebound.projection.statement import check_version
 
 # The true derivative is zero across an output that is switched off, on a bound or whole, so it would never learn.
 TRAINING_LEAK = 0.1
-_COMPILED = ("model", "options", "_tickets", "_numbers")
+_COMPILED = ("model", "options", "_binding")
 
 
 class DisjunctiveProjectionLayer(nn.Module):
@@ -46,13 +46,12 @@ class DisjunctiveProjectionLayer(nn.Module):
 
     def _attach(self, projector: Projector) -> None:
         self.model, self.options = projector.model, projector.options
-        self._tickets = autograd.Ticket.pair(projector, warn=True)
-        self._numbers = tuple(map(int, self._tickets))  # `torch.compile` takes only plain ones.
+        self._binding = Binding(projector)
 
     def __getstate__(self) -> dict[str, Any]:
         """A module's usual state, and under "projection" the model and the options as versioned plain data."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _COMPILED}
-        return state | {"projection": self._tickets[0].subject.to_plain()}
+        return state | {"projection": self._binding.projector.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state.get("projection", {}))
@@ -68,14 +67,12 @@ class DisjunctiveProjectionLayer(nn.Module):
         return other
 
     def forward(self, yhat: Tensor, /, **parameters: Any) -> Tensor:
-        tickets = self._numbers if torch.compiler.is_compiling() else self._tickets
-        columns, n = autograd.run(tickets, self.model, yhat, parameters)[0], len(self.model.names)
-        return columns if columns.shape[-1] == n else columns[..., :n].contiguous()
+        return self._binding.forward(yhat, parameters)
 
     @uncompiled
     def project(self, yhat: Any, /, **parameters: Any) -> ProjectionResult:
         """As calling the layer, but returns each sample's status, distance and choices too, and does not warn."""
-        return project_with(self._tickets[0].subject, yhat, parameters)
+        return project_with(self._binding.projector, yhat, parameters)
 
     def to_object(self, path: PathLike, name: str | None = None, target: str | None = None) -> str:
         """Write an object file and its C header, which project with no Python, and return their functions' prefix.
@@ -87,7 +84,7 @@ class DisjunctiveProjectionLayer(nn.Module):
         """
         from rulebound.projection.export.objects import export_object
 
-        return export_object(self._tickets[0].subject, path, name, target)
+        return export_object(self._binding.projector, path, name, target)
 
     def extra_repr(self) -> str:
         return f"outputs={self.model.num_outputs}, rules={len(self.model.rules)}, {self.options!r}"

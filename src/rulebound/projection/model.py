@@ -76,7 +76,7 @@ class DisjunctiveModel:
         self._parameter_symbols: dict[Atom, None] = {}
         self._numeric: NumericModel | None = None
         self._breaches: Breaches | None = None
-        self._projectors: dict[Options, Projector] = {}
+        self._projectors: dict[Options | None, Projector] = {}
 
     def _set_outputs(self, owner: str, names: tuple[str, ...], symbols: Mapping[Atom, int], is_named: bool) -> None:
         self._owner, self.names, self.num_outputs, self._is_named = owner, names, len(names), is_named
@@ -238,8 +238,11 @@ class DisjunctiveModel:
             self._numeric = compile_model(self.statement())
         return self._numeric
 
-    def projector(self, options: Options, has_objective: bool = False) -> Projector:
-        """The compiled projection for `options`, kept until the model changes. The caller says what it expects."""
+    def projector(self, options: Options | None, has_objective: bool = False) -> Projector:
+        """The compiled projection for `options`, kept until the model changes. The caller says what it expects.
+
+        None stands for the defaults of `project`, and is quicker to look up.
+        """
         if has_objective is (self._objective is None):
             raise ModelError(_NO_OBJECTIVE if has_objective else _NO_DISTANCE)
         projector = self._projectors.get(options)
@@ -248,7 +251,7 @@ class DisjunctiveModel:
                 raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
             if len(self._projectors) == _CACHED_PROJECTORS:
                 del self._projectors[next(iter(self._projectors))]
-            projector = self._projectors[options] = Projector(self.numeric(), options)
+            projector = self._projectors[options] = Projector(self.numeric(), options or Options(on_failure="nan"))
         return projector
 
     def __getstate__(self) -> dict[str, Any]:

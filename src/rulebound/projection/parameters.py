@@ -31,7 +31,7 @@ class ParameterLayout:
         self._most = np.where(open_sides > 0, NO_LIMIT, np.inf) if (open_sides > 0).any() else None
         self._least = np.where(open_sides < 0, -NO_LIMIT, -np.inf) if (open_sides < 0).any() else None
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
-        self._atoms, self._sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
+        self._atoms, self.sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
         self.functions = Features(symbols, self._atoms) if functions else None
 
     @functools.cached_property
@@ -89,13 +89,17 @@ class ParameterLayout:
         codes = [EXACT if plain and code == DOUBLE else code for code, plain in pairs]
         if len(set(codes)) <= 1 or set(codes) == {EXACT, DOUBLE}:
             return UNIFORM[max(codes, default=DOUBLE)]
-        return np.array(codes, np.int8).repeat(self._sizes)
+        return np.array(codes, np.int8).repeat(self.sizes)
 
     def evaluate(self, values: Sequence[np.ndarray], count: int, precision: np.ndarray) -> np.ndarray:
         """The features `[count, F]` of aligned values."""
         given = np.empty((count, self.num_given))
         if values:
             np.concatenate(values, axis=1, out=given)
+        return self.complete(given, precision)
+
+    def complete(self, given: np.ndarray, precision: np.ndarray) -> np.ndarray:
+        """The features of the parameters' entries `[count, num_given]`, which it may change."""
         if self._most is not None:
             np.minimum(given, self._most, out=given)
         if self._least is not None:
@@ -106,11 +110,11 @@ class ParameterLayout:
         """The gradient in each aligned value, given that in the features."""
         if self.functions is not None:
             gradient = self.functions.pull_back(features[:, : self.num_given], gradient)
-        return np.split(gradient, np.cumsum(self._sizes[:-1], dtype=int), 1)
+        return np.split(gradient, np.cumsum(self.sizes[:-1], dtype=int), 1)
 
     def describe(self, features: np.ndarray) -> dict[str, Any]:
         """One sample's parameters by name."""
-        parts = np.split(features, np.cumsum(self._sizes, dtype=int))
+        parts = np.split(features, np.cumsum(self.sizes, dtype=int))
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
 
 

@@ -11,8 +11,9 @@ from rulebound.projection.failures import raise_if_failed, warn_if_unproved
 from rulebound.projection.formulations import make_solver
 from rulebound.projection.general import ProgramRoute
 from rulebound.projection.numeric import NumericModel, compile_model
-from rulebound.projection.options import Options
+from rulebound.projection.options import Options, parse_options
 from rulebound.projection.statement import ModelStatement
+from rulebound.projection.validation import reading
 from rulebound.solvers.search.solver import Projections
 
 
@@ -22,6 +23,8 @@ class Projector:
     def __init__(self, model: NumericModel, options: Options) -> None:
         self.model, self.options = model, options
         self.solver, self.problem = make_solver(model, options)
+        # For each shape that one prediction may have, the idle workspaces of `single`.
+        self.rooms: dict[tuple[int, ...], list[Any]] = {(model.num_outputs,): [], (1, model.num_outputs): []}
 
     def __deepcopy__(self, memo: object) -> "Projector":
         return self
@@ -37,7 +40,10 @@ class Projector:
 
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> "Projector":
-        return Projector(compile_model(ModelStatement.from_plain(plain)), Options(**plain["options"]))
+        statement = ModelStatement.from_plain(plain)
+        with reading():
+            options = parse_options(plain["options"])
+        return Projector(compile_model(statement), options)
 
     def solve(
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool, warn: bool

@@ -77,7 +77,7 @@ class ProjectionResult:
 
     @functools.cached_property
     def bound(self) -> Any:
-        (batch, found), written = self._batch(), self._projector.model.statement
+        (batch, found), written = self.as_batch(), self._projector.model.statement
         reached = self._distances() if written.objective is None else self._objectives()
         bounds = np.full(len(reached), 0.0 if written.objective is None else np.inf if written.maximizes else -np.inf)
         if hasattr(self._projector.solver, "lower_bounds"):
@@ -99,7 +99,8 @@ class ProjectionResult:
         """Under `torch.func`, tensors hold no data, so they are read only when asked for."""
         return self._arrays() if callable(self._arrays) else self._arrays
 
-    def _batch(self) -> tuple[ProjectionBatch, Projections]:
+    def as_batch(self) -> tuple[ProjectionBatch, Projections]:
+        """The inputs and the answers, as the solvers had them."""
         points, predictions, features, precision, faces = self._read()
         statuses = np.array(self.status if isinstance(self.status, Status) else self.status.tolist(), np.int8)
         found = Projections(points, points[:, :0], faces, statuses.reshape(-1))
@@ -107,7 +108,7 @@ class ProjectionResult:
 
     @functools.cached_property
     def _duals(self) -> Duals:
-        return Duals(self._projector, *self._batch())
+        return Duals(self._projector, *self.as_batch())
 
     def _distances(self) -> np.ndarray:
         points, predictions = self._read()[:2]

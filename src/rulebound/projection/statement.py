@@ -14,6 +14,7 @@ from rulebound.modeling.formulas import Formula, Row, conjuncts
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.plain import FormulaReader, FormulaWriter
 from rulebound.modeling.terms import Atom, Symbol, Term
+from rulebound.projection.validation import reading, validate
 
 VERSION = 2  # Version 1 was a pickle of the compiled model.
 
@@ -96,8 +97,10 @@ class ModelStatement:
         }
 
     @staticmethod
+    @reading()
     def from_plain(plain: Mapping[str, Any]) -> "ModelStatement":
         check_version(plain)
+        validate(plain)
         owner, names = plain["owner"], tuple(plain["names"])
         outputs, parameters = declare_outputs(names, owner), declare_parameters(plain["parameters"], owner)
         variables = _declare(plain["variables"], owner, len(names), decision=True)
