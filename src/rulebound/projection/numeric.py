@@ -251,7 +251,8 @@ class Compiler:
 
 
 def counting(count: int, children: list[Node]) -> Node:
-    return conjunction(children) if count == len(children) != 1 else Node((), max(count, 0), children)
+    need = min(max(count, 0), len(children) + 1)  # Any more is as impossible, and would size arrays.
+    return conjunction(children) if count == len(children) != 1 else Node((), need, children)
 
 
 def compile_model(model: ModelStatement) -> NumericModel:
