@@ -28,6 +28,7 @@ _MARGIN, _TIGHT_MARGIN = 0.9, 1.45
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
 _TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
+_LARGE, _LONGEST = 20_000, 3  # With more samples the final search has more rounds in proportion, up to this many times.
 _FEWEST_ROUNDS, _FEWEST_SAMPLES = 12, 1024
 # The search counts LUTs before simplification, which may leave half of a tiny circuit. So under this many times the
 # fewest, it also runs with larger budgets, and the most accurate circuit that fits is kept.
@@ -94,7 +95,7 @@ def _choose_recipe(
 ) -> FitRecipe:
     """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
-    The long search gains more from distorted images than a short one. So the weakest warps need only do no such
+    The long search gains more from distortions than a short one. So the weakest need only do no such
     harm, and stronger ones any good.
     """
 
@@ -114,7 +115,7 @@ def _choose_recipe(
             tried.add(trial)
             gains = least - (found := losses(trial))
             error = gains.std() / math.sqrt(len(gains))
-            if gains.mean() <= error * (1 if name != "strength" or not task.image else 0 if best.strength else -1):
+            if gains.mean() <= error * (1 if name != "strength" else 0 if best.strength else -1):
                 break
             best, least = trial, found
     return best
@@ -187,6 +188,7 @@ def fit(
     order = rng.permutation(samples)
     kept, held_out = _split(training.classes, order)
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
+    final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
     trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
     trial_work, recipe = trials * _draw_sizes(trial).sum(), FitRecipe()
     factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
