@@ -174,6 +174,24 @@ def project(model):
     return {rb.Status.OPTIMAL: result.y.numpy(), rb.Status.INFEASIBLE: None}.get(result.status, UNANSWERED)
 
 
+def solve(model):
+    """The same with an objective in place of the distance, and with the last variable outside the outputs."""
+    written = rb.DisjunctiveModel(len(model.units) - 1, scale=model.units[:-1], integer=model.whole[:-1])
+    lower, upper = model.lower * model.units, model.upper * model.units
+    written.set_bounds(lower[:-1], upper[:-1])
+    last = written.variable("last", 1, lower=lower[-1], upper=upper[-1], integer=model.whole[-1])
+    x, sides, given = np.concatenate([written.outputs, last]), model.b * model.row_units, {}
+    if model.dtype and len(sides):
+        sides, given = written.parameter("b", len(sides)), {"b": torch.tensor(sides, dtype=model.dtype)}
+    for condition in conditions(model, x, sides):
+        written.add(condition)
+    misses = x / model.units - written.parameter("target", len(x))
+    written.minimize(model.weights @ (abs(misses) if model.power == 1 else misses**2))
+    result = rb.solve(written, target=torch.tensor(model.target), **given)
+    point = torch.cat([result.y, result.value("last")]).numpy()
+    return {rb.Status.OPTIMAL: point, rb.Status.INFEASIBLE: None}.get(result.status, UNANSWERED)
+
+
 def solve_stage(model, **options):
     """The same for the stage."""
     stage, sides, scenario = ms.Stage(), model.b * model.row_units, np.zeros((1, 1, 0))

@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, format_formula
 from rulebound.modeling.precision import DOUBLE, UNIFORM
+from rulebound.modeling.terms import Symbol
 from rulebound.modeling.text import shorten
+from rulebound.programs.as_table import program_of
 from rulebound.programs.conflicts import shrink
-from rulebound.programs.program import INFINITE, Instance
-from rulebound.programs.status import INFEASIBLE, OPTIMAL
-from rulebound.programs.table import EQUAL
+from rulebound.programs.program import INFINITE
+from rulebound.programs.scaling import row_sizes
+from rulebound.programs.sizes import find_sizes
+from rulebound.programs.status import INFEASIBLE
+from rulebound.programs.table import AT_MOST, EQUAL, TableBuilder
 from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.general import ProgramRoute
 from rulebound.projection.numeric import NumericModel, compile_model
@@ -28,7 +33,8 @@ _TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about 
 _LEAST_TRIAL_ROWS, _LEAST_CURVED_ROWS = 400, 4000  # What a trial counts for, however small.
 _MOST_LISTED = 8
 _MOST_SINGLE = 4  # Rows of one constraint, or bounds on one side; more are named together.
-_BREACH, _NO_WEIGHT = 1e-6, 1e-9  # In rows whose largest term is one.
+_SMALL = 2000  # Entries. With no more, the simplex method is quick, and its conflict is the smallest.
+_refuters: weakref.WeakKeyDictionary[NumericModel, Any] = weakref.WeakKeyDictionary()
 
 _CONSTRAINT, _RULE, _WHOLE, _LOWER, _UPPER = range(5)
 
@@ -57,71 +63,53 @@ def _grouped(items: Sequence[_Item]) -> list[list[_Item]]:
     return list(groups.values())
 
 
-def _bounds(model: NumericModel) -> list[_Item]:
+def _bounds(model: NumericModel, rows: Iterable[int]) -> list[_Item]:
+    """The bounds are the table's first rows."""
     table = model.table
-    return [_Item(_UPPER if table.data[table.start[row]] > 0 else _LOWER, "", row) for row in model.bounds.rows]
+    return [_Item(_UPPER if table.data[table.start[row]] > 0 else _LOWER, "", int(row)) for row in rows]
 
 
 def _linear_conflict(model: NumericModel, features: np.ndarray) -> list[_Item]:
-    """From one linear program, which makes the worst breach least. At a vertex, the rows that have duals are a
-    conflict from which none can be left out. It is empty if the linear rows can hold."""
-    from rulebound.solvers.libraries.highs import Highs
+    """The rows and bounds of a certificate. It is empty if the linear rows can hold."""
+    if model not in _refuters:
+        _refuters[model] = _refuter(model, features)
+    (refuter, rows, owners), table = _refuters[model], model.table
+    if refuter is None:
+        return []
+    is_small = len(table.column) <= _SMALL
+    found = None if is_small else refuter.refute(features[None], np.zeros(1))[0]
+    if (found := found or refuter.refute_by_simplex(features)) is None:
+        return []
+    used = np.flatnonzero(found.rows)
+    if len(used) > _MOST_LISTED:  # The limits say more than the balances do.
+        used = used[np.argsort(table.sense[rows[used]] == EQUAL, kind="stable")]
+    firsts = table.start[list(model.bounds.rows)]
+    pressed = np.flatnonzero(found.sides[table.column[firsts]] * table.data[firsts] > 0)
+    return [*dict.fromkeys(owners[k] for k in used.tolist()), *_bounds(model, pressed)]
 
-    table, n, sizes = model.table, model.num_columns, model.units.size
+
+def _refuter(model: NumericModel, features: np.ndarray) -> tuple[Any, np.ndarray, list[_Item]]:
+    """That of the constraints' rows without maxima, those rows, and what was written for each."""
+    from rulebound.solvers.refuting import Refuter
+
+    table, builder = model.table, TableBuilder()
     owners = {
         row: _Item(_CONSTRAINT, name, place)
         for name, node in model.constraints.items()
         for row, place in zip(node.rows, model.sources[name], strict=True)
+        if table.stop[row] == row + 1
     }
-    data, rows = table.at(features), np.array(list(owners), np.int64)
-    rows = rows[(table.stop[rows] == rows + 1) & (data[len(table.column) + rows] < INFINITE)]
-    places = np.full(table.num_rows, -1)
-    places[rows] = np.arange(len(rows))
-    owner = places.repeat(np.diff(table.start))
-    columns, owner, entries = table.column[owner >= 0], owner[owner >= 0], data[: len(owner)][owner >= 0]
-    entries, units = entries * sizes[columns], np.zeros(len(rows))
-    np.maximum.at(units, owner, np.abs(entries))
-    units[units == 0] = 1.0
-    entries, sides, is_equal = (
-        entries / units[owner],
-        data[len(table.column) + rows] / units,
-        table.sense[rows] == EQUAL,
-    )
-
-    for gives_way in (~is_equal, np.ones(len(rows), bool)):  # A limit is likelier to be at fault than a balance.
-        if not gives_way.any():
-            continue
-        doubled = np.flatnonzero(is_equal & gives_way)  # These get a second row, from below.
-        copies = np.flatnonzero(np.isin(owner, doubled))
-        loose = np.append(np.flatnonzero(gives_way), len(rows) + np.arange(len(doubled)))
-        all_rows = np.concatenate([owner, len(rows) + doubled.searchsorted(owner[copies]), loose])
-        order, upper = np.argsort(all_rows, kind="stable"), np.append(sides, -sides[doubled])
-        lower = np.append(np.where(gives_way, -np.inf, sides), np.full(len(doubled), -np.inf))
-        instance = Instance(
-            rows=all_rows[order],
-            columns=np.concatenate([columns, columns[copies], np.full(len(loose), n)]).astype(np.int64)[order],
-            entries=np.concatenate([entries, -entries[copies], -np.ones(len(loose))])[order],
-            lower=np.concatenate([model.lower / sizes, [0.0], lower]),
-            upper=np.concatenate([model.upper / sizes, [np.inf], upper]),
-            cost=np.append(np.zeros(n), 1.0),
-        )
-        found = Highs().solve(instance)
-        if found.status == OPTIMAL:
-            break
-    else:
-        return []
-    if found.x[n] <= _BREACH:
-        return []
-    duals = found.duals / np.abs(found.duals).max()
-    forces = np.bincount(instance.columns, instance.entries * duals[instance.rows], n + 1)
-    used = np.append(rows, rows[doubled])[np.abs(duals) > _NO_WEIGHT]
-    pressed = [
-        item
-        for item in _bounds(model)
-        if forces[table.column[table.start[item.place]]] * table.data[table.start[item.place]] > _NO_WEIGHT
-    ]
-    used = used[np.lexsort((used, table.sense[used] == EQUAL))] if len(used) > _MOST_LISTED else np.sort(used)
-    return [*dict.fromkeys(map(owners.__getitem__, used.tolist())), *pressed]
+    builder.add(({}, 0.0), AT_MOST)
+    for row in owners:
+        builder.add(table.linear(row), table.sense[row])
+    program, n = program_of(builder.build(), model.num_columns), model.num_columns
+    program.lower[:n], program.upper[:n] = model.lower, model.upper
+    nominal = np.where(np.abs(features) < INFINITE, features, 1.0)
+    instance = program.at(nominal)
+    columns = find_sizes(instance)
+    units = row_sizes(instance, columns)
+    scaled = program.scaled(np.append(columns, np.where(units > 0, units, 1.0)))
+    return Refuter(scaled, nominal) if owners else None, np.array(list(owners), np.int64), list(owners.values())
 
 
 def _trials(model: NumericModel) -> int:
@@ -133,7 +121,7 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
     items = [_Item(_RULE, name) for name in model.rules]
     for name in model.constraints:
         items += [_Item(_CONSTRAINT, name, k) for k in range(len(model.statement.constraint(name).parts))]
-    items += _bounds(model) + [_Item(_WHOLE)] * bool(model.units.integer.any())
+    items += _bounds(model, model.bounds.rows) + [_Item(_WHOLE)] * bool(model.units.integer.any())
     trials = _trials(model)
     test = (_curved_test if model.is_curved else _linear_test)(model, prediction, features)
     groups = shrink(_grouped(items), lambda kept: test([item for group in kept for item in group]), trials)
@@ -206,6 +194,9 @@ def _describe(model: NumericModel, items: list[_Item]) -> list[str]:
     if len(items) > _MOST_SINGLE:
         which = "all" if len(items) == len(parts) else f"{len(items):,}"
         return [f'"{name}": {which} of its {len(parts):,} rows, {shorten(", ".join(labels), 60)}']
-    is_curved = name in model.curved
-    texts = [format_formula(parts[item.place]) if is_curved else model.format(_node(model, [item])) for item in items]
+
+    def own_name(symbol: Symbol) -> str:  # A `LinearConstraint` does not know the outputs' names.
+        return model.names[symbol.index] if symbol.owner is None and symbol.degree else symbol.name
+
+    texts = [format_formula(parts[item.place], own_name) for item in items]
     return [f'"{name}"{label}: {shorten(text)}' for label, text in zip(labels, texts, strict=True)]

@@ -10,7 +10,7 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.declarations import Constraint, symbols_in
 from rulebound.modeling.expressions import Expression, declare
-from rulebound.modeling.formulas import Formula, Row, conjuncts
+from rulebound.modeling.formulas import AtLeast, Formula, Row, conjuncts
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.plain import FormulaReader, FormulaWriter
 from rulebound.modeling.terms import Atom, Symbol, Term
@@ -61,7 +61,8 @@ class ModelStatement:
     def constraint(self, name: str) -> Constraint:
         """A hard or a soft one, row by row."""
         formula, prices = self.soft[name] if name in self.soft else (self.constraints[name], None)
-        parts = list(conjuncts(formula))
+        is_flat = isinstance(formula, AtLeast) and formula.depth == 1
+        parts = list(formula.children if isinstance(formula, AtLeast) and is_flat else conjuncts(formula))
         return Constraint(name, parts, self.shapes.get(name, () if isinstance(formula, Row) else (len(parts),)), prices)
 
     def hard_part(self, constraints: Mapping[str, Formula]) -> "ModelStatement":

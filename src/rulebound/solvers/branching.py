@@ -28,6 +28,7 @@ from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.rescaling import Rounding
 
 _ABSENT = 1e50
+_REFUTED = -2  # In place of a status.
 _WAVE = 8  # Nodes in one batch.
 _HOLDS, _WHOLE = 1e-9, 1e-7  # Of a row's terms, and of one.
 _PROOF_GAP, _NODE_ERROR = 1e-9, 1e-7  # Of the cost's terms, and of what a step of one unit changes it by.
@@ -212,7 +213,12 @@ class _Search:
         solver, inputs = self._owner.chain.first, np.array([np.append(self._theta, node.switches) for node in nodes])
         found = solver.solve(inputs)
         statuses = np.where(solver.task.is_far(found.x), UNKNOWN, found.status)
+        if not solver.gives_verdicts and len(failed := np.flatnonzero(statuses == UNKNOWN)):
+            shares = np.full(len(failed), self._rounding.shares.max() if self._rounding else 0.0)
+            statuses[failed[self._owner.chain.refutes(inputs[failed], shares)]] = _REFUTED
         for node, own, status, x in zip(nodes, inputs, statuses, found.x * self._units, strict=True):
+            if status == _REFUTED:
+                continue
             if status != OPTIMAL:
                 status, x = self._solve_with_care(own)
             if status == OPTIMAL:

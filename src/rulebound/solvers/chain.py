@@ -4,10 +4,12 @@
 2. The other solvers take what is left, and a point that nearly passes is polished.
 3. Each sample that is still left is scaled by its own data, and then offered to every solver again.
 
-INFEASIBLE and UNBOUNDED stand only once two solvers have said so, and other units have not overturned that.
+INFEASIBLE and UNBOUNDED stand only with a certificate, or once two solvers have said so and other units have not
+overturned that.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, 
 from rulebound.solvers.case import Case, Checker
 from rulebound.solvers.choose import choose
 from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
+from rulebound.solvers.refuting import Refuter
 from rulebound.solvers.rescaling import Rounding, as_written, rescaled_tasks, widened
 from rulebound.solvers.task import Task
 
@@ -78,6 +81,7 @@ class Chain:
         if np.count_nonzero(solution.status) or np.count_nonzero(passed) < len(passed):
             is_done = passed & ((found.status == OPTIMAL) | (found.status == FEASIBLE))
             cases = [Case(b, theta[b], check, solution) for b in np.flatnonzero(~is_done).tolist()]
+            cases = self._without_refuted(cases, found, rounding)
             self._ask_others([case for case in cases if is_unusual is None or not is_unusual[case.sample]], found)
             for case in cases:
                 if not case.is_done:
@@ -130,6 +134,34 @@ class Chain:
 
     def _make(self, kind: type[Solver], task: Task) -> Solver:
         return kind(task, self._options if kind.name == self._name else {})
+
+    def refutes(self, theta: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """`[B]`: whether a certificate shows that there is no point, even with each parameter off by its share."""
+        return np.array([found is not None for found in self._refuter.refute(theta, shares)], bool)
+
+    @functools.cached_property
+    def _refuter(self) -> Refuter:
+        return Refuter(self.first.task.program, self.first.task.nominal)
+
+    def _without_refuted(
+        self, cases: list[Case], found: Solution, rounding: Callable[[int], Rounding | None] | None
+    ) -> list[Case]:
+        """A certificate is far quicker than the libraries' verdicts on a curved program with linear rows."""
+        if self.first.gives_verdicts or not len(self.program.rows):
+            return cases
+        rooms = {case: rounding and rounding(case.sample) for case in cases if found.status[case.sample] == UNKNOWN}
+        shares = {
+            case: room.shares.max() if room else 0.0
+            for case, room in rooms.items()
+            if not (room and room.amounts.any())
+        }
+        if not shares:
+            return cases
+        is_refuted = self.refutes(np.array([case.theta for case in shares]), np.array(list(shares.values())))
+        refuted = set(itertools.compress(shares, is_refuted))
+        for case in refuted:
+            case.fail(INFEASIBLE)
+        return [case for case in cases if case not in refuted]
 
     def _ask_others(self, cases: list[Case], found: Solution) -> None:
         """The second step, after the first solver has `found` what it did."""
