@@ -174,7 +174,7 @@ def project(model):
     return {rb.Status.OPTIMAL: result.y.numpy(), rb.Status.INFEASIBLE: None}.get(result.status, UNANSWERED)
 
 
-def solve(model):
+def solve_objective(model):
     """The same with an objective in place of the distance, and with the last variable outside the outputs."""
     written = rb.DisjunctiveModel(len(model.units) - 1, scale=model.units[:-1], integer=model.whole[:-1])
     lower, upper = model.lower * model.units, model.upper * model.units
@@ -225,6 +225,6 @@ def judge(model, best, answer):
         (np.abs(best - model.target) + move) ** model.power - np.abs(best - model.target) ** model.power
     )
     is_best = cost(model, point) <= cost(model, best) + allowed
-    if model.power == 2:  # The optimum is unique.
+    if model.power == 2 and not (model.rules or model.whole.any()):  # The optimum is unique.
         is_best &= np.abs(point - best).max() <= max(move, 1e-5)
     return RIGHT if is_best and obeys(model, point[None], 2e-6 if is_single else 2e-9)[0] else WRONG

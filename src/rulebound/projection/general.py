@@ -185,9 +185,8 @@ class ProgramRoute:
         nodes, seconds, gap = self.options.max_nodes, self.options.max_seconds, self.options.max_gap
         if self._branches:
             is_squared = self.model.statement.objective is None and self.options.norm == "l2"
-            return Branching(
-                program, nominal, Limits(nodes, seconds, gap and (1 - (1 - gap) ** 2 if is_squared else gap))
-            )
+            gap = gap and (1 - (1 - gap) ** 2 if is_squared else gap)
+            return Branching(program, nominal, Limits(nodes, seconds, gap), self.model.units.floor)
         if not program.integer.any():
             return Chain(program, nominal)
         limits = {

@@ -36,6 +36,7 @@ from rulebound.solvers.search.units import find_units
 
 _SENSES = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
 _SIGNS = {code: sign for sign, code in _SENSES.items()}
+_FAR_SMALLER = 100.0
 _FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed point meets.
 
 
@@ -153,7 +154,7 @@ class NumericModel:
         for j, symbol in enumerate(written.columns):
             if j in (0, self.num_outputs):
                 yield f"variables ({self.num_columns - j}):" if j else f"outputs ({self.num_outputs}):"
-            scale, name = self.units.scale[j], symbol.name if j >= self.num_outputs else self.names[j]
+            scale, name = written.scale[j], symbol.name if j >= self.num_outputs else self.names[j]
             notes = ", integer" * bool(self.units.integer[j]) + f", scale {scale:.10g}" * bool(scale != 1)
             yield f"  {self.lower[j]:.10g} <= {name} <= {self.upper[j]:.10g}{notes}"
         if self.parameters.shapes:
@@ -282,7 +283,7 @@ def compile_model(model: ModelStatement) -> NumericModel:
     return NumericModel(
         statement=model,
         names=model.names,
-        units=find_units(table, model.scale, model.integer, model.lower, model.upper),
+        units=find_units(table, _scales(model, table), model.integer, model.lower, model.upper),
         lower=model.lower,
         upper=model.upper,
         table=table,
@@ -294,6 +295,21 @@ def compile_model(model: ModelStatement) -> NumericModel:
         curved=curved,
         sources=sources,
     )
+
+
+def _scales(model: ModelStatement, table: Table) -> np.ndarray:
+    """A variable has no scale of its own. It counts as one in size, unless most of its rows make it far smaller."""
+    scales, n = model.scale.copy(), len(model.names)
+    rows, weights = np.arange(table.num_rows).repeat(np.diff(table.start)), np.abs(table.data[: len(table.column)])
+    is_variable = (table.column >= n) & ~model.integer[table.column]
+    others = np.abs(table.data[len(table.column) :])
+    np.maximum.at(others, rows[~is_variable], (weights * scales[table.column])[~is_variable])
+    tells = is_variable & (weights > 0) & (others[rows] > 0)
+    columns, sizes = table.column[tells], others[rows[tells]] / weights[tells]
+    order = np.lexsort((sizes, columns))
+    known, firsts, counts = np.unique(columns[order], return_index=True, return_counts=True)
+    scales[known] = np.minimum(_FAR_SMALLER * sizes[order][firsts + (counts - 1) // 2], 1.0)
+    return scales
 
 
 def _is_curved(row: Row) -> bool:

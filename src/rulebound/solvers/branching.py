@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from rulebound.programs.affine import Affine
-from rulebound.programs.program import Instance, Program
+from rulebound.programs.program import INFINITE, Instance, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.programs.table import EQUAL, TableBuilder
 from rulebound.programs.tree import Node, conjunction
@@ -26,13 +26,16 @@ from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution, Solver
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.rescaling import Rounding
+from rulebound.solvers.task import sample_sizes
 
 _ABSENT = 1e50
 _REFUTED = -2  # In place of a status.
 _WAVE = 8  # Nodes in one batch.
 _HOLDS, _WHOLE = 1e-9, 1e-7  # Of a row's terms, and of one.
-_PROOF_GAP, _NODE_ERROR = 1e-9, 1e-7  # Of the cost's terms, and of what a step of one unit changes it by.
-_LAST_DIGITS = 1e-3  # Of the proof's gap: the share that a point's distance from zero has in it.
+_OBEYS = 1e-8  # Of a row's terms, at a node's point.
+_UNUSUAL = 2.0**-14  # A sample with a parameter that is this far below its nominal value gets units of its own.
+_PROOF_GAP, _NODE_ERROR = 1e-11, 1e-7  # Of the cost's terms, and of what a step of one unit changes it by.
+_LAST_DIGITS = 1e-2  # Of the proof's gap: the share that a point's distance from zero has in it.
 _DEFAULT_SECONDS, _SECONDS_A_NODE = 3.0, 4e-4  # The default limit is a count of nodes that takes about this long.
 _LONGER_FOR_A_POINT = 3
 
@@ -95,17 +98,24 @@ class Branching:
     """Has the interface of a `Chain`, for programs whose rules have no maxima and no strict rows.
 
     A solution's duals and stiffness are those of the relaxation. Its outputs are its node's switches, and then how far
-    its cost may be above the least.
+    its cost may be above the least. `floors` are the least sizes that the check counts the first variables as.
     """
 
-    def __init__(self, program: Program, nominal: np.ndarray, limits: Limits) -> None:
+    def __init__(self, program: Program, nominal: np.ndarray, limits: Limits, floors: np.ndarray) -> None:
+        self.floors, self._nominal = floors, nominal
         self.source, self.limits, self.whole = program, limits, np.flatnonzero(program.integer)
         self.table = program.rules.table if program.rules else TableBuilder().build()
         self.program, self.highs = relax(program, len(nominal)), Highs({"primal_feasibility_tolerance": 1e-9})
         reach = np.append(program.upper[self.whole], -program.lower[self.whole])
         self.start = np.append(np.full(self.table.num_rows, _ABSENT), np.minimum(reach, _ABSENT))
-        typical = np.append(np.zeros(self.table.num_rows), np.where(reach < np.inf, reach, 1.0))
-        self.chain = Chain(self.program, np.append(nominal, typical), solver=None if program.is_curved else "highs")
+        self._typical = np.append(np.zeros(self.table.num_rows), np.where(reach < np.inf, reach, 1.0))
+        self.chain = self._chain_for(nominal)
+
+    def _chain_for(self, theta: np.ndarray) -> Chain:
+        nominal = np.append(np.where(np.abs(theta) < INFINITE, theta, self._nominal), self._typical)
+        sizes = sample_sizes(replace(self.program, integer=self.source.integer), nominal)
+        program = replace(self.program, sizes=np.pad(sizes, (0, self.program.shape[0])))
+        return Chain(program, nominal, solver=None if program.is_curved else "highs")
 
     def solve(
         self,
@@ -120,25 +130,25 @@ class Branching:
         solution = Solution(np.zeros(count, np.int64), *(np.zeros((count, size)) for size in shapes), None, {})  # type: ignore[call-arg,arg-type]
         rescaled: dict[int, Solver] = {}
         for b in range(count):
-            search = _Search(
-                self, theta[b], functools.partial(_one, check, b), rounding(b), functools.partial(whole_cost, b)
-            )
+            given = theta[b], functools.partial(_one, check, b), rounding(b), functools.partial(whole_cost, b)
+            is_unusual = ((theta[b] != 0) & (np.abs(theta[b]) < _UNUSUAL * np.abs(self._nominal))).any()
+            search = _Search(self, self._chain_for(theta[b]) if is_unusual else self.chain, *given)
             solution.status[b] = search.run()
+            if search.is_in_doubt and not is_unusual:
+                again = _Search(self, self._chain_for(theta[b]), *given)
+                if (status := again.run()) < solution.status[b] and (again.best or not search.best):
+                    search, solution.status[b] = again, status
             if search.best is not None and solution.status[b] <= FEASIBLE:
                 found, switches = search.best
                 solution.x[b], solution.duals[b], solution.stiffness[b] = found.x[0], found.duals[0], found.stiffness[0]
                 solution.outputs[b] = np.append(switches, max(search.cost - search.lowest(), 0.0))
-                rescaled |= {b: found.rescaled[0]} if found.rescaled else {}
+                if found.rescaled or search.chain is not self.chain:
+                    rescaled[b] = found.rescaled.get(0, search.chain.first)
         return solution._replace(rescaled=rescaled)
 
     def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
         inputs = np.hstack([theta, solution.outputs[:, :-1]])
         return self.chain.pull_back_to_parameters(inputs, solution, cotangent)[:, : theta.shape[1]]
-
-
-def _is_short_of_absent(_: object, x: np.ndarray) -> np.ndarray:
-    """A solver that takes an absent row for a far one may end on it."""
-    return np.abs(x).max(axis=1) < _ABSENT**0.5
 
 
 def _one(check: Checker, sample: int, _: object, x: np.ndarray) -> np.ndarray:
@@ -154,19 +164,23 @@ class _Search:
     def __init__(
         self,
         owner: Branching,
+        chain: Chain,
         theta: np.ndarray,
         check: Checker,
         rounding: Rounding | None,
         whole_cost: Callable[[np.ndarray], float],
     ) -> None:
-        self._whole_cost, self._gap = whole_cost, 0.0
+        self.chain, self._whole_cost, self._gap = chain, whole_cost, 0.0
         self._origin: np.ndarray | None = None
         self._owner, self._theta, self._check, table = owner, theta, check, owner.table
         self._rounding = rounding and Rounding(*(np.pad(part, (0, len(owner.start))) for part in rounding))
         self._instance, data, n = owner.source.at(theta), table.at(theta), owner.program.shape[1]
         self._matrix = sparse.csr_array((data[: len(table.column)], table.column, table.start), (table.num_rows, n))
         self._sides, self._is_equal = data[len(table.column) :], table.sense == EQUAL
-        self._magnitudes, self._units = abs(self._matrix), owner.chain.first.task.scaling.units[:n]
+        self._magnitudes, self._units = abs(self._matrix), chain.first.task.scaling.units[:n].copy()
+        self._units[: len(owner.floors)] = np.minimum(self._units[: len(owner.floors)], owner.floors)
+        rows, columns, entries = self._instance[:3]
+        self._always = sparse.csr_array((entries, (rows, columns)), self._instance.shape)
         first, second, values = self._instance.hessian or (np.zeros(0, int), np.zeros(0, int), np.zeros(0))
         self._hessian = sparse.csr_array((values, (first, second)), (n, n))
         self._is_empty = self._magnitudes @ self._units == 0
@@ -181,9 +195,9 @@ class _Search:
         limits, rules = self._owner.limits, self._owner.source.rules
         deadline, most = time.perf_counter() + (limits.seconds or math.inf), limits.nodes or math.inf
         if limits.nodes is None and limits.seconds is None:
-            most = _DEFAULT_SECONDS / (_SECONDS_A_NODE + self._owner.chain.first.seconds)
+            most = _DEFAULT_SECONDS / (_SECONDS_A_NODE + self.chain.first.seconds)
         self._push(self._enforce(_Node(-np.inf, self._owner.start, ()), [rules.root] if rules else []))
-        while self._open and not self._is_unbounded and not self._is_content():
+        while self._open and not self._is_unbounded and not self._is_content(self._open[0][0]):
             is_diving = self.best is None
             if self._count >= most * (_LONGER_FOR_A_POINT if is_diving else 1) or time.perf_counter() > deadline:
                 break
@@ -195,12 +209,17 @@ class _Search:
             return INFEASIBLE if not self._open and self._unexplored == np.inf else UNKNOWN
         return OPTIMAL if self.lowest() >= self.cost - self._slack else FEASIBLE
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it has ended before its limits, with a node that no solver could settle."""
+        return self._unexplored < self.cost - self._slack and (not self._open or self._is_content(self._open[0][0]))
+
     def lowest(self) -> float:
         """A lower bound on the cost, once there is a point."""
         return min(self._unexplored, self._open[0][0] if self._open else np.inf)
 
-    def _is_content(self) -> bool:
-        return self.best is not None and self.lowest() >= self.cost - max(self._slack, self._gap)
+    def _is_content(self, bound: float) -> bool:
+        return self.best is not None and bound >= self.cost - max(self._slack, self._gap)
 
     def _push(self, node: _Node | None) -> None:
         if node is not None:
@@ -210,19 +229,23 @@ class _Search:
         if not nodes:
             return
         self._count += len(nodes)
-        solver, inputs = self._owner.chain.first, np.array([np.append(self._theta, node.switches) for node in nodes])
+        solver, inputs = self.chain.first, np.array([np.append(self._theta, node.switches) for node in nodes])
         found = solver.solve(inputs)
-        statuses = np.where(solver.task.is_far(found.x), UNKNOWN, found.status)
+        points = found.x * solver.task.scaling.units[: found.x.shape[1]]
+        is_trusted = ~solver.task.is_far(found.x) & ((found.status > FEASIBLE) | self._obey(inputs, points))
+        statuses = np.where(is_trusted, found.status, UNKNOWN)
         if not solver.gives_verdicts and len(failed := np.flatnonzero(statuses == UNKNOWN)):
             shares = np.full(len(failed), self._rounding.shares.max() if self._rounding else 0.0)
-            statuses[failed[self._owner.chain.refutes(inputs[failed], shares)]] = _REFUTED
-        for node, own, status, x in zip(nodes, inputs, statuses, found.x * self._units, strict=True):
+            statuses[failed[self.chain.refutes(inputs[failed], shares)]] = _REFUTED
+        for node, own, status, x in zip(nodes, inputs, statuses, points, strict=True):
             if status == _REFUTED:
                 continue
             if status != OPTIMAL:
                 status, x = self._solve_with_care(own)
             if status == OPTIMAL:
                 self._settle(node._replace(bound=max(node.bound, self._value(x)[0])), x)
+            elif status == FEASIBLE:
+                self._settle(node, x)
             elif status == UNBOUNDED:
                 self._follow_ray(node, own)
             elif status != INFEASIBLE:
@@ -230,11 +253,26 @@ class _Search:
 
     def _solve_with_care(self, inputs: np.ndarray) -> tuple[int, np.ndarray]:
         """The first solver has found no point. Most often there is none, which the simplex method soon confirms."""
-        instance = self._owner.chain.first.task.instance(inputs)
+        instance = self.chain.first.task.instance(inputs)
         if self._rounding is None and self._has_point(instance) == INFEASIBLE:
             return INFEASIBLE, inputs
-        found = self._owner.chain.solve(inputs[None], _is_short_of_absent, rounding=self._room)
+        found = self.chain.solve(inputs[None], lambda _, x: self._obey(inputs[None], x), rounding=self._room)
         return found.status[0], found.x[0]
+
+    def _obey(self, inputs: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """`[B]`: whether points obey their nodes. A solver that takes an absent row for a far one may end on it."""
+        lower, upper, n = self._instance.lower, self._instance.upper, x.shape[1]
+        sizes, whole = np.maximum(np.abs(x), self._units), x[:, self._owner.whole]
+        share = _OBEYS + (2 * self._rounding.shares.max() if self._rounding else 0.0)
+        levels = np.hstack([x, (self._always @ x.T).T])
+        room = share * np.hstack(
+            [sizes, (abs(self._always) @ sizes.T).T + np.abs(np.clip(levels[:, n:], lower[n:], upper[n:]))]
+        )
+        off = (self._matrix @ x.T).T - self._sides
+        chosen = np.hstack([np.where(self._is_equal, np.abs(off), off), whole, -whole]) - inputs[:, len(self._theta) :]
+        terms = np.hstack([(self._magnitudes @ sizes.T).T + np.abs(self._sides), np.tile(np.abs(whole) + 1, 2)])
+        is_inside = ((levels >= lower - room) & (levels <= upper + room)).all(axis=1)
+        return is_inside & (chosen <= share * terms).all(axis=1) & (np.abs(x).max(axis=1) < _ABSENT**0.5)
 
     def _room(self, sample: int) -> Rounding | None:
         return self._rounding
@@ -274,7 +312,10 @@ class _Search:
         worst, farthest = max(broken, default=0.0), fractions.max(initial=0.0)
         if worst <= _HOLDS and farthest <= _WHOLE:
             steps = np.abs(self._instance.cost + self._hessian @ x) + self._hessian.diagonal() * self._units
-            if self._finish(node, np.rint(whole), breaches) <= node.bound + _NODE_ERROR * steps @ self._units:
+            if (
+                self._finish(node, np.rint(whole), breaches)
+                <= node.bound + _NODE_ERROR * steps @ self._units + self._slack
+            ):
                 return
         if worst > _HOLDS or (worst and farthest <= _WHOLE):
             rule = node.undecided[broken.index(worst)]
@@ -325,7 +366,7 @@ class _Search:
         if chosen is None:
             return np.inf
         chosen.switches[len(breaches) :] = np.append(whole, -whole)
-        found = self._owner.chain.solve(np.append(self._theta, chosen.switches)[None], self._check, rounding=self._room)
+        found = self.chain.solve(np.append(self._theta, chosen.switches)[None], self._check, rounding=self._room)
         if found.status[0] > FEASIBLE:
             return np.inf
         cost, terms = self._value(found.x[0])

@@ -72,7 +72,7 @@ class Case:
         error = 0.0
         if found.status[0] == DOUBTFUL:
             error = _error(task, self.theta, found.x[0], found.duals[0])
-        if self.has_point and not error < self.error:
+        if self.has_point and found.status[0] == DOUBTFUL and not error < self.error:
             return
         self.has_point, self.is_done, self.error = True, found.status[0] != DOUBTFUL, error
         for field, new in zip(self._solution.arrays, answer.arrays, strict=True):
