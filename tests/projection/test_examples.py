@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rulebound as rb
+from rulebound.cvxpy import CvxpyLayer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,10 +32,18 @@ def figures(lines):
     return [float(line.rsplit(": ", 1)[1]) for line in lines if ": " in line]
 
 
-@pytest.mark.parametrize("documented", [rb.DisjunctiveModel, rb.project, rb.DisjunctiveProjectionLayer])
+@pytest.mark.parametrize(
+    "documented",
+    [rb.DisjunctiveModel, rb.project, rb.DisjunctiveProjectionLayer, rb.solve, rb.OptimizationLayer, CvxpyLayer],
+)
 def test_docstrings(documented):
-    names = {name: getattr(rb, name) for name in ("DisjunctiveModel", "project", "DisjunctiveProjectionLayer")}
-    (example,) = doctest.DocTestFinder(recurse=False).find(documented, globs=names | {"torch": torch})
+    names = {
+        name: getattr(rb, name)
+        for name in ("DisjunctiveModel", "project", "DisjunctiveProjectionLayer", "solve", "OptimizationLayer")
+    }
+    (example,) = doctest.DocTestFinder(recurse=False).find(
+        documented, globs=names | {"torch": torch, "CvxpyLayer": CvxpyLayer}
+    )
     assert example.examples and not doctest.DocTestRunner().run(example).failed
 
 
@@ -100,3 +109,9 @@ def test_projected_policy(run):
 def test_projected_circuit(run):
     _, constant, error, raw_breach, breach = figures(run("projected_circuit", "--steps", 300)[1])
     assert error < constant / 4 and breach < 1e-6 < raw_breach
+
+
+def test_ac_proxy(run):
+    optimum, _, before, _, share, after, breach = figures(run("ac_proxy", "--steps", 30)[1])
+    assert optimum == 2178.1  # PGLib's published figure.
+    assert share == 1 and -1e-3 < after < before / 10 and breach < 1e-7
