@@ -76,16 +76,18 @@ def field_row(name):
     ours, alone, *theirs = race([step, lambda: [rb.project(model, y, **own) for y, own in singles], *runners])
     ours, alone, best = ours / BATCH, alone / count, min(theirs) / count
 
-    cvxpy_layer, few = case.cvxpy_layer(), int(np.clip(0.1 / best, 4, BATCH))
+    cvxpy_layer, few = case.cvxpy_layer(), int(np.clip(0.01 / best, 1, 16))  # It takes up to seconds for a sample.
     moreau = training_step(lambda *given: cvxpy_layer(*given)[0][:, :n], *(array[:few] for array in arrays))
+    start = time.process_time()
     assert_close(answers, moreau())
+    with_moreau = (time.process_time() - start) / few
     cells = [
         name,
         f"{1e3 * ours:.3g}",
         f"{1e3 * best:.3g}, {list(peers)[np.argmin(theirs)]}",
         judged(f"{name}: batch 64 with backward, over a solver", best / ours, at_least=2 if "dense" in name else 5),
         judged(f"{name}: time at batch 1, beside a solver's", alone / best, at_most=1.25),
-        judged(f"{name}: over cvxpylayers with Moreau", race([moreau], 1)[0] / few / ours, at_least=10),
+        judged(f"{name}: over cvxpylayers with Moreau", with_moreau / ours, at_least=10),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -130,7 +132,7 @@ def optnet(is_shared, n=50, rows=50):
 def layer_row(name, peer, ours, theirs, arrays):
     steps = [training_step(layer, *arrays) for layer in (ours, theirs)]
     assert_close(*(step() for step in steps))
-    ours, theirs = (1e3 * seconds / BATCH for seconds in race(steps))
+    ours, theirs = (1e3 * seconds / BATCH for seconds in race(steps, rounds=2))
     return (
         f"| {name} | {ours:.3g} | {theirs:.3g}, {peer} | {judged(f'{name}: over {peer}', theirs / ours, at_least=10)} |"
     )

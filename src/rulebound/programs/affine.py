@@ -92,3 +92,13 @@ def _add_outer_products(
     for b in range(len(out)):
         for e in range(len(slope)):
             out[b, target[e]] += slope[e] * left[b, rows[e]] * right[b, columns[e]]
+
+
+@kernel
+def are_shared(theta: np.ndarray, parameters: np.ndarray) -> bool:
+    """Whether there are samples, and they all agree in these parameters, which are unsigned."""
+    for b in range(1, len(theta)):
+        for j in parameters:
+            if theta[b, j] != theta[0, j]:
+                return False
+    return len(theta) > 0

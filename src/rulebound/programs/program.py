@@ -88,7 +88,8 @@ class Readout(NamedTuple):
     def at(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
         """`[B, outputs]` from `theta` `[B, p]` and `x` `[B, n]`."""
         outputs = self.offset.at(theta)
-        np.add.at(outputs.T, self.output, (self.weights.at(theta) * x[:, self.column]).T)
+        if len(self.output):
+            np.add.at(outputs.T, self.output, (self.weights.at(theta) * x[:, self.column]).T)
         return outputs
 
 

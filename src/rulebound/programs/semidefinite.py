@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.linalg.lapack import dpotrf
 from scipy.sparse.linalg import splu
 
+from rulebound.programs.affine import are_shared
 from rulebound.programs.program import Hessian
 
 ROUND_OFF = 1e-10  # A negative eigenvalue this small, where the diagonal is one, is round-off.
@@ -38,10 +39,13 @@ class SemidefiniteTest:
         base, index, parameter, slope = hessian.entries.scatter(cell, len(cells))
         self._size, self._cells, self._base = len(used), cells, base
         self._slopes = sparse.csr_array((slope, (index, parameter)), (len(cells), width))
+        self._read = np.unique(parameter).astype(np.uint64)
         self._is_diagonal = bool(np.array_equal(rows, columns))
 
     def __call__(self, theta: np.ndarray, rounding: float = 0.0) -> np.ndarray:
         """`[B]`. Each entry may be off by the share `rounding`."""
+        if len(theta) > 1 and are_shared(theta, self._read):
+            return self(theta[:1], rounding).repeat(len(theta))
         entries, n = (self._slopes @ theta.T).T + self._base, self._size
         slack = ROUND_OFF + rounding * np.sqrt(n)
         if self._is_diagonal:
@@ -49,8 +53,6 @@ class SemidefiniteTest:
         if n > _MOST_DENSE:
             places = np.divmod(self._cells, n)
             return np.array([is_semidefinite(sparse.csr_array((own, places), (n, n)), slack) for own in entries], bool)
-        if len(entries) > 1 and (entries == entries[0]).all():
-            return self(theta[:1], rounding).repeat(len(entries))
         results, matrix = np.empty(len(theta), bool), np.zeros(n * n)
         for b, own in enumerate(entries):
             matrix[self._cells] = own

@@ -1,6 +1,7 @@
 """Any model, lowered to a `Program` and given to whichever solver suits it."""
 
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rulebound.modeling.rounding import shares_of_functions
 from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNKNOWN, has_point
 from rulebound.projection.batches import ProjectionBatch, replace_samples
+from rulebound.projection.direct import Direct, are_usual
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
@@ -87,7 +89,9 @@ class ProgramRoute:
         self._sizes = np.array(sizes + [len(scales)] * bool(len(scales)), np.int64)  # Of each input.
         self._starts, self._units = np.cumsum(self._sizes) - self._sizes, np.append(np.ones(sum(sizes)), scales)
         self._has_functions = self.lowered.width > self.lowered.num_inputs
+        self._inverses = 1 / self._units
         self._usual = 2.0 ** (-_OCTAVES / 2), 2.0 ** (_OCTAVES / 2)
+        self._directs: weakref.WeakKeyDictionary[Any, Direct] = weakref.WeakKeyDictionary()
         self._chains: dict[tuple[bool, bytes], Any] = {}
 
     def solve(
@@ -148,12 +152,12 @@ class ProgramRoute:
             return [(b"", None if is_wanted is None or is_wanted.all() else np.flatnonzero(is_wanted))] * bool(
                 len(theta)
             )
-        sizes = np.abs(theta[:, : len(self._units)]) / self._units
-        largest = np.maximum.reduceat(sizes, self._starts, axis=1)
         is_finite = not self._has_functions or np.isfinite(theta).all()
-        is_usual = len(theta) and self._usual[0] <= largest.min() and largest.max() < self._usual[1]
+        is_usual = are_usual(theta, self._inverses, self._starts, *self._usual)
         if is_usual and is_finite and (is_wanted is None or is_wanted.all()):
             return [(bytes(len(self._sizes)), None)]
+        sizes = np.abs(theta[:, : len(self._units)]) / self._units
+        largest = np.maximum.reduceat(sizes, self._starts, axis=1)
         is_valid = (np.abs(theta) <= MAX_INPUT).all(axis=1) & (True if is_wanted is None else is_wanted)
         if not largest.max(initial=0.0) < INFINITE:  # An infinite limit says nothing of the others.
             largest = np.maximum.reduceat(np.where(sizes < INFINITE, sizes, 0.0), self._starts, axis=1)
@@ -175,6 +179,9 @@ class ProgramRoute:
                 inputs[given:] = typical_outputs(self.model, inputs[given:])
             nominal = lowered.theta(inputs[None, given:].copy(), inputs[None, :given], UNIFORM[DOUBLE])[0]
             chain = self._new_chain(lowered.program, np.nan_to_num(nominal, nan=1.0, posinf=1.0, neginf=-1.0))
+            if not self._branches and chain.first.name == "convex":
+                near = _NEAR * self.model.units.scale[: self.model.num_outputs]
+                self._directs[chain] = Direct(chain.first, self.model.lower, self.model.upper, near)
             self._chains = dict([*self._chains.items(), (key, chain)][-_CACHED_CHAINS:])
         return chain
 
@@ -268,30 +275,52 @@ class ProgramRoute:
         return passes & self._cones.passes(values, NONLINEAR_TOLERANCE + batch.noise().max(initial=0.0))
 
     def _solve(self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes) -> Projections:
-        solution, (n, rows, held, end) = self._run(batch, theta, self._chain(levels, batch.is_single)), self._cuts
+        """A convex program goes straight to its solver, and only what that leaves open goes down the chain."""
+        chain = self._chain(levels, batch.is_single)
+        if (direct := self._directs.get(chain)) is None:
+            return self._solve_by_chain(batch, theta, chain)
+        count, features = len(theta), batch.features
+        faces, statuses = np.empty((count, *self.face_shape)), np.empty(count, np.int8)
+        points = np.empty((count, len(self.model.lower)))
+        is_near = direct.solve(theta, batch.predictions, faces, points, statuses)
+        if batch.is_single:
+            self._thresholds.snap(points, features)
+        passes = self._passes(points, features, batch)
+        if is_open := np.count_nonzero(passes) < count or np.count_nonzero(statuses):
+            statuses[~passes] = UNKNOWN
+        found = self._finish(batch, points, faces, statuses, is_near)
+        if is_open and len(left := np.flatnonzero(statuses)):
+            other = self._solve_by_chain(batch.some(left), theta[left], chain)
+            replace_samples(found, left, other, np.ones(len(left), bool))
+        return found
+
+    def _solve_by_chain(self, batch: ProjectionBatch, theta: np.ndarray, chain: Any) -> Projections:
+        solution, (n, rows, held, end) = self._run(batch, theta, chain), self._cuts
         statuses, faces = solution.status.astype(np.int8), np.empty((len(theta), *self.face_shape))
         faces[:, :n], faces[:, n:rows], faces[:, rows:held] = solution.x, solution.duals, solution.stiffness
         if self._branches:
             faces[:, held:end] = solution.outputs
-        codes = (
-            batch.precision
-            if len(batch.precision) == 1
-            else batch.precision[self._starts[: len(self.model.parameters.shapes)]]
-        )
-        faces[:, end], faces[:, end + 1 : -1], faces[:, -1] = batch.is_single, codes, 0.0
-        if solution.rescaled:
-            faces[list(solution.rescaled), -1] = 1.0
-        points = solution.x[:, : self.model.num_columns].copy()
         if self._is_smooth:
             self._limit_claims(batch, theta, statuses)
-        if self._keeps_obedient:
+        found = self._finish(batch, solution.x[:, : self.model.num_columns].copy(), faces, statuses)
+        if solution.rescaled:
+            faces[list(solution.rescaled), -1] = 1.0
+        return found
+
+    def _finish(
+        self, batch: ProjectionBatch, points: np.ndarray, faces: np.ndarray, statuses: np.ndarray, may_obey: bool = True
+    ) -> Projections:
+        codes, shapes = batch.precision, self.model.parameters.shapes
+        own = codes.tolist() * len(shapes) if len(codes) == 1 else codes[self._starts[: len(shapes)]].tolist()
+        faces[:, self._cuts[-1] :] = [batch.is_single, *own, 0.0]
+        if self._keeps_obedient and may_obey:
             self._keep_obedient(batch, points, statuses)
         if np.count_nonzero(statuses):
             points[~has_point(statuses)] = np.nan
         rounded = (
             self._thresholds.rounded(points, batch.features)
             if batch.is_single
-            else np.empty((len(theta), 0), np.float32)
+            else np.empty((len(points), 0), np.float32)
         )
         return Projections(points, rounded, faces, statuses)
 

@@ -58,13 +58,14 @@ class Task:
 
     def is_far(self, x: np.ndarray) -> np.ndarray:
         """`[B]`: whether the points are so large that the units do not suit them."""
-        nearest, is_free = self._origin
-        return (np.abs(x - nearest) * is_free).max(1, initial=0.0) > _FAR / 10
+        origin, reach = self.suited
+        return (np.abs(x - origin) > reach).any(axis=1)
 
     @functools.cached_property
-    def _origin(self) -> tuple[np.ndarray, np.ndarray]:
+    def suited(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middle of the points that the units suit, and how far they reach in each variable."""
         lower, upper = (bounds[: self.program.shape[1]] for bounds in (self.program.lower, self.program.upper))
-        return np.clip(0.0, lower, upper), lower < upper
+        return np.clip(0.0, lower, upper), np.where(lower < upper, _FAR / 10, np.inf)
 
     def instance(self, theta: np.ndarray, x: np.ndarray | None = None, duals: np.ndarray | None = None) -> Instance:
         """One sample's numbers. Smooth functions are replaced by what touches them at an answer, or at the start;

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rulebound.programs.affine import are_shared
 from rulebound.programs.cones import SECOND_ORDER
 from rulebound.programs.program import Program
 from rulebound.solvers.convex.dense import DenseMethod, Reduction
@@ -27,8 +28,8 @@ class ConvexSolver(Solver):
         super().__init__(task, options)
         self._layout = layout = lay_out(task.program, len(task.nominal))
         read = np.unique(np.append(layout.matrix.data.indices, layout.hessian.data.indices))
-        self._in_matrices = read[read > 0] - 1  # The parameters that the matrix and the Hessian depend on.
-        self._dense = self._dense_method()
+        self._in_matrices = read[read > 0].astype(np.uint64) - 1  # The parameters in the matrix and the Hessian.
+        self._shape, self._dense = task.program.shape, self._dense_method()
         self._last: tuple[bytes | None, Reduction | None] = None, None
         self.seconds = self._method(task.nominal[None]).seconds
 
@@ -37,17 +38,20 @@ class ConvexSolver(Solver):
         return program.is_curved and program.smooth is None and program.rules is None and not program.integer.any()
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
-        (m, n), count, theta = self.task.program.shape, len(theta), np.ascontiguousarray(theta)
+        arrays = self.answers(np.ascontiguousarray(theta))
+        return Solution(*arrays, self.task.readout.at(theta, arrays[1]), None, {})
+
+    def answers(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The first fields of `solve`'s result."""
+        (m, n), count = self._shape, len(theta)
         arrays = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, m)), np.zeros((count, n + m))
         self._method(theta).solve(theta, *arrays)
-        readout = self.task.readout
-        outputs = readout.at(theta, arrays[1]) if len(readout.offset.base) else np.empty((count, 0))
-        return Solution(*arrays, outputs, None, {})
+        return arrays
 
     def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
         adjoint = Adjoint(np.zeros(solution.stiffness.shape), np.empty(solution.x.shape))
         given = [np.ascontiguousarray(array, float) for array in (theta, *solution[1:4], cotangent)]
-        self._method(theta).pull_back(*given, *adjoint)
+        self._method(given[0]).pull_back(*given, *adjoint)
         return adjoint
 
     def _method(self, theta: np.ndarray) -> SparseMethod | Reduction:
@@ -56,10 +60,9 @@ class ConvexSolver(Solver):
             return self._sparse
         key = b""
         if len(self._in_matrices):
-            read = theta.take(self._in_matrices, 1)
-            if not len(read) or (read != read[0]).any():
+            if not are_shared(theta, self._in_matrices):
                 return self._sparse
-            key = read[0].tobytes()
+            key = theta[0, self._in_matrices].tobytes()
         last = self._last
         if key != last[0]:
             last = self._last = key, self._dense.reduce(theta[0])

@@ -17,6 +17,7 @@ from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
 _BROKEN = 1e-13  # Of the terms of a limit.
 _DEPENDENT = 1e-20  # The square of what is left of a unit normal.
+_STILL_WORST = 0.7  # A candidate that has kept this share of its excess is taken without a look at the others.
 _NO_PRICE = 1e-11  # Of the distance.
 
 
@@ -43,6 +44,7 @@ class DenseSpace(NamedTuple):
     room: np.ndarray  # For each inequality: `sign · normal · u <= room`.
     levels: np.ndarray
     candidates: np.ndarray
+    excesses: np.ndarray  # Of the candidates, when each was last looked at.
     is_active: np.ndarray
     active: np.ndarray
     prices: np.ndarray
@@ -178,26 +180,26 @@ def _minimise(space: DenseSpace, size: float) -> int:
         _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
         tolerance, waiting = _BROKEN * (size + math.sqrt(dot(space.point, space.point, len(space.point)))), 0
         for q in range(limits.inequalities):
-            if limits.sign[q] * space.levels[space.line[q]] - space.room[q] > tolerance and not space.is_active[q]:
-                space.candidates[waiting] = q
+            excess = limits.sign[q] * space.levels[space.line[q]] - space.room[q]
+            if excess > tolerance and not space.is_active[q]:
+                space.candidates[waiting], space.excesses[waiting] = q, excess
                 waiting += 1
-        if not waiting:
-            return count
         has_moved = False
         while waiting:
-            worst, most, kept = -1, 0.0, 0
-            for q in space.candidates[:waiting]:
-                excess = 0.0 if space.is_active[q] else _excess(space, q)
-                if excess > 0.5 * tolerance:
-                    space.candidates[kept] = q
-                    kept += 1
-                    if excess > most:
-                        worst, most = q, excess
-            waiting = kept
-            if waiting:
-                count, steps, has_moved = _enforce(space, count, worst, most), steps - 1, True
+            worst, most = 0, 0.0
+            for k in range(waiting):
+                if space.excesses[k] > most:
+                    worst, most = k, space.excesses[k]
+            q = space.candidates[worst]
+            excess = space.excesses[worst] = _excess(space, q)
+            if excess >= _STILL_WORST * most:
+                count, steps, has_moved = _enforce(space, count, q, excess), steps - 1, True
                 if count < 0 or not steps:
                     return -1
+            elif excess > tolerance:
+                continue
+            waiting -= 1
+            space.candidates[worst], space.excesses[worst] = space.candidates[waiting], space.excesses[waiting]
         if not has_moved:
             return count
         _settle(space, count)

@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import linalg, sparse
 
-from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.solvers.convex.active_set import DenseSpace, Reduced, pull_batch, solve_batch
 from rulebound.solvers.convex.layout import Layout, split_data
+from rulebound.solvers.convex.running import run_kernel
 
 _DEPENDENT = 1e-11  # Of a singular value beside the largest, and of a normal beside its row.
 _FLATTEST = 1e-8  # Beside the steepest curvature. Flatter directions would cost too many digits.
@@ -72,6 +72,7 @@ class DenseMethod:
             room=np.zeros(count),
             levels=np.zeros(len(self._lines)),
             candidates=np.zeros(count, np.int64),
+            excesses=np.zeros(count),
             is_active=np.zeros(count, np.bool_),
             active=np.zeros(most, np.int64),
             prices=np.zeros(most),
@@ -92,13 +93,7 @@ class Reduction:
         self._spares: Spares[Struct] = Spares()
 
     def solve(self, *arrays: np.ndarray) -> None:
-        def call(space: Struct, some: slice) -> None:
-            solve_batch(space, *[array[some] for array in arrays])
-
-        run_batch(call, len(arrays[0]), self._spares, self._make, seconds=self.seconds)
+        run_kernel(solve_batch, arrays, self._spares, self._make, self.seconds)
 
     def pull_back(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, *arrays: np.ndarray) -> None:
-        def call(space: Struct, some: slice) -> None:
-            pull_batch(space, *[array[some] for array in arrays])
-
-        run_batch(call, len(theta), self._spares, self._make, seconds=self.seconds)
+        run_kernel(pull_batch, arrays, self._spares, self._make, self.seconds)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.programs.cones import Cone
@@ -16,6 +15,7 @@ from rulebound.solvers.convex.lanes import LANES, new_lanes
 from rulebound.solvers.convex.layout import Layout, Limits, split_data
 from rulebound.solvers.convex.ldl import new_factor
 from rulebound.solvers.convex.panels import plan_factor
+from rulebound.solvers.convex.running import run_kernel
 from rulebound.solvers.convex.system import EVERY_LANE, Cones, Sides, System
 
 _FEW = 2  # So many samples go faster one by one than in lanes.
@@ -76,12 +76,7 @@ class SparseMethod:
     def _run(self, kernel: Callable[..., None], arrays: Sequence[np.ndarray]) -> None:
         count = len(arrays[0])
         width = 1 if count <= _FEW or 8 * LANES * len(self._plan.rows) > _MOST_BYTES else LANES
-
-        def call(system: Struct, some: slice) -> None:
-            kernel(system, *[array[some] for array in arrays])
-
-        make = functools.partial(self._new_system, width)
-        run_batch(call, count, self._spares[width], make, seconds=self.seconds, lanes=width)
+        run_kernel(kernel, arrays, self._spares[width], functools.partial(self._new_system, width), self.seconds, width)
 
     def _new_system(self, width: int) -> Struct:
         def lanes(count: int, *names: str) -> dict[str, Any]:
