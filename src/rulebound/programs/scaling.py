@@ -71,15 +71,18 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     entries = np.nan_to_num(np.abs(instance.entries), posinf=0.0)
     lowest = np.clip(-instance.cost * sizes**2, lower[:n], upper[:n]) * steepness
     lengths = np.bincount(instance.rows, entries * sizes[instance.columns], m)
-    needs = np.maximum(lower[n:], -upper[n:])[lengths > 0] / lengths[lengths > 0]
+    is_pure = np.bincount(instance.rows, entries * ~is_curved[instance.columns], m) == 0
+    is_telling = (lengths > 0) & (is_pure | ~lowest.any())  # Flat variables may be what meets a row's need.
+    needs = np.maximum(lower[n:], -upper[n:])[is_telling] / lengths[is_telling]
     squares = [np.square(part[part > 0]) for part in (np.abs(lowest), needs)]
     sizes *= np.sqrt(max((own.mean() for own in squares if len(own)), default=1.0))
-    sizes = np.minimum(sizes, np.where(lower < upper, _ORDINARY * (upper - lower), np.inf)[:n])
+    widths = np.where(lower < upper, upper - lower, np.inf)[:n]
+    sizes = np.minimum(sizes, _ORDINARY * widths)
     for _ in range(_REACH):
         terms = row_sizes(instance, sizes)[instance.rows]
         is_next, found = (sizes[instance.columns] == 0) & (terms > 0) & (entries > 0), np.full(n, np.inf)
         np.minimum.at(found, instance.columns[is_next], terms[is_next] / entries[is_next])
-        sizes = np.where(found < np.inf, found, sizes)
+        sizes = np.where(found < np.inf, np.minimum(found, widths), sizes)
     for members in cones:
         sizes[members] = sizes[members].max()
     flat = sizes[~is_curved & (sizes > 0)]

@@ -1,4 +1,4 @@
-"""The short way for a convex program: straight to its solver's kernel, since a `Chain` costs more than a small solve."""
+"""The short way for a convex program: straight to its kernel, since a `Chain` costs more than a small solve."""
 
 from typing import Any, NamedTuple
 

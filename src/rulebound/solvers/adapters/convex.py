@@ -9,6 +9,7 @@ import numpy as np
 from rulebound.programs.affine import are_shared
 from rulebound.programs.cones import SECOND_ORDER
 from rulebound.programs.program import Program
+from rulebound.solvers.convex.balance import find_balance
 from rulebound.solvers.convex.dense import DenseMethod, Reduction
 from rulebound.solvers.convex.layout import lay_out
 from rulebound.solvers.convex.sparse import SparseMethod, sparse_seconds
@@ -26,12 +27,15 @@ class ConvexSolver(Solver):
 
     def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
         super().__init__(task, options)
-        self._layout = layout = lay_out(task.program, len(task.nominal))
+        layout = lay_out(task.program, len(task.nominal))
+        self._balance = find_balance(layout)
+        self._layout = layout = self._balance.layout if self._balance else layout
+        self._nominal = self._extended(task.nominal[None])
         read = np.unique(np.append(layout.matrix.data.indices, layout.hessian.data.indices))
         self._in_matrices = read[read > 0].astype(np.uint64) - 1  # The parameters in the matrix and the Hessian.
         self._shape, self._dense = task.program.shape, self._dense_method()
         self._last: tuple[bytes | None, Reduction | None] = None, None
-        self.seconds = self._method(task.nominal[None]).seconds
+        self.seconds = self._method(self._nominal).seconds
 
     @staticmethod
     def takes(program: Program) -> bool:
@@ -43,16 +47,20 @@ class ConvexSolver(Solver):
 
     def answers(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The first fields of `solve`'s result."""
-        (m, n), count = self._shape, len(theta)
+        (m, n), count, theta = self._shape, len(theta), self._extended(theta)
         arrays = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, m)), np.zeros((count, n + m))
         self._method(theta).solve(theta, *arrays)
         return arrays
 
     def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
         adjoint = Adjoint(np.zeros(solution.stiffness.shape), np.empty(solution.x.shape))
+        theta = self._extended(theta)
         given = [np.ascontiguousarray(array, float) for array in (theta, *solution[1:4], cotangent)]
         self._method(given[0]).pull_back(*given, *adjoint)
         return adjoint
+
+    def _extended(self, theta: np.ndarray) -> np.ndarray:
+        return self._balance.extend(theta) if self._balance else theta
 
     def _method(self, theta: np.ndarray) -> SparseMethod | Reduction:
         """The dense method, if it suits and the samples share their matrices. Both find the same points."""
@@ -70,7 +78,7 @@ class ConvexSolver(Solver):
 
     @functools.cached_property
     def _sparse(self) -> SparseMethod:
-        return SparseMethod(self._layout, self.task.program.cones, self.task.nominal)
+        return SparseMethod(self._layout, self.task.program.cones, self._nominal[0])
 
     def _dense_method(self) -> DenseMethod | None:
         layout = self._layout
