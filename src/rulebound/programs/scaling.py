@@ -60,7 +60,7 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     """`[n]`: units in which the objective curves alike in all variables that it curves in, if it does in any.
 
     A distance says more of the variables' sizes than the matrix does, whose tiny entries may make them drift by many
-    orders along a chain of rows. Each other variable is sized so that it outweighs none of those in its rows.
+    orders along a chain of rows. Each other variable is sized to be on a par with the rest of its rows.
     """
     assert instance.hessian is not None
     (m, n), (first, second, values), lower, upper = instance.shape, instance.hessian, instance.lower, instance.upper
@@ -80,9 +80,11 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     sizes = np.minimum(sizes, _ORDINARY * widths)
     for _ in range(_REACH):
         terms = row_sizes(instance, sizes)[instance.rows]
-        is_next, found = (sizes[instance.columns] == 0) & (terms > 0) & (entries > 0), np.full(n, np.inf)
-        np.minimum.at(found, instance.columns[is_next], terms[is_next] / entries[is_next])
-        sizes = np.where(found < np.inf, np.minimum(found, widths), sizes)
+        is_next = (sizes[instance.columns] == 0) & (terms > 0) & (entries > 0)
+        columns, logs = instance.columns[is_next], np.log2(terms[is_next] / entries[is_next])
+        counts = np.bincount(columns, minlength=n)
+        found = np.exp2(np.bincount(columns, logs, n) / np.maximum(counts, 1))
+        sizes = np.where(counts > 0, np.minimum(found, widths), sizes)
     for members in cones:
         sizes[members] = sizes[members].max()
     flat = sizes[~is_curved & (sizes > 0)]
