@@ -21,6 +21,7 @@ _ZERO = 1e-9  # For values, and for costs, which are scaled to about one.
 _DUAL_ZERO = 1e-12
 _WHOLE = 1e-7
 _MAX_AGE = 2000  # Updates of the inverse.
+_FIRST_RESTART, _RESTART_GROWTH, _RESTART_BELOW = 30, 3, 0.1  # Nodes, and a share of the tree.
 _STORE_BYTES = 2**25
 
 # A child that is still to be searched. `share` is its part of the whole tree, were that balanced.
@@ -56,6 +57,7 @@ class Tree:
     cutoff: float = math.inf
     explored: float = 0.0  # The shares of the nodes that are closed.
     num_nodes: int = 0
+    next_restart: int = 0
     work: float = 0.0
 
 
@@ -173,13 +175,18 @@ def _restrict(tree: Tree, j: int, lower: float, upper: float) -> None:
 
 
 @step
+def _undo(tree: Tree, num_changes: int) -> None:
+    while tree.num_changes > num_changes:
+        tree.num_changes -= 1
+        change = tree.trail[tree.num_changes]
+        tree.lp.lower[change["variable"]], tree.lp.upper[change["variable"]] = change["lower"], change["upper"]
+
+
+@step
 def _enter(tree: Tree) -> None:
     """Bring the bounds to the node at `stack[depth]`."""
     lp, node = tree.lp, tree.stack[tree.depth]
-    while tree.num_changes > node["num_changes"]:
-        tree.num_changes -= 1
-        change = tree.trail[tree.num_changes]
-        lp.lower[change["variable"]], lp.upper[change["variable"]] = change["lower"], change["upper"]
+    _undo(tree, node["num_changes"])
     j, below = node["variable"], np.floor(node["value"])
     _restrict(tree, j, below + 1 if node["is_up"] else lp.lower[j], lp.upper[j] if node["is_up"] else below)
 
@@ -275,6 +282,24 @@ def _visit(tree: Tree, max_work: float) -> int:
     return OPTIMAL
 
 
+@step
+def _go_to_root(tree: Tree, bound: float) -> None:
+    _undo(tree, 0)
+    root = tree.stack[0]
+    root["variable"], root["bound"], root["share"] = -1, bound, 1.0
+    tree.depth, tree.explored, tree.is_alive = 0, 0.0, True
+
+
+@step
+def _consider_restart(tree: Tree) -> None:
+    """The first branches were chosen blindly. If little of the tree is done, choose again with what has been learnt."""
+    if tree.num_nodes >= tree.next_restart and tree.depth:
+        tree.next_restart *= _RESTART_GROWTH
+        if tree.explored < _RESTART_BELOW:
+            _transfer(tree, 0, False)
+            _go_to_root(tree, tree.stack[0]["bound"])
+
+
 @kernel(_nrt=False)
 def begin(
     tree: Tree, cost: np.ndarray, lower: np.ndarray, upper: np.ndarray, offset: float, gap: float, grain: float
@@ -287,12 +312,11 @@ def begin(
     for j in range(n + 1):
         tree.gains[0, j] = tree.gains[1, j] = tree.counts[0, j] = tree.counts[1, j] = 0.0
     refactor(lp, tree.basis, tree.scratch.column)
-    root = tree.stack[0]
-    root["variable"], root["bound"], root["share"] = -1, -np.inf, 1.0
-    tree.depth, tree.num_changes, tree.num_nodes, tree.is_alive = 0, 0, 0, True
+    tree.num_changes = tree.num_nodes = 0
+    _go_to_root(tree, -np.inf)
     tree.offset, tree.gap, tree.grain = offset, gap, grain
     tree.best_cost = tree.cutoff = np.inf
-    tree.explored = tree.work = 0.0
+    tree.work, tree.next_restart = 0.0, _FIRST_RESTART
 
 
 @kernel(_nrt=False)
@@ -303,6 +327,8 @@ def search(tree: Tree, max_work: float, max_nodes: float) -> tuple[int, float, f
     """
     status = PAUSED
     while tree.work <= max_work and (tree.is_alive or tree.num_nodes < max_nodes or not tree.depth):
+        if not tree.is_alive:
+            _consider_restart(tree)
         if not tree.is_alive:
             tree.explored += tree.stack[tree.depth]["share"]
             if not tree.depth:

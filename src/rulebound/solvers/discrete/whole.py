@@ -69,7 +69,7 @@ class WholeSolver:
         while True:
             piece = min(_SLICE, 5e7 * limits.seconds)
             status, cost, bound, explored, work, nodes = tree.search(space, work + piece, float(limits.nodes))
-            is_hopeless = work > head_start and work > explored * _PATIENCE
+            is_hopeless = work > head_start and work > (explored + 1e-9) * _PATIENCE
             is_hopeless &= budget.seconds_left > 5e-9 * head_start or (cost == np.inf and nodes > 0)
             if status != tree.PAUSED or is_hopeless or nodes >= limits.nodes or budget.is_spent:
                 break
