@@ -11,8 +11,9 @@ from scipy.sparse.csgraph import bellman_ford
 
 import rulebound as rb
 from benchmarks import discrete_cases
-from rulebound.projection import discrete, discrete_route
+from rulebound.projection import discrete, discrete_route, discrete_sample
 from rulebound.projection.discrete_route import DiscreteRoute
+from rulebound.projection.discrete_tools import Tools
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.solvers.discrete import networks, whole
 from tests.projection import casefiles, oracle
@@ -25,8 +26,8 @@ def alone(monkeypatch):
     """Small models take the route too, and get no help from the search."""
     monkeypatch.setattr(discrete, "_is_tightly_coupled", lambda model: True)
     monkeypatch.setattr(discrete_route, "_beats_the_rest", lambda model, solver: True)
-    monkeypatch.setattr(discrete_route, "_BLOCK_WORK", (1e6, 1e6))
-    monkeypatch.setattr(DiscreteRoute, "_is_searchable", lambda self, solver: solver is None)
+    monkeypatch.setattr(discrete_sample, "_BLOCK_WORK", (1e6, 1e6))
+    monkeypatch.setattr(Tools, "is_searchable", lambda self, solver: solver is None)
 
 
 def is_taken(result):
@@ -150,7 +151,10 @@ def test_label_trees_match_dynamic_programming(form, dtype):
         on[:, parents[i]] += np.minimum(on[:, i], off[:, i])
         off[:, parents[i]] += off[:, i]
     result = rb.project(model, x)
-    assert result._projector.solver._solver_for(np.zeros(0), False).is_network and (result.status == OPTIMAL).all()
+    assert (
+        result._projector.solver.tools.solver_for(np.zeros(0), False)._whole.is_network
+        and (result.status == OPTIMAL).all()
+    )
     np.testing.assert_allclose(result.distance**2, np.minimum(on, off)[:, 0], 1e-5)
     is_on = result.y.astype(float) > 0.5
     assert (is_on <= is_on[:, parents]).all() and (np.abs(result.y.astype(float) - 0.5) >= half - 1e-16).all()

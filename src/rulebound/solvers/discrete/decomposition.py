@@ -160,8 +160,7 @@ def decompose(problem: Problem) -> Decomposition | None:
     is_linking, block = _split(problem, supports)
     linking, local = np.flatnonzero(is_linking), np.flatnonzero(~is_linking)
     has_steps, lengths = np.diff(problem.on_steps.indptr) > 0, np.diff(problem.on_variables.indptr)
-    is_switching = has_steps & (abs(problem.on_variables) @ problem.is_linked > 0)
-    if 2 * len(linking) > np.count_nonzero(problem.weight) or (is_switching & is_linking).any():
+    if 2 * len(linking) > np.count_nonzero(problem.weight) or (problem.is_big_m & is_linking).any():
         return None
     is_silent = (problem.weight == 0) & ~problem.bounds_vary & (supports[linking].sum(axis=0) == 0)
     cells = _refine(problem, _carry_cuts(problem, np.flatnonzero(~is_linking & ~has_steps & (lengths == 2)), is_silent))

@@ -134,4 +134,4 @@ class Encoding:
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         """The table's variables, in its units."""
-        return (values * self.unit)[..., : self._width] + 0.0
+        return np.add((values * self.unit)[..., : self._width], 0.0, order="C")

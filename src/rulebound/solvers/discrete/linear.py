@@ -52,6 +52,8 @@ class LinearForm:
         self._sides_vary = problem.row_varies.any() or num_measured > 0
         self._constant_sides = self._sides(problem.low[None], problem.high[None], np.zeros((1, num_measured)))
         self._reach = activity_range(self.matrix, np.zeros(len(self.integer)), np.ones(len(self.integer)))
+        rising, falling = self.matrix.maximum(0), self.matrix.minimum(0)
+        self._extremes = sparse.block_array([[rising, falling], [falling, rising]], format="csr")
 
     def _by_variable(self, values: np.ndarray) -> sparse.csr_array:
         shape = self._problem.size, len(values)
@@ -134,11 +136,11 @@ class LinearForm:
         return samples.target - np.where(slope == 0, 0.0, shift)
 
     def boxed(self, sample: LinearSamples) -> tuple[np.ndarray, np.ndarray]:
-        """The bounds `[..., n + m]`, with those that rows lack put out of reach. A batch must have only steps."""
-        n = len(self.integer)
-        least, most = self._reach
+        """The bounds `[B, n + m]`, with those that rows lack put out of their reach."""
+        n, (least, most) = len(self.integer), self._reach
         if len(self._linked):
-            least, most = activity_range(self.matrix, sample.lower[:n], sample.upper[:n])
+            ends = np.hstack([sample.lower[:, :n], sample.upper[:, :n]]).T
+            least, most = np.split((self._extremes @ ends).T, 2, axis=1)
         lower, upper = sample.lower.copy(), sample.upper.copy()
         np.maximum(lower[..., n:], np.floor(least) - 1, out=lower[..., n:])
         np.minimum(upper[..., n:], np.ceil(most) + 1, out=upper[..., n:])

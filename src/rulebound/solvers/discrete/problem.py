@@ -87,6 +87,15 @@ class Problem:
         """Whether rows speak of more than a variable's cell. If not, its cell decides its cost."""
         return (np.bincount(self.on_variables.indices, minlength=self.size) > 0) & ~self.is_pointwise
 
+    @cached_property
+    def is_big_m(self) -> np.ndarray:
+        """Whether a row is on both steps and linked variables, which is how a rule switches it off."""
+        return (np.diff(self.on_steps.indptr) > 0) & (abs(self.on_variables) @ self.is_linked > 0)
+
+    @cached_property
+    def has_big_ms(self) -> bool:
+        return bool(self.is_big_m.any())
+
     @property
     def is_linear(self) -> bool:
         """Whether this is a mixed-integer linear program."""

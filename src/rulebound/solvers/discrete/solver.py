@@ -36,7 +36,7 @@ class DiscreteSolver:
         may_be_unbounded = (is_endless & (problem.has_slope & ~problem.is_linked)[problem.owner]).any()
         if may_be_unbounded or (self.is_linear and not self._has_linear_form):
             raise Unsuitable
-        self.is_network = self.is_linear and self._whole.network is not None
+        self.is_quick = self.is_linear and self._whole.is_quick
         is_smooth = not (self.is_linear or (problem.integer & problem.is_linked).any())
         if is_smooth and (parts := decompose(problem)) is not None:
             self.blocks = BlockSolver(problem, parts, self._polisher)
@@ -44,19 +44,19 @@ class DiscreteSolver:
             self.num_linking = len(parts.linking)
 
     def prepare(self, samples: Samples) -> None:
-        """Load the kernels and workspaces, by a solve of a batch of one that is given no time."""
-        if self.is_network:
-            self.solve_flows(samples)
-        elif self.blocks is not None:
-            self.blocks.solve(samples.at(0), Budget(Limits(seconds=0.0)), 0.0)
-        if self.blocks is None:
-            self.solve_linear(samples.at(0), Budget(Limits(seconds=0.0)))
+        """Load the kernels and workspaces, by solves of a batch of one that are given no time."""
+        limits = Limits(seconds=0.0)
+        if self.is_quick:
+            self.solve_quickly(samples, limits)
+        if self.blocks is not None:
+            self.blocks.solve(samples.at(0), Budget(limits), 0.0)
+        elif not self.is_quick:
+            self.solve_linear(samples.at(0), Budget(limits))
 
-    def solve_flows(self, samples: Samples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For a network: a batch's optimal points and cells, and which samples have them."""
-        network, linear = self._whole.network, self._whole.form.load(samples)
-        assert network is not None
-        z, is_solved = network.solve(linear.cost, *self._whole.form.boxed(linear))
+    def solve_quickly(self, samples: Samples, limits: Limits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """If `is_quick`: a batch's optimal points and cells, and which samples have them after little work."""
+        linear = self._whole.form.load(samples)
+        z, is_solved = self._whole.solve_quickly(linear, limits)
         z[~is_solved] = 0.0
         return *self._whole.form.read(z, linear), is_solved & (samples.lower <= samples.upper).all(axis=1)
 
@@ -66,11 +66,11 @@ class DiscreteSolver:
             return Outcome(bound=np.inf)
         if not self._has_linear_form:
             return Outcome()
-        linear = self._whole.form.load(Samples(*(field[None] for field in sample))).at(0)
+        linear = self._whole.form.load(Samples(*(field[None] for field in sample)))
         found = self._whole.solve(linear, budget)
         if found.x is None:
             return found if self.is_linear or found.bound == np.inf else Outcome()
-        x, cell = self._whole.form.read(found.x, linear)
+        x, cell = self._whole.form.read(found.x, linear.at(0))
         if self.is_linear:
             return found._replace(x=x, cell=cell)
         rough = Outcome(x, cell, float(self.problem.costs(x, sample).sum()))

@@ -6,6 +6,7 @@ afresh from the matrix. The search can be paused at any pivot.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,18 @@ _CHILD = np.dtype(
     [(name, "i8") for name in ("variable", "is_up", "num_changes")]
     + [(name, "f8") for name in ("value", "bound", "share")]
 )
+REPORT = np.dtype([(name, "f8") for name in ("status", "cost", "bound", "explored", "work", "nodes")])
 _CHANGE = np.dtype([("variable", "i8"), ("lower", "f8"), ("upper", "f8")])
+
+
+class TreeBatch(NamedTuple):
+    """Each is `[B, ...]`, and as in `Tree`."""
+
+    cost: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    offset: np.ndarray
+    grain: np.ndarray
 
 
 @dataclass
@@ -300,8 +312,8 @@ def _consider_restart(tree: Tree) -> None:
             _go_to_root(tree, tree.stack[0]["bound"])
 
 
-@kernel(_nrt=False)
-def begin(
+@step
+def _begin(
     tree: Tree, cost: np.ndarray, lower: np.ndarray, upper: np.ndarray, offset: float, gap: float, grain: float
 ) -> None:
     """Load a sample. It starts from the rows' own basis, so that no answer depends on an earlier one."""
@@ -319,12 +331,9 @@ def begin(
     tree.work, tree.next_restart = 0.0, _FIRST_RESTART
 
 
-@kernel(_nrt=False)
-def search(tree: Tree, max_work: float, max_nodes: float) -> tuple[int, float, float, float, float, int]:
-    """Go on until the sample's work passes `max_work`. A dive may run past `max_nodes`.
-
-    Returns how it ended, the best cost, a bound, the share of the tree that is done, the work and the nodes.
-    """
+@step
+def _explore(tree: Tree, max_work: float, max_nodes: float) -> tuple[int, float]:
+    """Go on until the sample's work passes `max_work`: how that ended, and a bound. A dive may pass `max_nodes`."""
     status = PAUSED
     while tree.work <= max_work and (tree.is_alive or tree.num_nodes < max_nodes or not tree.depth):
         if not tree.is_alive:
@@ -332,7 +341,7 @@ def search(tree: Tree, max_work: float, max_nodes: float) -> tuple[int, float, f
         if not tree.is_alive:
             tree.explored += tree.stack[tree.depth]["share"]
             if not tree.depth:
-                return FINISHED, tree.best_cost, tree.cutoff, 1.0, tree.work, tree.num_nodes
+                return FINISHED, tree.cutoff
             tree.depth -= 1
             if tree.stack[tree.depth]["bound"] >= tree.cutoff:
                 continue
@@ -347,4 +356,24 @@ def search(tree: Tree, max_work: float, max_nodes: float) -> tuple[int, float, f
     bound = tree.cutoff
     for level in range(tree.depth + tree.is_alive):
         bound = min(bound, tree.stack[level]["bound"] if tree.num_nodes else _proved_bound(tree))
-    return status, tree.best_cost, bound, tree.explored, tree.work, tree.num_nodes
+    return status, bound
+
+
+@kernel(_nrt=False)
+def search(
+    tree: Tree,
+    batch: TreeBatch,
+    limits: tuple[float, float, float],
+    is_new: bool,
+    points: np.ndarray,
+    reports: np.ndarray,
+) -> None:
+    """Search each sample within `limits`: the gap, the work and the nodes. Unless `is_new`, go on with the last one."""
+    for b in range(len(points)):
+        if is_new:
+            _begin(tree, batch.cost[b], batch.lower[b], batch.upper[b], batch.offset[b], limits[0], batch.grain[b])
+        status, bound = _explore(tree, limits[1], limits[2])
+        copy(points[b], tree.best, len(tree.best))
+        report = reports[b]
+        report["status"], report["cost"], report["bound"] = status, tree.best_cost, bound
+        report["explored"], report["work"], report["nodes"] = tree.explored, tree.work, tree.num_nodes

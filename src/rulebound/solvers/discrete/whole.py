@@ -1,16 +1,17 @@
 """Solve a mixed-integer linear program by the first method that suits it: a flow, our branch and bound, or HiGHS."""
 
 import functools
-import math
+import itertools
 from typing import Any
 
 import numpy as np
 
+from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 from rulebound.solvers.discrete import tree
-from rulebound.solvers.discrete.budget import PROOF_GAP, Budget
+from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits
 from rulebound.solvers.discrete.linear import LinearForm, LinearSamples
 from rulebound.solvers.discrete.networks import NetworkForm
 from rulebound.solvers.discrete.problem import Outcome, Problem
@@ -18,9 +19,14 @@ from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.simplex.basis import make_lp
 
 _MOST_DENSE_ROWS = 1200  # Beyond this a sparse factorisation wins.
-_SLICE = 2e6  # Work between two looks at the clock.
-_HEAD_START = 6e6, 2000  # What HiGHS needs to set up a search, and for each entry. The tree always gets that much,
-_PATIENCE = 3e8  # and goes on as long as it looks set to finish within this.
+_MOST_QUICK_ROWS = 400
+_SLICE, _SLICES_A_SECOND = 2e6, 5e7  # Work between two looks at the clock, and at most for each second allowed.
+_HEAD_START = 1.5e7  # The tree gets this much work, about what HiGHS takes at the least,
+_ROOT_SHARES, _LONGEST_ROOT = 30, 3e7  # and so many times that of its root, which HiGHS would solve again and again.
+_PATIENCE = 2e9  # After that it goes on while it looks set to finish within this.
+_LIBRARY_SECONDS = 0.1  # With less time left, HiGHS is unlikely to better a point.
+_TREE_GAP = 0.1 * PROOF_GAP
+_NEGLIGIBLE = 1e-9
 _ROUND_OFF = 2e-9, 1e-13  # Of a typical column's cost, and of the constant: a gap this small is none.
 _NEARLY_WHOLE = 1e-9
 _TIME_SHARE = 0.9  # HiGHS looks at its clock only now and then.
@@ -34,22 +40,38 @@ class WholeSolver:
     def __init__(self, problem: Problem) -> None:
         self.form = form = LinearForm(problem)
         self._is_binary = not problem.is_linked.any()
-        self.network = None
+        self._network = None
         if self._is_binary and form.matrix.shape[1]:
-            self.network = NetworkForm.of(form.matrix, bool(np.isinf(problem.low).all()))
+            self._network = NetworkForm.of(form.matrix, bool(np.isinf(problem.low).all()))
+        self.is_network = self._network is not None
+        self.is_quick = self.is_network or 0 < form.matrix.shape[0] <= min(_MOST_QUICK_ROWS, _MOST_DENSE_ROWS)
         self._trees: Spares[Struct] = Spares()
 
-    def solve(self, sample: LinearSamples, budget: Budget) -> Outcome:
-        """An infinite bound, which says that there is no point, rests on two different searches."""
-        sizes = np.abs(sample.cost[sample.cost != 0])
-        unit = 2.0 ** round(math.log2(max(np.median(sizes), 1e-9 * sizes.max()))) if len(sizes) else 1.0
-        is_whole = self._is_binary and (sample.cost == np.rint(sample.cost)).all()
-        sample, found = sample._replace(cost=sample.cost / unit, offset=sample.offset / unit), Outcome()
-        (m, n), matrix = self.form.matrix.shape, self.form.matrix
+    def solve_quickly(self, samples: LinearSamples, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+        """The optima `[B, n]` that a flow or a small tree gives, and which samples have them."""
+        if self._network is not None:
+            return self._network.solve(samples.cost, *self.form.boxed(samples))
+        (points, reports), work = self._results(samples), min(_SLICE, _SLICES_A_SECOND * limits.seconds)
+        batch = self._for_tree(self._scaled(samples)[0], samples)
+        is_boxed = (np.isfinite(batch.upper - batch.lower) & (batch.lower <= batch.upper)).all(axis=1)
+        if not is_boxed.all():
+            return points, np.zeros(len(points), bool)
+
+        def call(space: Struct, some: slice) -> None:
+            own, bounds = tree.TreeBatch(*(field[some] for field in batch)), (_TREE_GAP, work, float(limits.nodes))
+            tree.search(space, own, bounds, True, points[some], reports[some])
+
+        run_batch(call, len(points), self._trees, self._new_tree, seconds=2e-7 * self.form.matrix.nnz)
+        return points, (reports["status"] == tree.FINISHED) & (reports["cost"] < np.inf)
+
+    def solve(self, samples: LinearSamples, budget: Budget) -> Outcome:
+        """For a batch of one. An infinite bound, which says that there is no point, rests on two different searches."""
+        (scaled, units), found, (m, n) = self._scaled(samples), Outcome(), self.form.matrix.shape
+        sample, unit = scaled.at(0), float(units[0])
         if (sample.lower > sample.upper).any():
             return Outcome(bound=np.inf)
         if 0 < m <= _MOST_DENSE_ROWS and np.isfinite([sample.lower[:n], sample.upper[:n]]).all():
-            found = self._branch(sample, budget, float(is_whole) / unit, _HEAD_START[0] + _HEAD_START[1] * matrix.nnz)
+            found = self._branch(self._for_tree(scaled, samples), budget)
         elif n:
             found = self._relax(sample, budget)
         is_refuted = found.bound == np.inf
@@ -59,24 +81,48 @@ class WholeSolver:
             found = found._replace(bound=found.cost)
         return found._replace(cost=found.cost * unit, bound=found.bound * unit)
 
-    def _branch(self, sample: LinearSamples, budget: Budget, grain: float, head_start: float) -> Outcome:
-        def make() -> Struct:
-            return Struct(tree.new_tree(make_lp(self.form.instance(sample)), self.form.integer))
+    @staticmethod
+    def _scaled(samples: LinearSamples) -> tuple[LinearSamples, np.ndarray]:
+        """The samples with a typical cost near one, and the units `[B]` of that: a geometric mean."""
+        sizes = np.abs(samples.cost)
+        counts = sizes > _NEGLIGIBLE * sizes.max(axis=1, keepdims=True, initial=0.0)
+        units = np.exp2((np.frexp(sizes)[1] * counts).sum(axis=1) // counts.sum(axis=1).clip(1))
+        return samples._replace(cost=samples.cost / units[:, None], offset=samples.offset / units), units
 
-        space, limits, work = self._trees.take(make), budget.limits, 0.0
-        gap = max(limits.gap, 0.1 * PROOF_GAP)
-        tree.begin(space, sample.cost, *self.form.boxed(sample), float(sample.offset), gap * (1 - 1e-9), grain)
-        while True:
-            piece = min(_SLICE, 5e7 * limits.seconds)
-            status, cost, bound, explored, work, nodes = tree.search(space, work + piece, float(limits.nodes))
-            is_hopeless = work > head_start and work > (explored + 1e-9) * _PATIENCE
-            is_hopeless &= budget.seconds_left > 5e-9 * head_start or (cost == np.inf and nodes > 0)
+    def _for_tree(self, scaled: LinearSamples, samples: LinearSamples) -> tree.TreeBatch:
+        grain = np.zeros(len(samples.cost))
+        if self._is_binary and (is_whole := (samples.cost == np.rint(samples.cost)).all(axis=1)).any():
+            grain = is_whole * self._scaled(samples)[1] ** -1.0
+        return tree.TreeBatch(scaled.cost, *self.form.boxed(scaled), scaled.offset, grain)
+
+    @staticmethod
+    def _results(samples: LinearSamples | tree.TreeBatch) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(samples.cost.shape), np.zeros(len(samples.cost), tree.REPORT)
+
+    def _new_tree(self) -> Struct:
+        nothing = np.zeros(sum(self.form.matrix.shape))
+        empty = LinearSamples(nothing[: len(self.form.integer)], nothing, nothing, nothing, nothing)
+        return Struct(tree.new_tree(make_lp(self.form.instance(empty)), self.form.integer))
+
+    def _branch(self, batch: tree.TreeBatch, budget: Budget) -> Outcome:
+        """Search for as long as that looks quicker than HiGHS."""
+        space, limits, (points, reports) = self._trees.take(self._new_tree), budget.limits, self._results(batch)
+        gap, piece = max(limits.gap * (1 - 1e-9), _TREE_GAP), min(_SLICE, _SLICES_A_SECOND * limits.seconds)
+        work = root_work = furthest = 0.0
+        for count in itertools.count():
+            tree.search(space, batch, (gap, work + piece, float(limits.nodes)), not count, points, reports)
+            status, cost, bound, explored, work, nodes = reports[0].item()
+            root_work, furthest = root_work if nodes else work, max(furthest, explored)
+            head_start = _HEAD_START + _ROOT_SHARES * min(root_work, _LONGEST_ROOT)
+            is_hopeless = work > max(head_start, furthest * _PATIENCE) or root_work > _LONGEST_ROOT
+            is_hopeless &= budget.seconds_left > _LIBRARY_SECONDS or cost == np.inf
             if status != tree.PAUSED or is_hopeless or nodes >= limits.nodes or budget.is_spent:
                 break
-        budget.work += np.inf if nodes >= limits.nodes and cost < np.inf else work
-        z = space.record.best.copy() if cost < np.inf else None
         self._trees.give_back(space)
-        return Outcome(z, None, cost, cost if cost - bound < grain else bound)
+        budget.work += np.inf if nodes >= limits.nodes and cost < np.inf else work
+        return Outcome(
+            points[0] if cost < np.inf else None, None, cost, cost if cost - bound < batch.grain[0] else bound
+        )
 
     def _relax(self, sample: LinearSamples, budget: Budget) -> Outcome:
         """The relaxation is often whole, and then far quicker than HiGHS's search, above all without presolve."""
@@ -124,7 +170,7 @@ class WholeSolver:
         return {
             "presolve": presolve,
             "time_limit": max(seconds, 0.0),
-            "mip_rel_gap": max(budget.limits.gap * (1 - 1e-6), 0.1 * PROOF_GAP),
+            "mip_rel_gap": max(budget.limits.gap * (1 - 1e-6), _TREE_GAP),
             "mip_max_nodes": int(min(budget.limits.nodes, 2**31 - 1)),
         }
 
