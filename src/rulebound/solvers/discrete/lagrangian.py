@@ -1,6 +1,7 @@
 """Near-optimal points with a proved bound, for blocks under a few linking rows, as in unit commitment."""
 
 import itertools
+import time
 
 import numpy as np
 from scipy import sparse
@@ -16,10 +17,10 @@ from rulebound.solvers.discrete.sweeps import Blocks, ascend, repair
 
 _FIRST_ASCENT, _LATER_ASCENT = 30, 4  # Steps before the first repair, and between two.
 # Sweeps, the first penalty, its growth, and the noise. They are tried in turn.
-_REPAIRS = [(12, 0.2, 1.3, 0.0), (16, 0.1, 1.3, 0.3), (10, 0.5, 1.3, 1.0), (24, 0.1, 1.2, 0.1)]
+_REPAIRS = [(16, 0.3, 1.25, 0.0), (20, 3.0, 1.05, 1.0), (40, 1.0, 1.03, 0.5), (30, 20.0, 1.0, 1.0)]
 _GOOD_WORK = 5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
 _LEAST_REPAIRS = 8
-_PATIENCE = 200, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
+_PATIENCE = 100, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
 _ROUND_OFF = 1e-12
 
 
@@ -38,27 +39,22 @@ class BlockSolver:
         np.maximum(cells.low, sample.lower[self._owner], out=blocks.cell_low)
         np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
         blocks.x[:] = 0.0
-        found, start, tried = Outcome(), budget.work, set()
-        for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS)):
-            steps = _LATER_ASCENT if count else _FIRST_ASCENT
-            bound = ascend(space, steps, not count)
-            repair(space, sweeps, *schedule)
-            budget.work += (steps + 1.5 * sweeps) * self._sweep_work + 10_000
+        found, start, tried, limits = Outcome(), budget.work, set(), budget.limits
+        for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS), 1):
+            steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, time.perf_counter()
+            bound = ascend(space, steps, count == 1)
+            budget.work += (steps + 2 * repair(space, sweeps, *schedule)) * self._sweep_work + 10_000
             if (key := hash(blocks.cell.tobytes())) not in tried:
                 tried.add(key)
                 guess = np.clip(blocks.x, blocks.cell_low[blocks.cell], blocks.cell_high[blocks.cell])
                 found = found.merged(self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget))
             found = found.merged(Outcome(bound=bound - _ROUND_OFF * abs(bound)))
-            is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, budget.limits.good_gap)
-            is_tired = (budget.work - start > most_work and count >= _LEAST_REPAIRS) or count + 1 >= budget.limits.nodes
-            if (
-                is_good
-                or (is_tired and found.x is not None)
-                or budget.is_spent
-                or budget.is_content(found.cost, found.bound)
-            ):
+            if budget.is_spent or budget.is_content(found.cost, found.bound) or count >= _PATIENCE[found.x is not None]:
                 break
-            if count >= _PATIENCE[found.x is not None]:
+            is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, limits.good_gap)
+            is_tired = (budget.work - start > most_work and count >= _LEAST_REPAIRS) or count >= limits.nodes
+            is_late = budget.seconds_left < time.perf_counter() - before
+            if found.x is not None and (is_good or is_tired or is_late):
                 break
         self._spaces.give_back(space)
         return found
@@ -71,9 +67,7 @@ class BlockSolver:
             for name in ("child", "trail", "first_edge")
         )
         entries = sparse.csr_array(parts.slopes + 1j * parts.constants)
-        block = np.repeat(np.arange(len(parts.diagram_of)), np.diff(parts.first_cell))
         own, num_rows = entry_rows(entries), len(parts.linking)
-        touched = sparse.csr_array((np.ones(len(own)), (block[own], entries.indices)), (block[-1] + 1, num_rows))
         own_weight = weight[self._owner[own]]
         gives = np.abs(entries.data) ** 2 / np.where(own_weight > 0, own_weight, np.median(weight[weight > 0]))
         usual_give = np.bincount(entries.indices, gives, num_rows) / np.bincount(entries.indices, None, num_rows).clip(
@@ -93,8 +87,6 @@ class BlockSolver:
             "trail": np.concatenate([own.trail for own in diagrams]),
             "first_priced": np.searchsorted(priced, parts.first_cell),
             "priced": priced,
-            "first_row": touched.indptr,
-            "block_row": touched.indices,
             "variable": self._owner,
             "first_entry": entries.indptr,
             "entry_row": entries.indices,
@@ -104,7 +96,7 @@ class BlockSolver:
         lengths = {"target": size, "x": size, "value": np.diff(node_offsets).max()}
         lengths |= dict.fromkeys(["cell_low", "cell_high", "cell_cost", "cell_x"], count)
         lengths |= dict.fromkeys(["low", "high", "give", "activity", "multiplier", "centre", "direction"], num_rows)
-        lengths |= dict.fromkeys(["penalty", "pull", "stiffness"], num_rows)
+        lengths |= dict.fromkeys(["penalty", "softness"], num_rows)
         arrays = {name: values.astype(np.int32) for name, values in indices.items()}
         arrays |= {name: np.zeros(length) for name, length in lengths.items()}
         blocks = Blocks(
@@ -112,6 +104,7 @@ class BlockSolver:
             entry_slope=entries.data.real.copy(),
             entry_constant=entries.data.imag.copy(),
             weight=weight,
+            newton_steps=1 + int((self._problem.low < self._problem.high)[parts.linking].any()),
             least_give=0.5 * np.where(usual_give > 0, usual_give, 1.0),
         )
         return Struct(blocks)

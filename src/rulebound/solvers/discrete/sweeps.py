@@ -12,6 +12,8 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 
 _BARRED = 1e100  # The cost of a cell that a sample's bounds leave nothing of.
+_STRETCH = 3  # While some row is out of reach, a repair may take this many times its sweeps.
+_SLACK = 1e-12
 
 
 @dataclass
@@ -27,8 +29,6 @@ class Blocks:
     trail: np.ndarray
     first_priced: np.ndarray  # Each block's cells, but for those of silent variables.
     priced: np.ndarray
-    first_row: np.ndarray  # Each block's linking rows.
-    block_row: np.ndarray
     # In a cell, a variable adds `entry_slope · x + entry_constant` to each `entry_row`.
     variable: np.ndarray
     cell_low: np.ndarray
@@ -50,12 +50,12 @@ class Blocks:
     centre: np.ndarray  # The multipliers of the best bound,
     direction: np.ndarray  # and an average of recent subgradients.
     penalty: np.ndarray
-    pull: np.ndarray  # The first and second derivatives of what a block pays for its share in each row.
-    stiffness: np.ndarray
+    softness: np.ndarray  # Half the penalty's inverse.
     cell_cost: np.ndarray
     cell_x: np.ndarray
     value: np.ndarray
     order: np.ndarray
+    newton_steps: int  # For a cell's value. One is exact if all linking rows are equalities.
     bound: float = -math.inf
     step_length: float = 1.0
     random_state: int = 1
@@ -75,28 +75,53 @@ def _add_share(blocks: Blocks, j: int, sign: float) -> None:
         blocks.activity[blocks.entry_row[entry]] += sign * share
 
 
+@step(forceinline=True)
+def _stepped(blocks: Blocks, row: int, multiplier: float, activity: float, rate: float) -> float:
+    """A multiplier after a proximal step: positive if it pushes down from the high side, negative from the low."""
+    reach = rate * activity + multiplier
+    return reach - min(max(reach, rate * blocks.low[row]), rate * blocks.high[row])
+
+
 @step
 def _price_cells(blocks: Blocks, b: int) -> None:
-    """Each cell's best value, and its cost there."""
+    """Each cell's best value under the multipliers, and its cost there."""
     for c in blocks.priced[blocks.first_priced[b] : blocks.first_priced[b + 1]]:
-        j, slope, curvature, constant = blocks.variable[c], 0.0, 0.0, 0.0
+        j, slope, constant = blocks.variable[c], 0.0, 0.0
         for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
-            row, a, w = blocks.entry_row[entry], blocks.entry_slope[entry], blocks.entry_constant[entry]
-            slope += a * (blocks.pull[row] + blocks.stiffness[row] * w)
-            curvature += blocks.stiffness[row] * a * a
-            constant += w * (blocks.pull[row] + 0.5 * blocks.stiffness[row] * w)
+            slope += blocks.entry_slope[entry] * blocks.multiplier[blocks.entry_row[entry]]
+            constant += blocks.entry_constant[entry] * blocks.multiplier[blocks.entry_row[entry]]
         weight, target, low, high = blocks.weight[j], blocks.target[j], blocks.cell_low[c], blocks.cell_high[c]
-        x = low
-        if low < high:
-            x = min(max((weight * target - slope) / (weight + curvature + 1e-300), low), high)
-        cost = 0.5 * weight * (x - target) ** 2 + (slope + 0.5 * curvature * x) * x + constant
+        x = min(max(target - slope / (weight + 1e-300), low), high) if low < high else low
+        cost = 0.5 * weight * (x - target) ** 2 + slope * x + constant
         blocks.cell_x[c], blocks.cell_cost[c] = x, cost if low <= high else _BARRED
+
+
+@step(forceinline=True)
+def _penalise_cell(blocks: Blocks, c: int, j: int) -> None:
+    """As `_price_cells`, for the augmented Lagrangian. The activities lack this variable's share."""
+    weight, target, low, high = blocks.weight[j], blocks.target[j], blocks.cell_low[c], blocks.cell_high[c]
+    x = min(max(blocks.x[j], low), high)
+    for _ in range(blocks.newton_steps * (low < high)):
+        slope, curvature = weight * (x - target), weight + 1e-300
+        for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
+            row, a = blocks.entry_row[entry], blocks.entry_slope[entry]
+            activity = blocks.activity[row] + a * x + blocks.entry_constant[entry]
+            force = _stepped(blocks, row, blocks.multiplier[row], activity, blocks.penalty[row])
+            slope += a * force
+            curvature += a * a * blocks.penalty[row] * (force != 0 or blocks.low[row] == blocks.high[row])
+        x = min(max(x - slope / curvature, low), high)
+    cost = 0.5 * weight * (x - target) ** 2
+    for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
+        row, share = blocks.entry_row[entry], blocks.entry_slope[entry] * x + blocks.entry_constant[entry]
+        before = _stepped(blocks, row, blocks.multiplier[row], blocks.activity[row], blocks.penalty[row])
+        after = _stepped(blocks, row, blocks.multiplier[row], blocks.activity[row] + share, blocks.penalty[row])
+        cost += (after * after - before * before) * blocks.softness[row]
+    blocks.cell_x[c], blocks.cell_cost[c] = x, cost if low <= high else _BARRED
 
 
 @step
 def _solve_block(blocks: Blocks, b: int) -> float:
     """Take the block's shortest path, add it to the rows' activities, and return its length."""
-    _price_cells(blocks, b)
     first_edge, offset, value = blocks.first_edge[blocks.first_node[b] :], blocks.first_cell[b], blocks.value
     costs, node = blocks.cell_cost[offset:], blocks.root[b]
     for v in range(1, node + 1):
@@ -135,19 +160,13 @@ def _dual_value(blocks: Blocks) -> float:
     total = 0.0
     for row in range(len(blocks.low)):
         multiplier = blocks.multiplier[row]
-        blocks.activity[row], blocks.pull[row], blocks.stiffness[row] = 0.0, multiplier, 0.0
+        blocks.activity[row] = 0.0
         if multiplier != 0:
             total -= multiplier * (blocks.high[row] if multiplier > 0 else blocks.low[row])
     for b in range(len(blocks.root)):
+        _price_cells(blocks, b)
         total += _solve_block(blocks, b)
     return total
-
-
-@step(forceinline=True)
-def _stepped(blocks: Blocks, row: int, multiplier: float, activity: float, rate: float) -> float:
-    """A multiplier after a proximal step: positive if it pushes down from the high side, negative from the low."""
-    reach = activity + multiplier / rate
-    return rate * (reach - min(max(reach, blocks.low[row]), blocks.high[row]))
 
 
 @kernel(_nrt=False)
@@ -183,23 +202,48 @@ def ascend(blocks: Blocks, iterations: int, is_new: bool) -> float:
 
 @step
 def _resolve_block(blocks: Blocks, b: int) -> None:
-    """Solve a block again, with the others as they are."""
-    rows = blocks.block_row[blocks.first_row[b] : blocks.first_row[b + 1]]
-    for row in rows:
-        force = _stepped(blocks, row, blocks.multiplier[row], blocks.activity[row], blocks.penalty[row])
-        blocks.stiffness[row] = blocks.penalty[row] if force != 0 or blocks.low[row] == blocks.high[row] else 0.0
-        blocks.pull[row] = force - blocks.stiffness[row] * blocks.activity[row]
-    for c in blocks.priced[blocks.first_priced[b] : blocks.first_priced[b + 1]]:
+    """Solve a block again. Each variable is priced as if all others stayed as they are."""
+    k, stop = blocks.first_priced[b], blocks.first_priced[b + 1]
+    while k < stop:
+        j = blocks.variable[blocks.priced[k]]
+        _add_share(blocks, j, -1.0)
+        while k < stop and blocks.variable[blocks.priced[k]] == j:
+            _penalise_cell(blocks, blocks.priced[k], j)
+            k += 1
+        _add_share(blocks, j, 1.0)
+    for c in blocks.priced[blocks.first_priced[b] : stop]:
         if blocks.cell[blocks.variable[c]] == c:
             _add_share(blocks, blocks.variable[c], -1.0)
-    for row in rows:
-        blocks.pull[row] += blocks.stiffness[row] * blocks.activity[row]
     _solve_block(blocks, b)
 
 
+@step
+def _is_within_reach(blocks: Blocks) -> bool:
+    """Whether each linking row, on its own, could be met without any variable leaving its cell."""
+    least, most = blocks.penalty, blocks.softness
+    for row in range(len(least)):
+        least[row] = most[row] = blocks.activity[row]
+    for c in blocks.priced:
+        j = blocks.variable[c]
+        if blocks.cell[j] == c and blocks.cell_low[c] < blocks.cell_high[c]:
+            for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
+                a = blocks.entry_slope[entry]
+                if a != 0:
+                    down, up = a * (blocks.cell_low[c] - blocks.x[j]), a * (blocks.cell_high[c] - blocks.x[j])
+                    least[blocks.entry_row[entry]] += min(down, up)
+                    most[blocks.entry_row[entry]] += max(down, up)
+    is_within = True
+    for row in range(len(least)):
+        is_within &= least[row] <= blocks.high[row] + _SLACK and most[row] >= blocks.low[row] - _SLACK
+    return is_within
+
+
 @kernel(_nrt=False)
-def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: float) -> None:
-    """Leave a choice in `cell` and `x`. It starts from the best multipliers, off by up to `noise` of their mean."""
+def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: float) -> int:
+    """Leave a choice in `cell` and `x`. It starts from the best multipliers, off by up to `noise` of their mean.
+
+    Returns how many sweeps it took.
+    """
     count, order, mean = len(blocks.low), blocks.order, 0.0
     for row in range(count):
         mean += abs(blocks.centre[row]) / count
@@ -208,10 +252,12 @@ def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: fl
         change = noise * mean * (common + _random(blocks) - 0.5)
         blocks.multiplier[row] = blocks.centre[row] + change * (blocks.low[row] == blocks.high[row])
     _dual_value(blocks)
-    for _ in range(sweeps):
+    for sweep in range(_STRETCH * sweeps):
+        if sweep >= sweeps and _is_within_reach(blocks):
+            return sweep
         _measure_give(blocks)
         for row in range(count):
-            blocks.penalty[row] = penalty / blocks.give[row]
+            blocks.penalty[row], blocks.softness[row] = penalty / blocks.give[row], 0.5 * blocks.give[row] / penalty
         for k in range(len(order)):
             other = int(_random(blocks) * (k + 1))
             order[k] = order[other]
@@ -223,3 +269,4 @@ def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: fl
                 blocks, row, blocks.multiplier[row], blocks.activity[row], blocks.penalty[row]
             )
         penalty *= growth
+    return _STRETCH * sweeps
