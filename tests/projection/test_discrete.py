@@ -249,6 +249,15 @@ def test_a_model_that_misses_only_by_its_datas_rounding_is_solved():
     assert rb.project(model, np.zeros((2, 144), np.float32), share=shares).status.tolist() == [OPTIMAL, INFEASIBLE]
 
 
+def test_a_limit_that_leaves_no_time_still_gives_a_first_point():
+    rng = np.random.default_rng(0)
+    for case in (discrete_cases.colouring(rng, 100, 6, 8, 2), discrete_cases.facility_location(rng, 20, 60, 2)):
+        result = rb.project(case.model(), case.inputs, max_seconds=1e-3)
+        activity = result.y @ case.a.T
+        assert (result.status == FEASIBLE).all() and (result.bound < result.distance).all()
+        assert ((case.row_lower <= activity) & (activity <= case.row_upper)).all()
+
+
 def test_the_search_keeps_the_models_that_it_is_quick_on(cases):
     for path in (cases / "projection").glob("*/*.json"):
         model = casefiles.build(casefiles.load(path))

@@ -19,6 +19,7 @@ _FIRST_ASCENT, _LATER_ASCENT = 30, 4  # Steps before the first repair, and betwe
 # Sweeps, the first penalty, its growth, and the noise. They are tried in turn.
 _REPAIRS = [(16, 0.3, 1.25, 0.0), (20, 3.0, 1.05, 1.0), (40, 1.0, 1.03, 0.5), (30, 20.0, 1.0, 1.0)]
 _GOOD_WORK = 5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
+_WIDE_GAP, _LONGER_IF_WIDE = 0.1, 2  # Of the cost. A few large blocks leave such gaps, and need more repairs.
 _LEAST_REPAIRS = 8
 _PATIENCE = 100, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
 _ROUND_OFF = 1e-12
@@ -52,7 +53,8 @@ class BlockSolver:
             if budget.is_spent or budget.is_content(found.cost, found.bound) or count >= _PATIENCE[found.x is not None]:
                 break
             is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, limits.good_gap)
-            is_tired = (budget.work - start > most_work and count >= _LEAST_REPAIRS) or count >= limits.nodes
+            allowed = most_work * (1 if is_within(found.cost, found.bound, _WIDE_GAP) else _LONGER_IF_WIDE)
+            is_tired = (budget.work - start > allowed and count >= _LEAST_REPAIRS) or count >= limits.nodes
             is_late = budget.seconds_left < time.perf_counter() - before
             if found.x is not None and (is_good or is_tired or is_late):
                 break

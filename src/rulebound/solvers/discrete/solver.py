@@ -50,7 +50,7 @@ class DiscreteSolver:
             self.solve_quickly(samples, limits)
         if self.blocks is not None:
             self.blocks.solve(samples.at(0), Budget(limits), 0.0)
-        elif not self.is_quick:
+        else:
             self.solve_linear(samples.at(0), Budget(limits))
 
     def solve_quickly(self, samples: Samples, limits: Limits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits
 from rulebound.solvers.discrete.linear import LinearForm, LinearSamples
 from rulebound.solvers.discrete.networks import NetworkForm
 from rulebound.solvers.discrete.problem import Outcome, Problem
+from rulebound.solvers.discrete.rounding import find_point, new_dive
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.simplex.basis import make_lp
 
@@ -22,14 +23,15 @@ _MOST_DENSE_ROWS = 1200  # Beyond this a sparse factorisation wins.
 _MOST_QUICK_ROWS = 400
 _SLICE, _SLICES_A_SECOND = 2e6, 5e7  # Work between two looks at the clock, and at most for each second allowed.
 _HEAD_START = 1.5e7  # The tree gets this much work, about what HiGHS takes at the least,
-_ROOT_SHARES, _LONGEST_ROOT = 30, 3e7  # and so many times that of its root, which HiGHS would solve again and again.
+_ROOT_SHARES, _LONGEST_ROOT = 60, 3e7  # and so many times that of its root, which HiGHS would solve again and again.
 _PATIENCE = 2e9  # After that it goes on while it looks set to finish within this.
 _LIBRARY_SECONDS = 0.1  # With less time left, HiGHS is unlikely to better a point.
+_DIVE_WORK, _DIVE_WORK_A_SECOND = 1e6, 1e7  # Entries visited.
 _TREE_GAP = 0.1 * PROOF_GAP
 _NEGLIGIBLE = 1e-9
 _ROUND_OFF = 2e-9, 1e-13  # Of a typical column's cost, and of the constant: a gap this small is none.
 _NEARLY_WHOLE = 1e-9
-_TIME_SHARE = 0.9  # HiGHS looks at its clock only now and then.
+_TIME_SHARE = 0.9  # The rest is for HiGHS to notice its limit, and for completing its point.
 _LEAST_LIBRARY_SECONDS = 4e-3
 _LONGER_FOR_A_POINT = 3  # Under the default limit, a sample with no point gets this many times the work.
 
@@ -45,7 +47,7 @@ class WholeSolver:
             self._network = NetworkForm.of(form.matrix, bool(np.isinf(problem.low).all()))
         self.is_network = self._network is not None
         self.is_quick = self.is_network or 0 < form.matrix.shape[0] <= min(_MOST_QUICK_ROWS, _MOST_DENSE_ROWS)
-        self._trees: Spares[Struct] = Spares()
+        self._trees, self._dives = Spares[Struct](), Spares[Struct]()
 
     def solve_quickly(self, samples: LinearSamples, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
         """The optima `[B, n]` that a flow or a small tree gives, and which samples have them."""
@@ -70,6 +72,7 @@ class WholeSolver:
         sample, unit = scaled.at(0), float(units[0])
         if (sample.lower > sample.upper).any():
             return Outcome(bound=np.inf)
+        first = self._round(sample, budget) if budget.limits.work == np.inf else Outcome()
         if 0 < m <= _MOST_DENSE_ROWS and np.isfinite([sample.lower[:n], sample.upper[:n]]).all():
             found = self._branch(self._for_tree(scaled, samples), budget)
         elif n:
@@ -77,6 +80,9 @@ class WholeSolver:
         is_refuted = found.bound == np.inf
         if is_refuted or not (budget.is_content(found.cost, found.bound) or budget.is_spent):
             found = self._ask_library(sample, budget, Outcome() if is_refuted else found, is_refuted)
+        if found.x is None and budget.limits.work < np.inf and found.bound < np.inf:
+            first = self._round(sample, budget)
+        found = found.merged(first) if found.bound < np.inf or first.x is None else first
         if found.cost - found.bound <= _ROUND_OFF[0] + _ROUND_OFF[1] * abs(sample.offset):
             found = found._replace(bound=found.cost)
         return found._replace(cost=found.cost * unit, bound=found.bound * unit)
@@ -103,6 +109,19 @@ class WholeSolver:
         nothing = np.zeros(sum(self.form.matrix.shape))
         empty = LinearSamples(nothing[: len(self.form.integer)], nothing, nothing, nothing, nothing)
         return Struct(tree.new_tree(make_lp(self.form.instance(empty)), self.form.integer))
+
+    def _round(self, sample: LinearSamples, budget: Budget) -> Outcome:
+        """A point for a limit to fall back on. Columns go by how much they care, or else the cheapest try to be 1."""
+        if not (self._is_binary and len(cost := sample.cost)):
+            return Outcome()
+        space, found = self._dives.take(lambda: Struct(new_dive(self.form.matrix))), Outcome()
+        work = int(min(_DIVE_WORK, _DIVE_WORK_A_SECOND * budget.limits.seconds))
+        for order, wish in ((np.argsort(-np.abs(cost)), cost < 0), (np.argsort(cost), cost < np.inf)):
+            if find_point(space, cost, sample.lower, sample.upper, order, wish.astype(np.int64), work):
+                z = space.record.value.astype(float)
+                found = found.merged(Outcome(z, None, float(sample.offset + cost @ z)))
+        self._dives.give_back(space)
+        return found
 
     def _branch(self, batch: tree.TreeBatch, budget: Budget) -> Outcome:
         """Search for as long as that looks quicker than HiGHS."""

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _LIMITS = (
     _MODEL.kObjectiveTarget,
 )
 _PROVED_GAP = 1e-6  # Relative. A search that the user's own `mip_rel_gap` ends with more has proved nothing.
+_GRACE = 1.12  # Of its time limit: a `search` that takes longer is left behind.
 _BRIEF_SIZE = 10_000  # A linear program with no more entries, rows and columns takes well under a second.
 _BASIS = highspy.HighsBasisStatus
 _SIDES = np.array([_BASIS.kBasic, _BASIS.kLower, _BASIS.kZero, _BASIS.kLower, _BASIS.kUpper], object)  # By side.
@@ -79,7 +81,14 @@ class Highs:
             solution = highspy.HighsSolution()
             solution.col_value = start
             highs.setSolution(solution)
-        outcome = self._run(highs, program)
+        seen = [(UNKNOWN, np.zeros(len(program.cost)), -np.inf)]
+        highs.cbMipImprovingSolution.subscribe(
+            lambda event: seen.append((FEASIBLE, np.array(event.data_out.mip_solution), event.data_out.mip_dual_bound))
+        )
+        try:
+            outcome = self._run(highs, program, _GRACE * limits.get("time_limit", np.inf))
+        except futures.TimeoutError:  # HiGHS looks at its clock only now and then.
+            return seen[-1]
         status, info = _status(highs, outcome, is_integer=program.integer is not None), highs.getInfo()
         x = np.array(highs.getSolution().col_value) if status <= FEASIBLE else np.zeros(len(program.cost))
         if program.integer is not None and (status <= FEASIBLE or outcome in _LIMITS):
@@ -151,8 +160,8 @@ class Highs:
             basis.col_status, basis.row_status, basis.alien = statuses[:n], statuses[n:], False
             highs.setBasis(basis)
 
-    def _run(self, highs: Any, program: Instance) -> Any:
-        """The model status after a solve."""
+    def _run(self, highs: Any, program: Instance, seconds: float = np.inf) -> Any:
+        """The model status after a solve. After `seconds` this raises, and leaves HiGHS to end by itself."""
         threads = self._options["threads"]
 
         def run() -> Any:
@@ -161,11 +170,19 @@ class Highs:
             _scheduler.threads = threads
             return highs.run()
 
+        def run_in_time() -> Any:
+            helper = futures.ThreadPoolExecutor(1, "rulebound-highs")
+            future = helper.submit(run)
+            helper.shutdown(wait=False)
+            return future.result(seconds)
+
         def stop() -> None:
             highs.setOptionValue("time_limit", 0.0)  # HiGHS looks at it in more places than it calls back from.
 
         is_brief = program.integer is None and len(program.entries) + len(program.lower) <= _BRIEF_SIZE
-        failed = run_apart(run, stop, is_brief=is_brief) == highspy.HighsStatus.kError
+        failed = (
+            run_apart(run if seconds == np.inf else run_in_time, stop, is_brief=is_brief) == highspy.HighsStatus.kError
+        )
         return _MODEL.kSolveError if failed else highs.getModelStatus()
 
 
