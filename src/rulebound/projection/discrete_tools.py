@@ -89,13 +89,10 @@ class Tools:
         return self.model.num_outputs <= SEARCHABLE or not (solver.is_linear or solver.has_long_blocks)
 
     def samples(self, solver: DiscreteSolver, batch: ProjectionBatch, noise: np.ndarray | None = None) -> Samples:
-        targets, none = batch.predictions, batch.predictions[:, :0]
-        costs = (
-            (targets, none, np.zeros(len(none)))
-            if self.objective is None
-            else (none, *self.objective.at(batch.features))
-        )
-        return solver.encoding.samples(*costs, batch.features, noise)
+        targets, slopes, constants = batch.predictions, batch.predictions[:, :0], np.zeros(len(batch.predictions))
+        if self.objective is not None:
+            targets, (slopes, constants) = slopes, self.objective.at(batch.features)
+        return solver.encoding.samples(targets, slopes, constants, batch.features, noise)
 
     def no_answers(self, batch: ProjectionBatch) -> Projections:
         points = np.full((len(batch.predictions), self.model.num_columns), np.nan)
