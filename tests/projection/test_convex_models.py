@@ -376,3 +376,33 @@ def test_marginals_that_agree_only_to_float32_are_solved():
     rows, columns = (torch.randn(6, size, generator=torch_rng).softmax(1) for size in (2, 3))
     assert not rb.solve(model, rows=rows, columns=columns).status.any()
     assert (rb.solve(model, rows=rows * 1.0001, columns=columns).status == rb.Status.INFEASIBLE).all()
+
+
+PENALTIES = {
+    "lasso": (lambda y: abs(y).sum(), cp.norm1),
+    "norm": (rb.norm, cp.norm),
+    "hinges": (lambda y: (rb.maximum(1 - y, 0) ** 2).sum(), lambda y: cp.sum_squares(cp.pos(1 - y))),
+}
+
+
+@pytest.mark.parametrize("kind", PENALTIES)
+def test_a_penalty_may_have_a_learned_weight(kind):
+    model, target, y = rb.DisjunctiveModel(3), np.array([1.5, -2.0, 0.1]), cp.Variable(3)
+    penalty = model.parameter("weight") * PENALTIES[kind][0](model.outputs)
+    model.maximize(-((model.outputs - target) ** 2).sum() / 2 - penalty)
+    result = rb.solve(model, weight=[0.0, 0.5, 5.0, -1.0])
+    assert result.status.tolist() == [rb.Status.OPTIMAL] * 3 + [rb.Status.INVALID_INPUT]
+    for b, weight in enumerate([0.0, 0.5, 5.0]):
+        best = cp.Problem(cp.Minimize(cp.sum_squares(y - target) / 2 + weight * PENALTIES[kind][1](y))).solve(**TIGHT)
+        np.testing.assert_allclose(result.y[b], y.value, atol=1e-5)
+        assert result.objective[b] == pytest.approx(-best, abs=1e-8)
+    check_gradients(lambda weight: rb.solve(model, weight=weight).y, 0.5)
+
+
+def test_a_prediction_may_lie_where_a_row_has_no_value():
+    model = rb.DisjunctiveModel(3)
+    model.add(rb.log(model.outputs).sum() >= 0)
+    result = rb.project(model, [-5.0, -5.0, -5.0])
+    np.testing.assert_allclose(result.y, 1.0, atol=1e-7)
+    assert result.status == rb.Status.OPTIMAL
+    check_gradients(lambda yhat: rb.project(model, yhat).y, [-1.0, 2.0, 0.3], step=1e-4, tolerance=1e-3)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import MAX_DEPTH, AtLeast, Formula, Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, is_maximum, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, has_functions, is_maximum, weighted_sum
 from rulebound.modeling.text import shorten
 
 MAX_CASES = 10_000  # For one row.
@@ -17,7 +17,7 @@ def as_cases(formula: Formula) -> Formula:
         is_same = all([new is old for new, old in zip(children, formula.children, strict=True)])
         return formula if is_same else AtLeast(formula.count, children)
     assert isinstance(formula, Row)
-    if Apply not in set(map(type, formula.term.coefficients)) or formula.term.degree != 1:
+    if not has_functions(formula.term) or formula.term.degree != 1:
         return formula
     return _split(formula, formula, 1, 0)
 

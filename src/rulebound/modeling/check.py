@@ -17,7 +17,7 @@ from rulebound.modeling.features import load_precisions
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.precision import DOUBLE, UNIFORM, compiled_data_rounding
 from rulebound.modeling.recipe import CONSTANT_TOLERANCE, Recipe, compute, write_recipe
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, has_functions
 
 TOLERANCE = 1e-10  # A row holds within this share of its terms.
 NOTHING, DOMAIN = -1, -2  # In place of a broken formula: none; or a bound, a whole number or a number that is NaN.
@@ -143,7 +143,7 @@ def _write_checklist(
     terms = [row.term for row in rows]
     products: list[tuple[int, int, int, float]] = []
     is_nonlinear, may_vanish = np.zeros((2, len(rows)), bool)
-    for r in {r for r, term in enumerate(terms) for atom in term.coefficients if type(atom) is not Symbol}:
+    for r in [r for r, term in enumerate(terms) if has_functions(term)]:
         is_nonlinear[r] = terms[r].degree > 1
         terms[r], own = _split_products(terms[r])
         products += [(r, places[parameter], places[decision], weight) for parameter, decision, weight in own]

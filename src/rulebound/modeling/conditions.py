@@ -4,7 +4,16 @@ import functools
 
 from rulebound.modeling.formulas import AtLeast, Formula, NegatedRow, Row
 from rulebound.modeling.recipe import CONSTANT_TOLERANCE, Rounded
-from rulebound.modeling.terms import Apply, Atom, DataTerm, Symbol, Term, atoms_of, has_decisions, weighted_sum
+from rulebound.modeling.terms import (
+    Apply,
+    Atom,
+    DataTerm,
+    Term,
+    atoms_of,
+    has_decisions,
+    has_functions,
+    weighted_sum,
+)
 
 _PARTIAL = ("div", "pow", "log", "sqrt", "asin", "acos")  # Functions that have no value for some finite arguments.
 _FAILS = {"<=": "not_at_most", "<": "not_below", "==": "not_equal"}
@@ -39,10 +48,7 @@ class Resolver:
     def _row(self, row: Row, in_rule: bool) -> Formula:
         if not has_decisions(row.term):
             return self._condition(row, is_exact=in_rule or row.sense == "<")
-        for atom in row.term.coefficients:
-            if type(atom) is not Symbol:
-                return self._guarded_row(row, in_rule)
-        return row
+        return self._guarded_row(row, in_rule) if has_functions(row.term) else row
 
     def _condition(self, row: Row, is_exact: bool) -> Row:
         term, sense = row.term, row.sense

@@ -5,7 +5,7 @@ import numpy as np
 from rulebound.modeling.declarations import Domain
 from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, is_norm, weighted_sum
 
 
 class ConeWriter:
@@ -18,7 +18,7 @@ class ConeWriter:
 
     def with_cones(self, term: Term, origin: Origin | None) -> Term:
         """`term` with a bound from above in place of each norm that it rises with."""
-        norms = [atom for atom, weight in term.coefficients.items() if _is_norm(atom) and weight > 0]
+        norms = [atom for atom, weight in term.coefficients.items() if is_norm(atom) and weight > 0]
         for atom in norms:
             if isinstance(atom, Apply) and atom not in self._bounds:
                 self._bounds[atom] = self._add_cone(atom, origin)
@@ -47,7 +47,3 @@ class ConeWriter:
             return False
         (atom,) = term.coefficients
         return isinstance(atom, Symbol) and self.builder.position.get(atom, -1) >= self._reserved
-
-
-def _is_norm(atom: Atom) -> bool:
-    return isinstance(atom, Apply) and atom.op == "norm" and atom.degree > 0

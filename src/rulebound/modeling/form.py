@@ -12,7 +12,18 @@ from rulebound.errors import ModelError
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import Constraint, Domain
 from rulebound.modeling.formulas import Formula, Row, format_formula
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, has_decisions, is_maximum, weighted_sum
+from rulebound.modeling.terms import (
+    Apply,
+    Atom,
+    Symbol,
+    Term,
+    apply,
+    atoms_of,
+    has_decisions,
+    has_functions,
+    is_maximum,
+    weighted_sum,
+)
 from rulebound.modeling.text import shorten
 from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING, strict_margin
 from rulebound.programs.program import INFINITE
@@ -128,7 +139,7 @@ class FormBuilder(Generic[Source]):
 
     def lift(self, term: Term) -> Term:
         """`term` with each convex `max` replaced by a column that is at least each of its pieces."""
-        if not any(map(is_maximum, term.coefficients)):
+        if not has_functions(term) or not any(map(is_maximum, term.coefficients)):
             return term
         for atom in atoms_of([term]):
             if isinstance(atom, Apply) and is_maximum(atom) and atom not in self._epigraphs:

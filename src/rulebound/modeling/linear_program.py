@@ -1,13 +1,17 @@
 """The linear rows and cost of a `Form` as a `Program`, whose parameters are symbols and functions of them."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from rulebound.modeling.form import Form
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, linear_form
+from rulebound.modeling.terms import Apply, Atom, Term, has_functions, linear_form
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import Program
+
+_DEGREE = operator.attrgetter("degree")
 
 
 class Places(dict[Atom, int]):
@@ -32,10 +36,15 @@ class Places(dict[Atom, int]):
 
 def split_linear(term: Term) -> tuple[dict[Atom, Term] | dict[Atom, float], Term]:
     """As `linear_form`, but where all coefficients are plain numbers they stay so."""
-    if any([type(atom) is not Symbol and isinstance(atom, Apply) and atom.degree for atom in term.coefficients]):
+    if has_functions(term) and any([isinstance(atom, Apply) and atom.degree for atom in term.coefficients]):
         return linear_form(term)
-    offset = {atom: weight for atom, weight in term.coefficients.items() if not atom.degree}
-    own = {atom: weight for atom, weight in term.coefficients.items() if atom.degree} if offset else term.coefficients
+    degrees = list(map(_DEGREE, term.coefficients))
+    if all(degrees):
+        return term.coefficients, Term({}, term.constant)
+    own = dict(itertools.compress(term.coefficients.items(), degrees))
+    offset = term.coefficients.copy()
+    for atom in own:
+        del offset[atom]
     return own, Term(offset, term.constant)
 
 
@@ -49,9 +58,10 @@ def linear_program(form: Form, places: Places) -> tuple[Program, Term]:
         columns += map(position, coefficients)  # type: ignore[arg-type]
         entries += coefficients.values()
         widths.append(len(coefficients))
-        limits.append(-offset)
+        limits.append(offset)
     coefficients, offset = split_linear(form.cost)
-    right, equal = places.affine(limits), np.array([row.sense == "==" for row in form.rows], bool)
+    right, equal = places.affine(limits).times(-1.0), np.array([row.sense == "==" for row in form.rows], bool)
+    right.base[:] += 0.0  # No limit is minus zero.
     program = Program(
         rows=np.repeat(np.arange(len(widths)), np.array(widths, np.int64)),
         columns=np.array(columns, np.int64),

@@ -12,7 +12,7 @@ import numpy as np
 from rulebound._runtime.jit import step
 from rulebound.errors import ModelError
 from rulebound.modeling.precision import BFLOAT, EXACT, HALF, SINGLE, compiled_data_rounding, round_to
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, atoms_of
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, atoms_of, has_functions
 
 # A row with no variables holds within this share of its terms, or of one.
 CONSTANT_TOLERANCE = 1e-15
@@ -49,7 +49,9 @@ class Recipe(NamedTuple):
 
 def write_recipe(given: Mapping[Atom, int], num_given: int, results: Sequence[Term]) -> tuple[Recipe, list[Apply]]:
     """The recipe for `results`, where each given symbol has that register, and its functions."""
-    roots = {atom: 1.0 for term in results for atom in term.coefficients if type(atom) is not Symbol}
+    roots = {
+        atom: 1.0 for term in filter(has_functions, results) for atom in term.coefficients if type(atom) is not Symbol
+    }
     functions = [atom for atom in atoms_of([Term(roots)]) if isinstance(atom, Apply)]
     registers = dict(given)
     registers.update((atom, num_given + k) for k, atom in enumerate(functions))

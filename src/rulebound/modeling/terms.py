@@ -13,6 +13,7 @@ import numpy as np
 
 from rulebound.errors import ModelError
 
+_LONG = 16  # A term with more atoms is added in one call, where it can be.
 _REMEMBERED_STEPS = 12  # Of a `DataTerm`. Longer chains would hold on to memory, and overflow the stack of `pickle`.
 
 # What each function does to numbers. `max` and `norm` take any number of arguments.
@@ -62,6 +63,7 @@ class Apply:
 
 
 Atom = Symbol | Apply
+_ONLY_SYMBOLS = frozenset([Symbol])
 
 
 class Term:
@@ -158,6 +160,11 @@ def has_decisions(term: Term) -> bool:
     return False
 
 
+def has_functions(term: Term) -> bool:
+    """Whether `term` is more than a sum of symbols. It takes no step in Python for each of them."""
+    return not _ONLY_SYMBOLS.issuperset(map(type, term.coefficients))
+
+
 def as_term(value: Term | float) -> Term:
     return value if isinstance(value, Term) else Term({}, float(value))
 
@@ -173,6 +180,9 @@ def weighted_sum(weights: Iterable[float], terms: Iterable[Term]) -> Term:
             constant += weight * term.constant
         if weight == 1 and not coefficients:
             coefficients = term.coefficients.copy()
+            continue
+        if len(term.coefficients) > _LONG and coefficients.keys().isdisjoint(term.coefficients.keys()):
+            coefficients.update(zip(term.coefficients, map(float(weight).__mul__, term.coefficients.values())))  # noqa: B905
             continue
         for atom, value in term.coefficients.items():
             if total := coefficients.get(atom, 0.0) + weight * value:
@@ -247,6 +257,11 @@ def linear_form(term: Term) -> LinearForm:
 def is_maximum(atom: Atom) -> bool:
     """Whether `atom` is an `abs` or `maximum` that involves decisions."""
     return isinstance(atom, Apply) and atom.op == "max" and atom.degree > 0
+
+
+def is_norm(atom: Atom) -> bool:
+    """Whether `atom` is a norm that involves decisions."""
+    return isinstance(atom, Apply) and atom.op == "norm" and atom.degree > 0
 
 
 def maxima_are_convex(term: Term) -> bool:

@@ -11,7 +11,7 @@ from rulebound.modeling.formulas import Row
 from rulebound.modeling.linear_program import Places, linear_program
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.quadratic import Product, expand, split_quadratic, square_roots
-from rulebound.modeling.terms import Apply, Atom, Term, apply, has_decisions, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Term, apply, has_decisions, has_functions, weighted_sum
 from rulebound.programs.affine import Affine
 from rulebound.programs.cones import SECOND_ORDER, Cone
 from rulebound.programs.program import Program
@@ -33,7 +33,7 @@ class ConicWriter:
         self._builder, self._cones, self._tips = FormBuilder(form), list[Cone](), dict[Atom, Term]()
         self.rates: dict[int, Term] = {}
         for i, row in enumerate(form.rows):
-            if Apply in set(map(type, row.term.coefficients)) and row.term.degree > 1:
+            if has_functions(row.term) and row.term.degree > 1:
                 if row.sense == "==":
                     raise NotConic
                 self._builder.rows[i] = Row(self._linear_row(row.term, i), "<=", row.flipped)

@@ -46,7 +46,8 @@ def raise_if_failed(
             raise InvalidInputError(
                 f"{sample} has invalid input{_where(model, features[first])}: a function of the parameters has no "
                 "value there, or the objective is not convex. A quad_form that is minimised needs a positive "
-                f"semidefinite matrix, such as L @ L.T. Check the parameters, or {_GO_ON}."
+                f"semidefinite matrix, such as L @ L.T, and a norm a weight that is not negative. "
+                f"Check the parameters, or {_GO_ON}."
             )
         raise InvalidInputError(
             f"{sample} has invalid input: {names[bad]} is {values[bad]}. Inputs must be finite (not NaN) and at most "

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rulebound.modeling.conditions import Resolver
-from rulebound.modeling.declarations import Constraint
-from rulebound.modeling.form import LOOSE_ACCURACY, Form, FormBuilder, Origin, add_constraint
+from rulebound.modeling.declarations import Constraint, Domain
+from rulebound.modeling.form import LOOSE_ACCURACY, Form, FormBuilder, Origin, add_constraint, size_of
 from rulebound.modeling.formulas import AtLeast, Formula, Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, has_decisions, weighted_sum
+from rulebound.modeling.hoisting import hoist
+from rulebound.modeling.terms import Atom, Symbol, Term, apply, has_decisions, has_functions, weighted_sum
 from rulebound.programs.margins import SINGLE_ROUNDING
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.statement import ModelStatement
@@ -19,10 +20,12 @@ from rulebound.projection.statement import ModelStatement
 class ModelForm(Form):
     """Its first columns are the model's. Its parameters are the model's, and then any predictions.
 
-    Each row of its rules is linear, is not strict, and has no maximum.
+    Each row of its rules is linear, is not strict, and has no maximum. Its cost is convex only where none of
+    the `factors` is negative.
     """
 
     aliases: dict[Atom, int] = field(kw_only=True)
+    factors: list[Term] = field(kw_only=True, default_factory=list)
 
     @functools.cached_property
     def position(self) -> dict[Symbol, int]:
@@ -62,7 +65,16 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         aliases=dict(written.outputs),
     )
     builder, resolver = FormBuilder(form, 4 * SINGLE_ROUNDING) if is_single else FormBuilder(form), Resolver()
-    costs = [builder.lift(cost_of(written, predictions, norm))]
+
+    def above(part: Term) -> Term:
+        column = builder.column("part", Domain(), size_of(part, builder.sizes))
+        builder.append(Row(builder.lift(part) - column, "<="), Origin(None, Row(part - column, "<=")))
+        return column
+
+    cost, factors = cost_of(written, predictions, norm), list[Term]()
+    if written.objective is not None:
+        cost, factors = hoist(cost, above)
+    costs = [builder.lift(cost)]
     for name in written.soft:
         costs += add_constraint(builder, resolver, written.constraint(name))
     for name in written.constraints:
@@ -72,11 +84,11 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         add_constraint(builder, resolver, constraint._replace(parts=[rows[0] for rows in guarded]))
         add_constraint(builder, resolver, Constraint(None, [flag for rows in guarded for flag in rows[1:]], (), None))
     rules = [Origin(name, _closed(builder, resolver(rule, in_rule=True))) for name, rule in written.rules.items()]
-    return builder.build(ModelForm, cost=weighted_sum([1.0] * len(costs), costs), rules=rules)
+    return builder.build(ModelForm, cost=weighted_sum([1.0] * len(costs), costs), rules=rules, factors=factors)
 
 
 def _is_guarded(part: Formula) -> bool:
-    return isinstance(part, Row) and Apply in set(map(type, part.term.coefficients)) and has_decisions(part.term)
+    return isinstance(part, Row) and has_functions(part.term) and has_decisions(part.term)
 
 
 def _closed(builder: FormBuilder, formula: Formula) -> Formula:

@@ -49,7 +49,8 @@ class ProjectionProblem:
         ]
         distance = "|y - yhat|^2" if options.norm == "l2" else "|y - yhat|_1"
         yield f"projection with {options!r}"
-        yield " + ".join([f"minimise {distance}", *(f"{weight:g}*{term}" for weight, term in terms if weight)])
+        if model.statement.objective is None:
+            yield " + ".join([f"minimise {distance}", *(f"{weight:g}*{term}" for weight, term in terms if weight)])
         yield repr(model)
         if self.blocks:
             yield "In each hull, y = sum v[k] and sum gamma[k] = 1, with gamma >= 0. The bounds, the constraints and"

@@ -194,6 +194,10 @@ class ProgramRoute:
             is_squared = self.model.statement.objective is None and self.options.norm == "l2"
             gap = gap and (1 - (1 - gap) ** 2 if is_squared else gap)
             return Branching(program, nominal, Limits(nodes, seconds, gap), self.model.units.floor)
+        if self._is_smooth and self.model.statement.objective is None:
+            from rulebound.projection.nonlinear import TwoStarts
+
+            return TwoStarts(program, nominal, nominal[self.lowered.num_given : self.lowered.num_inputs])
         if not program.integer.any():
             return Chain(program, nominal)
         limits = {

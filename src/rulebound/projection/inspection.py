@@ -74,7 +74,7 @@ def print_projection_model(model: DisjunctiveModel, **options: Any) -> None:
 def formulation_summary(model: DisjunctiveModel, **options: Any) -> FormulationSummary:
     """Count a formulation's variables, rows and combinations, without building it."""
     chosen, numeric = parse_options(options), model.numeric()
-    size, always = numeric.num_outputs, len(numeric.always.rows)
+    size, always = numeric.num_columns, len(numeric.always.rows)
     if chosen.formulation == "exact":
         whole = numeric.everything
         return FormulationSummary("exact", size, len(list(whole.all_rows())), whole.dnf_size()[0])

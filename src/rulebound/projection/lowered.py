@@ -44,6 +44,7 @@ class Lowered:
             self.program = replace(self.program, rules=Rules(compiler.builder.build(), root))
         if self.form.is_discrete and (self.program.smooth is not None or self.program.cones):
             self._refuse_choices()
+        self._factors = self._places.affine(self.form.factors) if self.form.factors else None
         self.width, functions = len(self._places), list(self._places)[self.num_inputs :]
         self._functions = Features(self.form.parameters, functions) if functions else None
         hessian = self.program.hessian
@@ -81,10 +82,12 @@ class Lowered:
         return values.reshape(len(theta), *places.shape) + 0.0
 
     def is_semidefinite(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray | None:
-        """`[B]`, of a Hessian that depends on the parameters; None if there is no such."""
+        """`[B]`: whether an objective is convex as far as that depends on the parameters; None if it does not."""
+        results = None if self._factors is None else self._factors.at(theta).min(axis=1) >= 0
         if self._test is None:
-            return None
-        return self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
+            return results
+        is_semidefinite = self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
+        return is_semidefinite if results is None else results & is_semidefinite
 
     def is_convex(self, theta: np.ndarray, with_cost: bool = True) -> np.ndarray:
         """`[B]`: whether a program with smooth functions is proved convex."""

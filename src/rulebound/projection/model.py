@@ -16,6 +16,7 @@ from rulebound.modeling.cases import as_cases
 from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
 from rulebound.modeling.expressions import Expression, as_numbers, declare
 from rulebound.modeling.formulas import AtLeast, Comparisons, Formula, Row, as_formula, conjuncts, is_collection
+from rulebound.modeling.hoisting import hoist
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.terms import Atom, Symbol, Term, atoms_of
 from rulebound.modeling.text import shorten
@@ -291,7 +292,8 @@ class DisjunctiveModel:
 
     def _set_objective(self, term: Term, *, maximizes: bool) -> None:
         self._check_symbols([term], Expression(term))
-        check_maxima(-term if maximizes else term, Expression(term))
+        stand_in = Term({Symbol("", None, 0, decision=True): 1.0})
+        check_maxima(hoist(-term if maximizes else term, lambda part: stand_in)[0], Expression(term))
         self._objective, self._maximizes = term, maximizes
         self._forget()
 
@@ -339,9 +341,10 @@ class DisjunctiveModel:
     def _check_symbols(self, terms: Iterable[Term], whole: object) -> bool:
         """Refuse another model's symbols. Returns whether the terms are plain sums of symbols."""
         columns, parameters = self._output_symbols, self._parameter_symbols
-        others = {
-            atom: 1.0 for term in terms for atom in term.coefficients if not (atom in columns or atom in parameters)
-        }
+        atoms = itertools.chain.from_iterable(term.coefficients for term in terms)
+        others = dict.fromkeys(
+            itertools.filterfalse(columns.__contains__, itertools.filterfalse(parameters.__contains__, atoms)), 1.0
+        )
         for atom in atoms_of([Term(others)]) if others else ():
             if isinstance(atom, Symbol) and atom not in columns and atom not in parameters:
                 if not (atom.degree and atom.owner in (self._owner, None) and atom.index < self.num_outputs):

@@ -1,5 +1,9 @@
 """A form with smooth functions of any kind as a `Program`. Importing this module loads CasADi."""
 
+import functools
+from dataclasses import replace
+from typing import Any
+
 import casadi
 import numpy as np
 
@@ -12,9 +16,13 @@ from rulebound.modeling.terms import Apply, Atom, Term, apply, atoms_of
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.smooth import NONLINEAR, Block, Functions, Placed, Smooth
+from rulebound.programs.status import FEASIBLE, INFEASIBLE, UNKNOWN
 from rulebound.projection.forms import ModelForm
 from rulebound.projection.numeric import NumericModel
 from rulebound.solvers.barrier.nlp import uneven
+from rulebound.solvers.case import Checker
+from rulebound.solvers.chain import Chain
+from rulebound.solvers.interface import Solution
 
 _LOOSE = 1e3  # Bounds that are further apart than this many sizes say nothing of an output.
 
@@ -70,6 +78,32 @@ def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_
             units=np.ones(width + m),
         ),
     )
+
+
+class TwoStarts(Chain):
+    """A prediction may lie where a function has no value, or lead to no point. Then `typical` outputs are the start."""
+
+    def __init__(self, program: Program, nominal: np.ndarray, typical: np.ndarray) -> None:
+        super().__init__(program, nominal)
+        self._typical = typical
+
+    def solve(self, theta: np.ndarray, check: Checker, *args: Any, **keywords: Any) -> Solution:
+        solution = super().solve(theta, check, *args, **keywords)
+        rescaled = dict(solution.rescaled)
+        for b in np.flatnonzero(np.isin(solution.status, (INFEASIBLE, UNKNOWN))).tolist():
+            other = self._second.solve(theta[b : b + 1], lambda _, x, b=b: check([b], x))  # type: ignore[misc]
+            if other.status[0] <= FEASIBLE or solution.status[b] == UNKNOWN:
+                for field, new in zip(solution.arrays, other.arrays, strict=True):
+                    field[b] = new[0]
+                rescaled[b] = other.rescaled.get(0, self._second.first)
+        return solution._replace(rescaled=rescaled)
+
+    @functools.cached_property
+    def _second(self) -> Chain:
+        smooth = self.program.smooth
+        assert smooth is not None
+        start = Affine.of(np.append(self._typical, smooth.start.base[len(self._typical) :]))
+        return Chain(replace(self.program, smooth=smooth._replace(start=start)), self.first.task.nominal)
 
 
 def typical_outputs(model: NumericModel, sizes: np.ndarray) -> np.ndarray:

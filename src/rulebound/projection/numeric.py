@@ -15,13 +15,13 @@ from rulebound.modeling.formulas import AtLeast, Formula, Row, conjuncts, format
 from rulebound.modeling.linear_program import Places, split_linear
 from rulebound.modeling.precision import data_rounding
 from rulebound.modeling.terms import (
-    Apply,
     Atom,
     Symbol,
     Term,
     apply,
     atoms_of,
     has_decisions,
+    has_functions,
     weighted_sum,
 )
 from rulebound.modeling.text import format_term
@@ -233,7 +233,7 @@ class Compiler:
 
     def _rows(self, row: Row) -> list[int]:
         sense = _SENSES[row.sense]
-        if not any(type(atom) is Apply for atom in row.term.coefficients):
+        if not has_functions(row.term):
             return [self.builder.add(self.linear(row.term), sense)]
         linear, maxima = split_maxima(row.term)
         if len(maxima) <= 1:  # One maximum is limited by limiting each of its pieces.
@@ -313,7 +313,7 @@ def _scales(model: ModelStatement, table: Table) -> np.ndarray:
 
 
 def _is_curved(row: Row) -> bool:
-    return Apply in set(map(type, row.term.coefficients)) and row.term.degree > 1
+    return has_functions(row.term) and row.term.degree > 1
 
 
 def _open_sides(model: ModelStatement, table: Table, functions: list[Atom], others: list[Row]) -> np.ndarray:
