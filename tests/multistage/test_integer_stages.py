@@ -219,8 +219,6 @@ def test_a_conflict_names_the_rule(solver, tmp_path):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda s: s.add((s["free"] == 0) | (s["free"] >= 2), "unit"), {}, '"unit".*an upper bound on "free"'),
-        (lambda s: s.add((s["n"] - s["free"] >= 1) | (s["n"] == 0)), {}, 'an upper bound on "free"'),
         (lambda s: s.minimize(s["free"] ** 2), {}, "must be linear.*the cost"),
         (lambda s: s.add(rb.exp(s["free"]) <= 2, "growth"), {}, 'must be linear.*"growth"'),
         (lambda s: s.add((s["n"] ** 2 <= 2) | (s["n"] >= 3), "bent"), {}, 'must be linear.*"bent"'),
@@ -237,3 +235,59 @@ def test_what_cannot_be_solved_is_refused_when_the_problem_is_built(change, opti
     change(stage)
     with pytest.raises(rb.ModelError, match=message):
         ms.Problem([stage], [0], **options)
+
+
+def ordering(rule):
+    """Stock costs 0.1 a unit, and nothing bounds an order."""
+    stage = ms.Stage()
+    stock, demand = stage.state("stock", lower=0), stage.uncertainty("demand")
+    order = stage.variable("order", lower=0)
+    stage.add(stock.outgoing == stock.incoming + order - demand)
+    stage.add(rule(order, stock, demand), name="lots")
+    stage.minimize(order + 0.1 * stock.outgoing)
+    return stage
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("unit", [1.0, 1e7])
+@pytest.mark.parametrize(
+    ("rule", "surplus"),
+    [
+        (lambda order, stock, unit: (order == 0) | (order >= 7 * unit), 3 + 1),
+        (lambda order, stock, unit: (stock.incoming <= 0) | (stock.incoming >= 8 * unit), 0),
+    ],
+)
+def test_a_rule_needs_no_bound(solver, unit, rule, surplus):
+    stage, demands = ordering(lambda order, stock, demand: rule(order, stock, unit)), np.array([[[4.0], [2], [1e5]]])
+    problem = ms.Problem([stage] * 3, [0], ms.JointSampler([[[4.0 * unit]]] * 3), penalty=1, solver=solver)
+    assert ms.perfect_foresight(problem, unit * demands) / unit - demands.sum() == pytest.approx(
+        [0.1 * surplus], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_only_the_rules_may_bound_a_stage(solver):
+    def best(rule):
+        stage = ms.Stage()
+        stage.state("s", lower=0, upper=1)
+        x, y = stage.variable("x", lower=0), stage.variable("y", lower=0, upper=1)
+        stage.add(rule(x, y))
+        stage.minimize(-x)
+        problem = ms.Problem([stage], [0], penalty=1, solver=solver)
+        return -ms.perfect_foresight(problem, np.zeros((1, 1, 0))).item()
+
+    assert best(lambda x, y: (x - y <= 1) | (x + y <= 3)) == pytest.approx(3)
+    with pytest.raises(rb.SolverError, match="unbounded"):
+        best(lambda x, y: (x == 0) | (x >= 7))
+
+
+@pytest.mark.parametrize("gradients", ["fixed", "relaxed"])
+def test_a_rule_without_a_bound_trains_but_gets_no_cuts(gradients):
+    stage = ordering(lambda order, stock, demand: (order == 0) | (order >= 7))
+    problem = ms.Problem([stage] * 3, [0], ms.JointSampler([[[3], [9]]] * 3), integer_gradients=gradients)
+    policy = ms.TargetPolicy(problem)
+    ms.train(problem, policy, num_batches=3, seed=0)
+    orders = ms.rollout(problem, policy, np.full((1, 3, 1), 3.0)).value("order").detach().numpy()
+    assert ((orders == 0) | (orders >= 7 - 1e-9)).all()
+    with pytest.raises(rb.ModelError, match="cuts need"):
+        ms.lower_bound(problem)

@@ -52,7 +52,6 @@ def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Win
 
 def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> Callable[[Window], Backend]:
     from rulebound.multistage.backends.integer import IntegerBackend
-    from rulebound.multistage.backends.rules import without_rules
 
     if l2:
         raise ModelError("penalty_l2 is quadratic, and integers and rules need linear stages; use penalty alone")
@@ -63,8 +62,6 @@ def _for_integers(forms: Sequence[StageForm], solver: str | None, l2: bool) -> C
         )
     if solver in _FOR_SMOOTH:
         raise ModelError(f'integer variables and rules need the solver "highs" or "simplex", not "{solver}"')
-    for form in forms:
-        without_rules(form)
     return functools.partial(IntegerBackend, solver=None if solver == "simplex" else solver)
 
 

@@ -27,7 +27,11 @@ class IntegerBackend(Backend):
     def __init__(self, window: Window, solver: str | None) -> None:
         super().__init__(window)
         self._solver, self._forms = solver, tuple(without_rules(form) for form in window.forms)
-        self._nominal = self._reaches(window.nominal)
+        try:
+            self._nominal = self._reaches(window.nominal)
+        except ModelError:  # Some term is unbounded, through an earlier stage or an uncertain coefficient.
+            self._forms = tuple(without_rules(form, probes=False) for form in window.forms)
+            self._nominal = self._reaches(window.nominal)
         if window.integers == "ignored":
             self._exact = self._relaxed
         else:
@@ -51,7 +55,7 @@ class IntegerBackend(Backend):
 
     @functools.cached_property
     def _relaxed(self) -> LinearBackend:
-        relaxed = {form: form.variant(integer=np.zeros_like(form.integer), written=[]) for form in set(self._forms)}
+        relaxed = {form: form.relaxed() for form in set(self._forms)}
         window = replace(self.window, forms=tuple(relaxed[form] for form in self._forms), solver_options={})
         return LinearBackend(window, self._solver, self._nominal)
 

@@ -1,7 +1,8 @@
 """A stage's rules as rows over extra binary columns.
 
 A row that a rule may waive becomes `term <= M · waived`, where the big-M is the term's largest value over the
-stage's relaxation. If that depends on the incoming state or the uncertainty, it is found anew for each solve.
+stage's relaxation. If that depends on the incoming state or the uncertainty, it is found anew for each solve. A term
+with no largest value gets an M that solvers read as infinite: they keep it out of the matrix, and branch on its switch.
 """
 
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from rulebound.errors import ModelError
 from rulebound.modeling.check import TOLERANCE
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import Domain
@@ -28,6 +28,7 @@ from rulebound.solvers.libraries.highs import Highs
 # Each big-M exceeds its term by these shares of itself and of the term's size, so that a waived row never takes a dual
 # or a gradient.
 _PADDING = 1e-4, 1e-4
+_ENDLESS = 1e30  # Times the term's size.
 _ROUND_OFF = TOLERANCE / 2  # Of a state's size. Up to there, the check still takes the opposite row to hold.
 
 
@@ -40,11 +41,18 @@ class RuleForm(StageForm):
         thresholds: the terms of the strict rows on the incoming state alone. Each has a further parameter, which is
             1 where the row is known to hold and so needs no margin, and else 0.
         given: for each parameter after those, the term whose largest value over the relaxation it stands for.
+        endless: the rows whose big-M is infinite, each with its switch.
     """
 
     relaxation: StageForm = field(kw_only=True)
     thresholds: list[Term] = field(kw_only=True)
     given: list[Term] = field(kw_only=True)
+    endless: dict[int, Term] = field(kw_only=True)
+
+    def relaxed(self) -> "RuleForm":
+        """Without whole numbers. The least fraction of a switch then waives an endless row."""
+        rows = [Row(self.endless[i] - 2.0, "<=") if i in self.endless else row for i, row in enumerate(self.rows)]
+        return self.variant(integer=np.zeros_like(self.integer), written=[], rows=rows)
 
     def passed_thresholds(self, incoming: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
         """`[B, thresholds]`. A state that is past one by no more than a solver's round-off has not passed it."""
@@ -61,15 +69,23 @@ def _threshold_values(form: Any) -> Features:
     return Features(symbols, [term + amount for term, amount in zip(form.thresholds, dust, strict=True)])
 
 
-def without_rules(form: StageForm) -> RuleForm:
-    """The form's `RuleForm`, built once. Raises `ModelError` if a rule has an unbounded term."""
-    return form.derive(_write_rules)
+class _Endless(Exception):
+    """A term has no largest value."""
 
 
-def _write_rules(form: StageForm) -> RuleForm:
+def without_rules(form: StageForm, *, probes: bool = True) -> RuleForm:
+    """The form's `RuleForm`, built once. Without `probes`, a big-M that would be found for each solve is infinite."""
+    return form.derive(_write_rules if probes else _write_rules_without_probes)
+
+
+def _write_rules_without_probes(form: StageForm) -> RuleForm:
+    return _write_rules(form, probes=False)
+
+
+def _write_rules(form: StageForm, *, probes: bool = True) -> RuleForm:
     resolver = Resolver()
     formulas = [resolver(rule.formula, in_rule=True) for rule in form.rules]
-    writer = _Writer(form, [row.term for formula in formulas for row in formula.rows() if row.sense == "<"])
+    writer = _Writer(form, [row.term for formula in formulas for row in formula.rows() if row.sense == "<"], probes)
     for rule, formula in zip(form.rules, formulas, strict=True):
         writer.require(formula, Term({}), rule)
     return writer.builder.build(
@@ -79,11 +95,13 @@ def _write_rules(form: StageForm) -> RuleForm:
         relaxation=writer.relaxation,
         thresholds=list(writer.passed),
         given=writer.given,
+        endless=writer.endless,
     )
 
 
 class _Writer:
-    def __init__(self, form: StageForm, strict: list[Term]) -> None:
+    def __init__(self, form: StageForm, strict: list[Term], probes: bool) -> None:
+        self._probes, self.endless = probes, dict[int, Term]()
         self.builder, self.parameters, self.given = FormBuilder(form), list(form.parameters), list[Term]()
         later = set(form.columns[form.state_size :])
         thresholds = [term for term in strict if term.degree and later.isdisjoint(atoms_of([term]))]
@@ -132,10 +150,13 @@ class _Writer:
             term -= (term - row.term) * self.passed[row.term]
         for side in (term, -term) if row.sense == "==" else (term,):
             if not self._follows_from_bounds(side):
-                reach = self._reach(side, rule)
-                least = Term({}, _PADDING[1] * size_of(side, self.builder.sizes))
-                big_m = apply("max", reach * (1 + _PADDING[0]), Term({})) + least
-                self.builder.append(Row(self.builder.lift(side) - big_m * waived, "<="), rule)
+                size, lifted = size_of(side, self.builder.sizes), self.builder.lift(side)
+                try:
+                    big_m = apply("max", self._reach(side) * (1 + _PADDING[0]), Term({})) + _PADDING[1] * size
+                except _Endless:
+                    big_m = Term({}, _ENDLESS * size)
+                    self.endless |= {len(self.builder.rows): waived} if waived.degree else {}
+                self.builder.append(Row(lifted - big_m * waived, "<="), rule)
 
     def _follows_from_bounds(self, term: Term) -> bool:
         """Whether the declared bounds make `term <= 0` hold. Those that the rules imply hold only through such rows."""
@@ -146,19 +167,19 @@ class _Writer:
             most += weight * (form.upper if weight > 0 else form.lower)[form.position[atom]]  # type: ignore[index]
         return most <= 0
 
-    def _reach(self, term: Term, rule: Origin) -> Term:
+    def _reach(self, term: Term) -> Term:
         """An upper bound on `term` over the relaxation, in terms of parameters."""
         coefficients, reach = linear_form(term)
         for atom in [atom for atom in coefficients if isinstance(atom, Apply) and is_maximum(atom)]:
-            reach += coefficients.pop(atom) * apply("max", *(self._reach(piece, rule) for piece in atom.args))
+            reach += coefficients.pop(atom) * apply("max", *(self._reach(piece) for piece in atom.args))
         key = frozenset(
             (atom, weight.constant if weight.is_constant else weight) for atom, weight in coefficients.items()
         )
         if key not in self._reaches:
-            self._reaches[key] = self._linear_reach(coefficients, rule)
+            self._reaches[key] = self._linear_reach(coefficients)
         return reach + self._reaches[key]
 
-    def _linear_reach(self, coefficients: dict[Any, Term], rule: Origin) -> Term:
+    def _linear_reach(self, coefficients: dict[Any, Term]) -> Term:
         form, certain = self.relaxation, all(weight.is_constant for weight in coefficients.values())
         places, cost = [form.position[symbol] for symbol in coefficients], np.zeros(len(form.columns))
         cost[places] = [-weight.constant if weight.is_constant else -1.0 for weight in coefficients.values()]
@@ -167,10 +188,8 @@ class _Writer:
         answer = Highs().solve(self._certain._replace(cost=cost / unit))
         if certain and answer.status in (OPTIMAL, INFEASIBLE):  # With no point at all, any number will do.
             return Term({}, float(-cost @ answer.x))
-        direction = descent_direction(self._whole._replace(cost=cost / unit))
-        for j in places if certain else ():
-            if direction[j] * cost[j] < 0:
-                raise unbounded_error(rule, form.columns[j].name, "an upper" if direction[j] > 0 else "a lower")
+        if not self._probes or (certain and descent_direction(self._whole._replace(cost=cost / unit)) @ cost < 0):
+            raise _Endless
         self.given.append(sum((Term({symbol: 1.0}) * weight for symbol, weight in coefficients.items()), Term({})))
         return self._parameter("reach")
 
@@ -185,13 +204,6 @@ class _Writer:
         units = find_scaling(program.at(theta), program.sizes).units  # type: ignore[arg-type]
         self._units = units[: program.shape[1]]
         return program.scaled(units).at(theta)
-
-
-def unbounded_error(rule: Origin | str, what: str, side: str) -> ModelError:
-    return ModelError(
-        f'the rule {rule} needs {side} bound on "{what}", and neither its own bounds nor the stage\'s other '
-        "constraints give one. Declare it with a bound that it never needs to pass."
-    )
 
 
 def _is_column(atom: Atom) -> bool:

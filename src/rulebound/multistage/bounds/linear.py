@@ -128,6 +128,11 @@ class Rules:
         n, self._box = form.state_size, box
         bounds = {"lower": np.append(box.lower, form.lower[n:]), "upper": np.append(box.upper, form.upper[n:])}
         self.form = without_rules(form.variant(**bounds))
+        for row in self.form.endless:
+            raise ModelError(
+                f"cuts need the variables in the rule {self.form.origins[row]} to be bounded. Declare them with "
+                "bounds that they never need to pass."
+            )
 
     def complete(self, outcomes: np.ndarray) -> np.ndarray:
         """`outcomes` `[K, W]` followed by the parameters that the rules added."""

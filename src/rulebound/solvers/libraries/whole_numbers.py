@@ -28,8 +28,12 @@ def solve_whole(
     for _ in range(_MAX_NODES):
         node = nodes.pop()
         found = search(without_switches(node, switched))
-        if found.status == UNBOUNDED:
-            return found
+        if found.status == UNBOUNDED:  # That may be only because a switch has lifted a row's bound.
+            unfixed = [j for j in node.columns[switched] if node.lower[j] < node.upper[j]]
+            if not unfixed:
+                return found
+            nodes += _split(node, unfixed[0], node.lower[unfixed[0]])
+            continue
         bound, gap = node.cost @ found.x, _GAP * (1 + np.abs(node.cost) @ np.abs(found.x))
         if found.status <= FEASIBLE and bound < least - gap:
             whole = np.where(instance.integer, np.round(found.x) + 0.0, found.x)
@@ -60,7 +64,10 @@ def _children(node: Instance, switched: np.ndarray, x: np.ndarray, whole: np.nda
     j = scores.argmax()
     if scores[j] < 0:
         return []
-    below = np.floor(np.clip(x[j], node.lower[j] + 0.25, node.upper[j] - 0.25))
+    return _split(node, j, np.floor(np.clip(x[j], node.lower[j] + 0.25, node.upper[j] - 0.25)))
+
+
+def _split(node: Instance, j: Any, below: float) -> list[Instance]:
     return [_with_bounds(node, j, node.lower[j], below), _with_bounds(node, j, below + 1, node.upper[j])]
 
 

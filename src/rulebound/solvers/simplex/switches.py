@@ -1,7 +1,7 @@
 """Whole numbers with huge coefficients, as in `x <= 1e9 · on`, which would drown the rest of their row.
 
 Such a term stays out of the matrix. It moves the row's bounds instead, by the most that the whole number's own bounds
-allow. That is a relaxation, and it is exact once the number is fixed.
+allow. That is a relaxation, and it is exact once the number is fixed. A term from `INFINITE` on lifts the bound.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
-from rulebound.programs.program import Instance
+from rulebound.programs.program import INFINITE, Instance
 from rulebound.solvers.simplex.basis import Basis, Lp
 
 # In a scaled program. A product of two larger entries would put a pivot below the tolerance.
@@ -40,12 +40,14 @@ def without_switches(instance: Instance, switched: np.ndarray) -> Instance:
         return instance
     places, columns = len(instance.cost) + instance.rows[switched], instance.columns[switched]
     ends = instance.entries[switched] * np.array([instance.lower[columns], instance.upper[columns]])
+    least, most = ends.min(0), ends.max(0)
+    least[least <= -INFINITE], most[most >= INFINITE] = -np.inf, np.inf
     return instance._replace(
         rows=instance.rows[~switched],
         columns=instance.columns[~switched],
         entries=instance.entries[~switched],
-        lower=instance.lower - np.bincount(places, ends.max(0), len(instance.lower)),
-        upper=instance.upper - np.bincount(places, ends.min(0), len(instance.upper)),
+        lower=instance.lower - np.bincount(places, most, len(instance.lower)),
+        upper=instance.upper - np.bincount(places, least, len(instance.upper)),
     )
 
 
@@ -68,8 +70,8 @@ def move_limits(lp: Lp, switches: Switches) -> None:
     for s, row in enumerate(switches.rows):
         j = switches.columns[s]
         first, last = switches.entries[s] * lp.lower[j], switches.entries[s] * lp.upper[j]
-        lp.lower[row] -= max(first, last)
-        lp.upper[row] -= min(first, last)
+        lp.lower[row] -= max(first, last) if max(first, last) < INFINITE else np.inf
+        lp.upper[row] -= min(first, last) if min(first, last) > -INFINITE else -np.inf
 
 
 @step
