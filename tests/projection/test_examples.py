@@ -93,6 +93,12 @@ def test_portfolio(run):
     assert after > before and held == 10 and breach < 1e-6
 
 
+def test_shortest_path(run):
+    for line in run("shortest_path", "--seeds", 2, "--steps", 60)[1]:
+        plain, focused = (float(word[:-1]) for word in line.split() if word.endswith("%"))
+        assert 0 < focused < plain
+
+
 def test_table_generator(run):
     names, lines = run("table_generator", "--steps", 150)
     before, after, _ = figures(lines)
