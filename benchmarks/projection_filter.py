@@ -3,6 +3,7 @@
 All run on one thread, over the same samples, in turns. It needs a C compiler.
 """
 
+import collections
 import ctypes
 import subprocess
 import tempfile
@@ -60,12 +61,12 @@ def measure(model, layer, in_c, rows, reach):
     tensors = [[torch.tensor(array[None]) for array in (y, matrix, side)] for y, _, matrix, side in arrays]
     learning = [(y.clone().requires_grad_(), matrix, side) for y, matrix, side in tensors]
     ways = {
-        "daqp": lambda: [daqp.solve(eye, f, matrix, side, no_lower, sense)[0] for _, f, matrix, side in arrays],
+        "daqp": lambda: (daqp.solve(eye, f, matrix, side, no_lower, sense)[0] for _, f, matrix, side in arrays),
         "batch": lambda: rb.project(model, x, A=a, b=b).y,
         "object": lambda: in_c(x, flat),
-        "one": lambda: [rb.project(model, y, A=matrix, b=side).y for y, _, matrix, side in arrays],
-        "layer": lambda: [layer(y, A=matrix, b=side) for y, matrix, side in tensors],
-        "learning": lambda: [layer(y, A=matrix, b=side) for y, matrix, side in learning],
+        "one": lambda: (rb.project(model, y, A=matrix, b=side).y for y, _, matrix, side in arrays),
+        "layer": lambda: (layer(y, A=matrix, b=side) for y, matrix, side in tensors),
+        "learning": lambda: (layer(y, A=matrix, b=side) for y, matrix, side in learning),
     }
     exact = [daqp.solve(eye, f, matrix, side, no_lower, sense, primal_tol=1e-12) for _, f, matrix, side in arrays]
     for name in list(ways)[1:]:
@@ -75,7 +76,9 @@ def measure(model, layer, in_c, rows, reach):
     for _ in range(ROUNDS):
         for name, way in ways.items():
             start = time.process_time()
-            way()
+            results = way()
+            if not isinstance(results, np.ndarray):
+                collections.deque(results, maxlen=0)  # As in a controller, each is dropped before the next call.
             times[name] = min(times[name], 1e6 * (time.process_time() - start) / count)
     return times, np.mean([np.count_nonzero(answer[3]["lam"]) for answer in exact])
 

@@ -1,14 +1,15 @@
 """Train a robot's controller through a safety filter, and then drive with both from a C program.
 
-The robot moves in a plane, towards a goal behind two square obstacles whose places vary. The filter changes the
-network's velocity as little as it must, so that no step ends inside an obstacle. Being beside one is a choice of
-four sides, so the filter is not convex. `obstacle_filter.c` runs it with no Python; this needs a C compiler.
+The robot moves in a plane, towards a goal behind two diamond-shaped obstacles whose places vary. The filter
+changes the network's velocity as little as it must, so that no step ends inside an obstacle. Being outside one is a
+choice of four sides, so the filter is not convex. `obstacle_filter.c` runs it with no Python; this needs a C compiler.
 """
 
 import argparse
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,13 +19,14 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--folder", type=Path, default=Path("output/obstacle_filter"))
 
-SECONDS, HORIZON, HALF_WIDTH, HIDDEN = 0.2, 25, 0.4, 32  # The goal is the origin.
+SECONDS, HORIZON, RADIUS, HIDDEN = 0.2, 25, 0.5, 32  # The goal is the origin.
+SIDES = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 
 rules = rb.DisjunctiveModel(["east", "north"])
 rules.set_bounds(-1, 1)
 arrival = rules.parameter("position", 2) + SECONDS * rules.outputs
 for centre in rules.parameter("obstacles", (2, 2)):
-    rules.add(rb.any_of([*(arrival - centre >= HALF_WIDTH), *(arrival - centre <= -HALF_WIDTH)]))
+    rules.add(rb.any_of(SIDES @ (arrival - centre) >= RADIUS))
 
 
 def draw(count):
@@ -73,7 +75,7 @@ if __name__ == "__main__":
         optimizer.step()
 
     paths = drive_in_c(controller, *test, arguments.folder)
-    clearance = (paths[:, :, None] - test[1][:, None]).abs().amax(dim=3).min() - HALF_WIDTH
+    clearance = (paths[:, :, None] - test[1][:, None]).abs().sum(dim=3).min() - RADIUS
     print(f"Distance from the goal at the end, trained and run from C: {paths[:, -1].norm(dim=1).mean():.3f}")
     print(f"Least clearance from an obstacle: {clearance:.1e}")
     print(f"Largest difference from the paths in Python: {(paths - drive(controller, *test)).abs().max():.1e}")

@@ -2,6 +2,7 @@
 
 import doctest
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -121,3 +122,9 @@ def test_ac_proxy(run):
     optimum, _, before, _, share, after, breach = figures(run("ac_proxy", "--steps", 30)[1])
     assert optimum == 2178.1  # PGLib's published figure.
     assert share == 1 and -1e-3 < after < before / 10 and breach < 1e-7
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_obstacle_filter(run):
+    before, after, clearance, difference = figures(run("obstacle_filter", "--steps", 25)[1])
+    assert after < before / 4 and abs(clearance) < 1e-12 and difference < 1e-9

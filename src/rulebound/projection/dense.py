@@ -19,7 +19,7 @@ from rulebound.projection.routes import Route
 from rulebound.solvers.dense.method import new_polytope
 from rulebound.solvers.search.solver import Projections
 
-_MAX_OUTPUTS = 256
+_FEW_OUTPUTS, _MAX_OUTPUTS = 8, 256
 _ZEROS_AN_ENTRY, _FREE_ZEROS = 6, 256  # With more zeros than this in the matrix, the search's sparse rows are quicker.
 _WORTH_SHARING = 1e-4  # Seconds.
 
@@ -31,11 +31,13 @@ def suits_dense(model: NumericModel, options: Options) -> bool:
         return False
     if not model.is_plain or model.rules or model.always.need or model.units.integer.any():
         return False
+    lengths = np.diff(table.start)
+    bounded = min(np.count_nonzero(lengths == 1), size) if size > _FEW_OUTPUTS else 0
     return bool(
         np.isin(table.sense, (AT_MOST, EQUAL)).all()
         and (model.lower < model.upper).all()
         and np.count_nonzero(table.sense == EQUAL) <= 1 + size // 10
-        and 2 * np.count_nonzero((np.diff(table.start) > 1) & (table.sense == AT_MOST)) >= size
+        and 2 * np.count_nonzero((lengths > 1) & (table.sense == AT_MOST)) >= size + bounded
         and table.num_rows * size <= (1 + _ZEROS_AN_ENTRY) * len(table.column) + _FREE_ZEROS
     )
 

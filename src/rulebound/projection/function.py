@@ -9,6 +9,7 @@ from rulebound.projection.calls import is_traced, project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import OPTION_NAMES, Options
 from rulebound.projection.results import ProjectionResult
+from rulebound.projection.single import project_one
 
 _REPORTING, _OPTION_NAMES = Options(on_failure="nan"), frozenset(OPTION_NAMES)
 
@@ -27,7 +28,9 @@ def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionRe
     if is_traced():  # As `uncompiled`, whose wrapper would take a tenth of a small sample's time.
         return sys.modules["torch"].compiler.disable(project)(model, yhat, **keywords)
     if _OPTION_NAMES.isdisjoint(keywords):
-        return project_with(model.projector(None), yhat, keywords)
+        projector = model.projector(None)
+        one = project_one(projector, yhat, keywords) if type(yhat) is np.ndarray else None
+        return one or project_with(projector, yhat, keywords)
     options, parameters = split_keywords(keywords)
     return project_with(model.projector(options), yhat, parameters)
 

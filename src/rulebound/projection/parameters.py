@@ -28,8 +28,11 @@ class ParameterLayout:
         self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom], open_sides: np.ndarray
     ) -> None:
         self.open_sides = open_sides
-        self._most = np.where(open_sides > 0, NO_LIMIT, np.inf) if (open_sides > 0).any() else None
-        self._least = np.where(open_sides < 0, -NO_LIMIT, -np.inf) if (open_sides < 0).any() else None
+        self._open = [  # Each side that has open entries: the stretch that holds them, its limits, and how to clip.
+            (span := slice(own[0], own[-1] + 1), sign * np.where(open_sides[span] == sign, NO_LIMIT, np.inf), clip)
+            for sign, clip in ((1, np.minimum), (-1, np.maximum))
+            if len(own := np.flatnonzero(open_sides == sign))
+        ]
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
         self._atoms, self.sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
         self.functions = Features(symbols, self._atoms) if functions else None
@@ -100,10 +103,9 @@ class ParameterLayout:
 
     def complete(self, given: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """The features of the parameters' entries `[count, num_given]`, which it may change."""
-        if self._most is not None:
-            np.minimum(given, self._most, out=given)
-        if self._least is not None:
-            np.maximum(given, self._least, out=given)
+        for span, limits, clip in self._open:
+            stretch = given[:, span]
+            clip(stretch, limits, out=stretch)
         return given if self.functions is None else self.functions.evaluate(given, precision)
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:

@@ -40,7 +40,7 @@ class ProjectionResult:
     _projector: Projector
     _arrays: tuple[Any, ...] | Callable[[], tuple[Any, ...]]  # Points, predictions, features, precision and faces.
 
-    @property
+    @functools.cached_property
     def y(self) -> Any:
         n = self._projector.model.num_outputs
         return self._columns if self._columns.shape[-1] == n else self._columns[..., :n]
