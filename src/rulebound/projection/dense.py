@@ -32,7 +32,7 @@ def suits_dense(model: NumericModel, options: Options) -> bool:
     if not model.is_plain or model.rules or model.always.need or model.units.integer.any():
         return False
     lengths = np.diff(table.start)
-    bounded = min(np.count_nonzero(lengths == 1), size) if size > _FEW_OUTPUTS else 0
+    bounded = min(int((lengths == 1).sum()), size) if size > _FEW_OUTPUTS else 0
     return bool(
         np.isin(table.sense, (AT_MOST, EQUAL)).all()
         and (model.lower < model.upper).all()
