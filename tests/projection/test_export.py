@@ -110,6 +110,13 @@ def test_a_bare_layer_exports_with_shared_parameters_and_raises_as_ever():
         program(x * torch.nan, **given)
 
 
+def test_what_would_not_travel_is_refused():
+    module = Outer(rb.DisjunctiveProjectionLayer(rules()))
+    module.layer.forward = lambda x, **given: rb.project(rules(), x, **given).y
+    with pytest.raises(rb.ModelError, match="Call a layer"):
+        export(module)
+
+
 @pytest.mark.parametrize("wrap", [lambda layer: layer, Outer], ids=["bare", "inside a module"])
 def test_any_number_of_layers_compile(wrap):
     torch.compiler.reset()
@@ -123,7 +130,9 @@ def test_any_number_of_layers_compile(wrap):
 @pytest.mark.parametrize("kind", ["variable", "objective"])
 def test_other_layers_compile(kind):
     torch.compiler.reset()
-    module, given = Outer(LAYERS[kind]()), inputs(5)
+    with torch.inference_mode():
+        layer = LAYERS[kind]()
+    module, given = Outer(layer), inputs(5)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(gradients(compiled, *given), gradients(module, *given))
 

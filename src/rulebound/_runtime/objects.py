@@ -90,6 +90,13 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
     """The file, and the size of its workspace. `failure` is what the function returns if the step raises."""
     image = write_image(record)
     data, kind = image.words.tobytes(), record._numba_type_
+    key, work = (target.triple, target.has_two_versions, str(kind), verb, failure), "compiling the object file's code"
+
+    def optimise() -> bytes:
+        code = _optimised(unpack, (types.int64,) * 2, "unpack", target)
+        for version, features in [("plain", ""), ("wide", "+avx2,+fma")][: 1 + target.has_two_versions]:
+            code.link_in(_optimised(entry, (kind, *(types.int64,) * 3), version, target, features))
+        return code.as_bitcode()
 
     def emit(name: str, data: bytes) -> bytes:
         text = _FUNCTIONS.format(
@@ -104,17 +111,14 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
             entry="i32 (i64*, i8**, i64*, i64, i64, i64)*",
         )
         module = _retarget(text + (_ASK_AVX2 if target.has_two_versions else _NO_AVX2), target)
-        module.link_in(_optimised(unpack, (types.int64,) * 2, "unpack", target))
-        for version, features in [("plain", ""), ("wide", "+avx2,+fma")][: 1 + target.has_two_versions]:
-            module.link_in(_optimised(entry, (kind, *(types.int64,) * 3), version, target, features))
+        module.link_in(llvm.parse_bitcode(remembered(entry.py_func, key, optimise, work)))
         _hide_all_but(module, f"{name}_init", f"{name}_{verb}")
         module.verify()
         return target.machine.emit_object(module)
 
     if not target.is_elf:
         return emit(name, data), _HEAD_BYTES + image.block_bytes
-    key = target.triple, target.has_two_versions, str(kind), verb, failure
-    blank = remembered(entry.py_func, key, lambda: emit(_BLANK, bytes(8)), "compiling the object file's code")
+    blank = remembered(entry.py_func, (*key, _BLANK), lambda: emit(_BLANK, bytes(8)), work)
     names = {f"{_BLANK}_{suffix}": f"{name}_{suffix}" for suffix in ("init", verb)}
     return elf.restamp(blank, names, _SECTION, data), _HEAD_BYTES + image.block_bytes
 

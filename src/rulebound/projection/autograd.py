@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rulebound._runtime import ops
+from rulebound.errors import ModelError
 from rulebound.programs.status import Status
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import Projector
@@ -117,6 +118,11 @@ _breach = ops.define("breach", _breach_forward, _breach_backward, _breach_fake, 
 
 
 def _prepare(subject: Any, model: NumericModel, y: Tensor, parameters: Mapping[str, Any]) -> tuple[list[Tensor], int]:
+    if torch.compiler.is_exporting():
+        raise ModelError(
+            "`project`, `solve` and `violation` cannot be part of an exported program, which would not run in another "
+            'process. Call a layer instead; with on_failure="nan", NaN marks a sample that has no point.'
+        )
     inputs = Outline(model.num_outputs, model.parameters.shapes).flatten(y, parameters)
     return inputs, Ticket.of(subject, PLAIN * are_doubles_plain(parameters))
 

@@ -38,8 +38,9 @@ class Binding:
         self.projector, self._outline = projector, Outline(model.num_outputs, model.parameters.shapes)
         self._tickets = Ticket.of(projector, WARN), Ticket.of(projector, WARN | PLAIN)
         self._number = int(self._tickets[0])
-        ticket = torch.from_numpy(np.array([self._number], np.int64))
-        self._handle = [ticket, _empty(model.num_columns), autograd.empty_face(projector)]
+        with torch.inference_mode(False):  # A backward pass could not keep tensors that were made in that mode.
+            ticket = torch.from_numpy(np.array([self._number], np.int64))
+            self._handle = [ticket, _empty(model.num_columns), autograd.empty_face(projector)]
         self._like_prediction = _empty(model.num_outputs)
         self._like_parameters = {name: _empty(*shape) for name, shape in model.parameters.shapes.items()}
 

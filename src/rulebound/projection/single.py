@@ -89,8 +89,8 @@ def project_one(
             solve, answer = room.filters[dtype is _FLOAT32]
             if not solve():
                 status = _OPTIMAL if len(shape) == 1 else np.zeros(1, np.int8)
-                y, arrays = answer.copy(), partial(_arrays, room.memory.tobytes(), shape[-1])
-                result = ProjectionResult(y, status, projector, arrays)
+                y, read = answer.copy(), partial(_arrays, room.memory.tobytes(), shape[-1])
+                result = ProjectionResult(y, status, projector, read)
                 result.y = y  # Which spares the property its work.
                 return result
         predictions, given = room.prediction.reshape(1, -1).copy(), room.given.copy()
