@@ -107,3 +107,15 @@ def test_what_cannot_be_solved_is_named():
         layer(-torch.ones(3))
     with pytest.raises(rb.ModelError, match="a tensor for each"):
         layer()
+
+
+def test_a_sample_on_the_edge_of_a_cone_shares_a_batch_with_others():
+    limit = cp.Parameter(3)
+    problem = cp.Problem(cp.Maximize(c @ x + cp.sum(cp.entr(x))), [cp.sum(x) == 1, x <= limit])
+    layer, scores = CvxpyLayer(problem, [c, limit], [x], on_failure="nan"), leaf([VALUES[c]] * 3)
+    (answer,) = layer(scores, torch.tensor([[1.0, 1, 1], [1, 1, 0], [0.2, 0.2, 0.2]]).double())
+    expected = torch.stack([scores[0].softmax(0), torch.cat([scores[1, :2].softmax(0), scores.new_zeros(1)])])
+    torch.testing.assert_close(answer[:2], expected, atol=1e-7, rtol=0)
+    gradients = [torch.autograd.grad(own[:2, 0].sum(), scores)[0] for own in (answer, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
+    assert answer[2].isnan().all()

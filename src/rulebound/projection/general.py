@@ -16,6 +16,7 @@ from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNKNOWN, has_point
 from rulebound.projection.batches import ProjectionBatch, replace_samples
 from rulebound.projection.direct import Direct, are_usual
+from rulebound.projection.in_turn import InTurn
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
@@ -32,6 +33,7 @@ _LAST_DIGITS = 1e-15
 _NEAR, _WITHIN_TOLERANCE = 1e-3, 1e-10  # In scales: an answer this near its prediction may be that prediction.
 _OCTAVES = 20  # Samples whose inputs are alike to within so many powers of two share their units.
 _CACHED_CHAINS = 16
+_MOST_BARRIER_ENTRIES = 20_000  # Past this, differentiating a program takes many seconds.
 _ON_NO_LIMIT = 1e30
 _DEFAULT_SECONDS = 5.0  # For HiGHS's search, which counts no work.
 
@@ -47,7 +49,10 @@ def general_route(model: NumericModel, options: Options) -> Route | None:
         )
     if options.norm == "l1" and model.statement.objective is not None:
         raise ModelError('norm="l1" says how the distance is measured, and would be ignored by an objective')
-    return ProgramRoute(model, options)
+    route = ProgramRoute(model, options)
+    if model.statement.cones and len(route.lowered.program.rows) + route.lowered.width <= _MOST_BARRIER_ENTRIES:
+        return InTurn(ProgramRoute(model, options, by_barrier=True), route)
+    return route
 
 
 class ProgramRoute:
@@ -55,15 +60,17 @@ class ProgramRoute:
 
     A face has the program's point, its duals, stiffness and outputs, and then how the sample was solved: whether for
     float32, with which precision of each parameter, and whether in units of its own.
+
+    `by_barrier` gives exponential and power cones to the barrier method alone, which is quick away from their edges.
     """
 
     face_dtype = np.float64
 
-    def __init__(self, model: NumericModel, options: Options) -> None:
+    def __init__(self, model: NumericModel, options: Options, by_barrier: bool = False) -> None:
         from rulebound.projection.lowered import Lowered
 
         self.model, self.options, written = model, options, model.statement
-        self.lowered = Lowered(model, options.norm)
+        self.lowered = Lowered(model, options.norm, by_barrier=by_barrier)
         formulas = [*written.constraints.values(), *written.rules.values()]
         self._check = Check(
             written.outputs, written.parameter_symbols, formulas, model.lower, model.upper, written.integer
@@ -194,6 +201,8 @@ class ProgramRoute:
             is_squared = self.model.statement.objective is None and self.options.norm == "l2"
             gap = gap and (1 - (1 - gap) ** 2 if is_squared else gap)
             return Branching(program, nominal, Limits(nodes, seconds, gap), self.model.units.floor)
+        if self._is_smooth and self.model.statement.cones:
+            return Chain(program, nominal, solver="barrier")
         if self._is_smooth and self.model.statement.objective is None:
             from rulebound.projection.nonlinear import TwoStarts
 
@@ -304,7 +313,7 @@ class ProgramRoute:
         faces[:, :n], faces[:, n:rows], faces[:, rows:held] = solution.x, solution.duals, solution.stiffness
         if self._branches:
             faces[:, held:end] = solution.outputs
-        if self._is_smooth:
+        if self._is_smooth and not self.model.statement.cones:  # CVXPY has proved those convex.
             self._limit_claims(batch, theta, statuses)
         found = self._finish(batch, solution.x[:, : self.model.num_columns].copy(), faces, statuses)
         if solution.rescaled:

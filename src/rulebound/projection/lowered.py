@@ -30,14 +30,17 @@ class _Varies(Exception):
 class Lowered:
     """The first columns of `program` are the model's. Its θ is the parameters, any predictions, and then functions.
 
-    With `is_single`, strict rows survive the rounding of the answer to float32.
+    With `is_single`, strict rows survive the rounding of the answer to float32. With `by_barrier`, cones become
+    smooth rows.
     """
 
-    def __init__(self, model: NumericModel, norm: str = "l2", is_single: bool = False) -> None:
+    def __init__(
+        self, model: NumericModel, norm: str = "l2", is_single: bool = False, by_barrier: bool = False
+    ) -> None:
         self.model, self.form = model, compile_form(model, norm, is_single)
         self.num_given, self.num_inputs = model.parameters.num_given, len(self.form.parameters)
         self._rates: dict[int, Term] = {}
-        self.program = self._conic() or self._smooth()
+        self.program = (None if by_barrier else self._conic()) or self._smooth()
         if self.form.rules:
             compiler = Compiler(self._places)
             root = conjunction(_node(compiler, rule.formula) for rule in self.form.rules)
@@ -149,13 +152,10 @@ class Lowered:
     def _smooth(self) -> Program:
         from rulebound.projection.nonlinear import smooth_program
 
-        assert not self.model.statement.cones, "CVXPY has proved such a model convex"
         if self.form.is_discrete:
             self._refuse_choices()
         self._places = Places(self.form.parameters)
-        return smooth_program(
-            self.form, self._places, self.model.parameters.open_sides, self.num_inputs - self.num_given
-        )
+        return smooth_program(self.model, self.form, self._places, self.num_inputs - self.num_given)
 
     def _refuse_choices(self) -> None:
         form = self.form

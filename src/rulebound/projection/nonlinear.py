@@ -8,12 +8,15 @@ import casadi
 import numpy as np
 
 from rulebound.modeling.cones import ConeWriter
-from rulebound.modeling.form import FormBuilder
+from rulebound.modeling.declarations import Domain
+from rulebound.modeling.form import FormBuilder, Origin
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.linear_program import Places
 from rulebound.modeling.lowering import to_casadi
+from rulebound.modeling.memberships import Membership
 from rulebound.modeling.terms import Apply, Atom, Term, apply, atoms_of
 from rulebound.programs.affine import Affine
+from rulebound.programs.cones import EXPONENTIAL
 from rulebound.programs.program import INFINITE, Program
 from rulebound.programs.smooth import NONLINEAR, Block, Functions, Placed, Smooth
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, UNKNOWN
@@ -27,18 +30,19 @@ from rulebound.solvers.interface import Solution
 _LOOSE = 1e3  # Bounds that are further apart than this many sizes say nothing of an output.
 
 
-def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_predictions: int) -> Program:
-    """Its variables are the form's columns, those of its cones, and θ. Each output starts at its prediction.
-
-    `open_sides` are as in `ParameterLayout`.
-    """
+def smooth_program(model: NumericModel, form: ModelForm, places: Places, num_predictions: int) -> Program:
+    """Its variables are the form's columns, those of its cones, and θ. Each output starts at its prediction."""
     writer = ConeWriter(FormBuilder(form), 0)
     cost = writer.with_cones(form.cost, None)
     for i, row in enumerate(form.rows):
         if row.sense == "<=":
             writer.builder.rows[i] = Row(writer.with_cones(row.term, form.origins[i]), "<=")
+    for cone in model.statement.cones:
+        _add_surface(writer.builder, cone)
     form = writer.builder.build(ModelForm, cost=cost)
-    sides = {symbol: int(side) for symbol, side in zip(form.parameters, open_sides, strict=False) if side}
+    sides = {
+        symbol: int(side) for symbol, side in zip(form.parameters, model.parameters.open_sides, strict=False) if side
+    }
     flags: dict[Atom, Term] = {
         symbol: Term({Apply("not_at_most", (Term({symbol: float(side)}, -INFINITE),)): 1.0})
         for symbol, side in sides.items()
@@ -78,6 +82,33 @@ def smooth_program(form: ModelForm, places: Places, open_sides: np.ndarray, num_
             units=np.ones(width + m),
         ),
     )
+
+
+def _add_surface(builder: FormBuilder, cone: Membership) -> None:
+    """Add the smooth rows that a cone comes to, with a bound on each member that they divide by or take a root of."""
+
+    def require(term: Term, sense: str) -> None:
+        builder.append(Row(term, sense), Origin(None, Row(term, sense)))
+
+    def copy(member: Term, domain: Domain) -> Term:
+        column = builder.column("member", domain, 1.0)
+        require(member - column, "==")
+        return column
+
+    def positive(member: Term) -> Term:
+        return member if member.is_constant and member.constant > 0 else copy(member, Domain(lower=0.0, start=1.0))
+
+    x, y, z = cone.members
+    if cone.kind == EXPONENTIAL and y.is_constant and y.constant > 0:
+        exponent = x / y if len(x.coefficients) <= 1 else copy(x / y, Domain())  # That keeps the Hessian diagonal.
+        require(apply("exp", exponent) * y - z, "<=")
+    elif cone.kind == EXPONENTIAL:
+        y, z = positive(y), positive(z)
+        require(x + y * (apply("log", y) - apply("log", z)), "<=")
+    else:
+        mean = positive(x) ** cone.power * positive(y) ** (1 - cone.power)
+        require(z - mean, "<=")
+        require(-z - mean, "<=")
 
 
 class TwoStarts(Chain):

@@ -4,10 +4,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from rulebound.programs.program import Instance
+from rulebound.programs.program import Instance, Program
 from rulebound.solvers.faces import Face
 from rulebound.solvers.task import Task
 
+_MOST_DENSE, _AT_ONCE = 20_000, 128  # Numbers in one sample's dense matrix, and samples in one solve.
 _FIRMEST = 1e30  # An infinite stiffness marks a given variable or an equality to the barrier method's system.
 _FLATTEST, _MOST_STEEPENING = 1e-4, 1e16  # Its regularisation would swamp a flatter objective, so that is multiplied.
 
@@ -25,7 +26,13 @@ def pull_back(
         bounds, cost, _ = task.batch_nlp.pull_back(points, firm * factors, cotangent)
         return bounds, cost * factors
     bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
-    for b, held in enumerate(stiffness > 1):
+    is_done = np.zeros(len(x), bool)
+    if not task.program.is_curved and x.shape[1] * len(task.program.lower) <= _MOST_DENSE:
+        is_done = (np.isinf(stiffness).sum(axis=1) == x.shape[1]) & ((stiffness > 1).sum(axis=1) == x.shape[1])
+        for own in np.array_split(np.flatnonzero(is_done), 1 + len(x) // _AT_ONCE):
+            bounds[own] = _pull_back_at_vertices(task.program, theta[own], stiffness[own] > 1, cotangent[own])
+    for b in np.flatnonzero(~is_done):
+        held = stiffness[b] > 1
         instance = task.instance(theta[b], x[b], duals[b])
         if instance.hessian is None and np.isinf(stiffness[b, held]).all() and held.sum() == x.shape[1]:
             bounds[b] = pull_back_to_bounds(instance, ~held, cotangent[b])
@@ -33,6 +40,17 @@ def pull_back(
             response, bounds[b] = Face(instance, held).solve(cotangent[b], np.zeros(len(held)))
             cost[b] = -response * (instance.hessian is not None)
     return bounds, cost
+
+
+def _pull_back_at_vertices(program: Program, theta: np.ndarray, held: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
+    """`pull_back_to_bounds` for a batch of a small program, in one dense solve. Each sample holds `n` bounds."""
+    (m, n), bounds = program.shape, np.zeros(held.shape)
+    normals = np.zeros((len(theta) if len(program.entries.index) else min(len(theta), 1), n + m, n))
+    normals[:, np.arange(n), np.arange(n)] = 1.0
+    normals[:, n + program.rows, program.columns] = program.entries.at(theta[: len(normals)])
+    active = np.broadcast_to(normals, (len(theta), n + m, n))[held].reshape(len(theta), n, n)
+    bounds[held] = np.linalg.solve(active.transpose(0, 2, 1), cotangent[:, :, None]).ravel()
+    return bounds
 
 
 def pull_back_to_bounds(program: Instance, basic: np.ndarray, cotangent: np.ndarray) -> np.ndarray:

@@ -1,0 +1,49 @@
+"""Two routes for one model: a quick one, and a sure one for the samples that it leaves open."""
+
+import numpy as np
+
+from rulebound.programs.status import INVALID_INPUT, OPTIMAL
+from rulebound.projection.batches import ProjectionBatch, replace_samples
+from rulebound.projection.routes import Route
+from rulebound.solvers.search.solver import Projections
+
+
+class InTurn:
+    """Both have flat faces of float64. Here a face is either's, padded, and then whether it is the second's."""
+
+    face_dtype = np.float64
+
+    def __init__(self, first: Route, second: Route) -> None:
+        self._routes = first, second
+        self.face_shape = (max(first.face_shape[0], second.face_shape[0]) + 1,)
+
+    def solve(
+        self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
+    ) -> tuple[Projections, bool]:
+        batch = ProjectionBatch(predictions, features, precision, is_single)
+        found = self._solve(0, batch)
+        if len(left := np.flatnonzero((found.statuses != OPTIMAL) & (found.statuses != INVALID_INPUT))):
+            replace_samples(found, left, self._solve(1, batch.some(left)), np.ones(len(left), bool))
+        return found, not found.statuses.any()
+
+    def pull_back(
+        self,
+        predictions: np.ndarray,
+        features: np.ndarray,
+        found: Projections,
+        gradients: np.ndarray,
+        to_features: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        pulled = np.zeros(predictions.shape), np.zeros(features.shape)
+        for turn, route in enumerate(self._routes):
+            if len(own := np.flatnonzero(found.faces[:, -1] == turn)):
+                some = Projections(*(field[own] for field in found))
+                some = some._replace(faces=some.faces[:, : route.face_shape[0]].copy())
+                parts = route.pull_back(predictions[own], features[own], some, gradients[own], True)
+                pulled[0][own], pulled[1][own] = parts
+        return pulled
+
+    def _solve(self, turn: int, batch: ProjectionBatch) -> Projections:
+        found, faces = self._routes[turn].solve(*batch)[0], np.zeros((len(batch.features), *self.face_shape))
+        faces[:, : found.faces.shape[1]], faces[:, -1] = found.faces, turn
+        return found._replace(faces=faces)
