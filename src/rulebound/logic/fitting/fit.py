@@ -28,7 +28,7 @@ _MARGIN, _TIGHT_MARGIN = 0.9, 1.45
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
 _TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
-_LARGE, _LONGEST = 20_000, 3  # With more samples the final search has more rounds in proportion, up to this many times.
+_LARGE, _LONGEST = 20_000, 3  # With more images the final search has more rounds in proportion, up to this many times.
 _FEWEST_ROUNDS, _FEWEST_SAMPLES = 12, 1024
 # The search counts LUTs before simplification, which may leave half of a tiny circuit. So under this many times the
 # fewest, it also runs with larger budgets, and the most accurate circuit that fits is kept.
@@ -95,15 +95,15 @@ def _choose_recipe(
 ) -> FitRecipe:
     """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
-    The long search gains more from distortions than a short one. So the weakest need only do no such
-    harm, and stronger ones any good.
+    On images and small tables, the long search gains more from distortions than a short one. So there the weakest
+    need only do no such harm, and stronger ones any good.
     """
 
     def losses(recipe: FitRecipe) -> np.ndarray:
         _run(search := LutSearch(task, pools[0], recipe, effort, seed), deadline, bar)
         return search.held_out_losses(pools[1])
 
-    best = FitRecipe()
+    best, is_hungry = FitRecipe(), bool(task.image) or len(pools[0].weights) < _LARGE
     least, tried = losses(best), {best}
     for name, values in _LADDERS if task.image else _LADDERS[1:]:
         for value in _rungs_above(best, name, values):
@@ -115,7 +115,7 @@ def _choose_recipe(
             tried.add(trial)
             gains = least - (found := losses(trial))
             error = gains.std() / math.sqrt(len(gains))
-            if gains.mean() <= error * (1 if name != "strength" else 0 if best.strength else -1):
+            if gains.mean() <= error * (1 if name != "strength" or not is_hungry else 0 if best.strength else -1):
                 break
             best, least = trial, found
     return best
@@ -188,7 +188,8 @@ def fit(
     order = rng.permutation(samples)
     kept, held_out = _split(training.classes, order)
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
-    final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
+    if task.image:  # With its warps a longer search goes on learning, where a table would be learned by heart.
+        final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
     trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
     trial_work, recipe = trials * _draw_sizes(trial).sum(), FitRecipe()
     factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
