@@ -22,7 +22,7 @@ from rulebound.modeling.terms import Apply, Atom, Symbol, Term, has_functions
 TOLERANCE = 1e-10  # A row holds within this share of its terms.
 NOTHING, DOMAIN = -1, -2  # In place of a broken formula: none; or a bound, a whole number or a number that is NaN.
 
-_LANES = 8
+_LANES, _LONG_ROW = 8, 16
 _ALL = 2**_LANES - 1
 _AT_MOST, _BELOW, _EQUAL = range(3)
 _SENSES = {"<=": _AT_MOST, "<": _BELOW, "==": _EQUAL}
@@ -280,11 +280,29 @@ def _in_domain(checklist: Checklist, lanes: Lanes, tolerance: float) -> int:
 
 
 @step
-def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_tolerance: float) -> None:
+def _has_room(recipe: Recipe, term: int, values: np.ndarray, used: int) -> bool:
+    """Whether a term is negative in every lane that is used, so that its leeway need not be found."""
+    first, stop = recipe.start[term], recipe.start[term + 1]
+    one, other = simd.splat(values, recipe.constant[term]), simd.splat(values, 0.0)
+    for entry in range(first + 1, stop, 2):  # Two sums overlap.
+        one += simd.splat(values, recipe.weight[entry - 1]) * simd.load(values, recipe.register[entry - 1])
+        other += simd.splat(values, recipe.weight[entry]) * simd.load(values, recipe.register[entry])
+    if (stop - first) % 2:
+        one += simd.splat(values, recipe.weight[stop - 1]) * simd.load(values, recipe.register[stop - 1])
+    return _bits(simd.splat(values, 0.0) > one + other) | _ALL << used & _ALL == _ALL
+
+
+@step
+def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_tolerance: float, used: int) -> None:
     recipe, values = checklist.recipe, lanes.values
     zero, first_row = simd.splat(values, 0.0), recipe.first[len(recipe.operation)]
     for row in range(len(checklist.sense)):
         term, is_nonlinear = first_row + row, checklist.is_nonlinear[row]
+        is_plain = checklist.sense[row] == _AT_MOST and checklist.product_start[row] == checklist.product_start[row + 1]
+        is_long = recipe.start[term + 1] - recipe.start[term] >= _LONG_ROW
+        if is_long and is_plain and tolerance and _has_room(recipe, term, values, used):
+            lanes.holds[row] = _ALL
+            continue
         allowed = lanes.loose if is_nonlinear else lanes.allowed
         constant = recipe.constant[term]
         value, leeway = zero, simd.splat(values, (nonlinear_tolerance if is_nonlinear else tolerance) * abs(constant))
@@ -350,7 +368,7 @@ def _judge(
         _allow(checklist, lanes, sizes, rounding, nonlinear_tolerance, lanes.loose)
     if len(checklist.recipe.operation):
         _apply_functions(checklist, lanes, sizes, tolerance, nonlinear_tolerance, used)
-    _judge_rows(checklist, lanes, tolerance, nonlinear_tolerance)
+    _judge_rows(checklist, lanes, tolerance, nonlinear_tolerance, used)
     _judge_nodes(checklist, lanes)
     passing = in_domain = _in_domain(checklist, lanes, tolerance)
     for root in checklist.roots:
