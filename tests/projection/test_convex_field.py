@@ -100,3 +100,17 @@ def test_small_parts_stay_with_the_search():
     simplex.add([simplex.outputs >= 0, simplex.outputs.sum() == 1])
     assert ProgramRoute not in map(route_of, (blocks, simplex, monotone(20)))
     assert route_of(monotone(60)) is ProgramRoute
+
+
+@pytest.mark.parametrize(("n", "rows", "equalities", "density"), [(80, 40, 20, 1.0), (600, 300, 0, 0.01)])
+def test_float32_answers_step_inside_their_rows(n, rows, equalities, density, no_second_attempts):
+    rng, model = np.random.default_rng(0), rb.DisjunctiveModel(n)
+    matrix = rng.normal(size=(rows, n)) * (rng.random((rows, n)) < density)
+    model.set_bounds(lower=0)
+    model.add(sparse.csr_array(matrix) @ model.outputs <= 0.3)
+    model.add([row @ model.outputs == 0 for row in rng.normal(size=(equalities, n))])
+    predictions = rng.normal(size=(8, n)).astype(np.float32)
+    y, exact = rb.project(model, predictions).y, rb.project(model, predictions.astype(float)).y
+    assert 0.3 - 1e-5 < (y.astype(float) @ matrix.T).max() <= 0.3
+    np.testing.assert_allclose(y, exact, atol=1e-5)
+    np.testing.assert_array_equal(y == 0, exact == 0)

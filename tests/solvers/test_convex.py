@@ -81,7 +81,7 @@ def test_gradients_reach_the_matrix_and_the_hessian(is_shared):
             entries=Affine.of(curvature.base, [(e, 29 + k % 2, 0.02) for e, k in enumerate(rows + columns)])
         ),
     )
-    theta, weights = rng.normal(size=(4, 31)), rng.normal(size=(4, 14))
+    theta, weights = rng.normal(size=(16, 31)), rng.normal(size=(16, 14))
     theta[1:, 26:] = theta[0, 26:] if is_shared else theta[1:, 26:]
     chain = Chain(program, np.ones(31))
     assert isinstance(chain.first._method(chain.first._extended(theta)), Reduction) == is_shared

@@ -49,10 +49,12 @@ class Affine(NamedTuple):
             _add_products(total, *_plain(self.parameter, self.index, self.slope, gradient))
         return total
 
-    def pull_back_product(
-        self, rows: np.ndarray, columns: np.ndarray, left: np.ndarray, right: np.ndarray, total: np.ndarray
+    def pull_back_products(
+        self, rows: np.ndarray, columns: np.ndarray, pairs: Sequence[tuple[np.ndarray, np.ndarray]], total: np.ndarray
     ) -> None:
-        """Add to `total` `[B, p]` the gradient of `leftᵀ M right`, where M has this vector at `rows` and `columns`."""
+        """Add to `total` `[B, p]` the gradient of `Σ leftᵀ M right` over two `pairs`, where M has this vector at `rows`
+        and `columns`."""
+        left, right = (np.stack(side, axis=2) for side in zip(*pairs, strict=True))
         rows, columns, slope, left, right = _plain(rows[self.index], columns[self.index], self.slope, left, right)
         _add_outer_products(total, self.parameter.astype(np.uint64), slope, rows, columns, left, right)
 
@@ -90,8 +92,10 @@ def _add_outer_products(
     right: np.ndarray,
 ) -> None:
     for b in range(len(out)):
+        own, first, second = out[b], left[b].reshape(-1), right[b].reshape(-1)
         for e in range(len(slope)):
-            out[b, target[e]] += slope[e] * left[b, rows[e]] * right[b, columns[e]]
+            i, j, one = rows[e] + rows[e], columns[e] + columns[e], np.uint64(1)
+            own[target[e]] += slope[e] * (first[i] * second[j] + first[i + one] * second[j + one])
 
 
 @kernel

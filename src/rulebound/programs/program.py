@@ -161,6 +161,18 @@ class Program:
         curvature: Any = tuple(map(np.concatenate, zip(*hessian, strict=True)))
         return instance._replace(rows=first[order], columns=second[order], entries=entries[order], hessian=curvature)
 
+    def pull_back(
+        self, x: np.ndarray, duals: np.ndarray, bounds: np.ndarray, cost: np.ndarray, total: np.ndarray
+    ) -> np.ndarray:
+        """Add to `total` `[B, p]` the gradient in θ, given answers and the gradients in their bounds and their cost."""
+        self.cost.pull_back(cost, total.shape[1], self.shift.pull_back(bounds, total.shape[1], total))
+        if len(self.entries.index):
+            pairs = (-bounds[:, x.shape[1] :], x), (-duals, cost)
+            self.entries.pull_back_products(self.rows, self.columns, pairs, total)
+        if self.hessian is not None and len(self.hessian.entries.index):
+            self.hessian.entries.pull_back_products(*self.hessian[:2], [(cost / 2, x), (x, cost / 2)], total)
+        return total
+
     def scaled(self, units: np.ndarray, objective: float = 1.0) -> "Program":
         """The same program with each variable and row `[n + m]`, and the objective, measured in the given units."""
         n, hessian = self.shape[1], self.hessian

@@ -269,11 +269,13 @@ class ProgramRoute:
         values = self.model.objective(points, predictions, features, self.options.norm)
         return -values if self.model.statement.maximizes else values
 
-    def _passes(self, points: np.ndarray, features: np.ndarray, batch: ProjectionBatch) -> np.ndarray:
-        """Whether points obey the model as they would be returned."""
-        returned, rounding = (
-            (self._thresholds.rounded(points, features), _OUTPUT_ROUNDING) if batch.is_single else (points, 0.0)
-        )
+    def _passes(
+        self, points: np.ndarray, features: np.ndarray, batch: ProjectionBatch, rounded: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Whether points obey the model as they would be returned: in float32 as `rounded`, if that is given."""
+        returned, rounding = points, _OUTPUT_ROUNDING if batch.is_single else 0.0
+        if batch.is_single:
+            returned = self._thresholds.rounded(points, features) if rounded is None else rounded
         passes = self._check.passes(
             returned,
             features,
@@ -292,16 +294,25 @@ class ProgramRoute:
         chain = self._chain(levels, batch.is_single)
         if (direct := self._directs.get(chain)) is None:
             return self._solve_by_chain(batch, theta, chain)
-        count, features = len(theta), batch.features
-        faces, statuses = np.empty((count, *self.face_shape)), np.empty(count, np.int8)
-        points = np.empty((count, len(self.model.lower)))
-        is_near = direct.solve(theta, batch.predictions, faces, points, statuses)
-        if batch.is_single:
+        count, features, width = len(theta), batch.features, len(self.model.lower)
+        points, rounded = np.empty((count, width)), np.empty((count, width * batch.is_single), np.float32)
+        statuses = np.empty(count, np.int8)
+        found = Projections(points, rounded, np.empty((count, *self.face_shape)), statuses)
+        moves, is_near = direct.solve(theta, batch.predictions, found)
+        if batch.is_single and self._thresholds:
             self._thresholds.snap(points, features)
-        passes = self._passes(points, features, batch)
+            rounded[:] = self._thresholds.rounded(points + moves[:, :width], features)
+        passes = self._passes(points, features, batch, rounded)
         if is_open := np.count_nonzero(passes) < count or np.count_nonzero(statuses):
             statuses[~passes] = UNKNOWN
-        found = self._finish(batch, points, faces, statuses, is_near)
+        self._sign(batch, found.faces)
+        if (
+            is_near
+            and self._keeps_obedient
+            and len(kept := self._keep_obedient(batch, points, statuses))
+            and batch.is_single
+        ):
+            rounded[kept] = self._thresholds.rounded(points[kept], features[kept])
         if is_open and len(left := np.flatnonzero(statuses)):
             other = self._solve_by_chain(batch.some(left), theta[left], chain)
             replace_samples(found, left, other, np.ones(len(left), bool))
@@ -315,18 +326,11 @@ class ProgramRoute:
             faces[:, held:end] = solution.outputs
         if self._is_smooth and not self.model.statement.cones:  # CVXPY has proved those convex.
             self._limit_claims(batch, theta, statuses)
-        found = self._finish(batch, solution.x[:, : self.model.num_columns].copy(), faces, statuses)
+        self._sign(batch, faces)
         if solution.rescaled:
             faces[list(solution.rescaled), -1] = 1.0
-        return found
-
-    def _finish(
-        self, batch: ProjectionBatch, points: np.ndarray, faces: np.ndarray, statuses: np.ndarray, may_obey: bool = True
-    ) -> Projections:
-        codes, shapes = batch.precision, self.model.parameters.shapes
-        own = codes.tolist() * len(shapes) if len(codes) == 1 else codes[self._starts[: len(shapes)]].tolist()
-        faces[:, self._cuts[-1] :] = [batch.is_single, *own, 0.0]
-        if self._keeps_obedient and may_obey:
+        points = solution.x[:, : self.model.num_columns].copy()
+        if self._keeps_obedient:
             self._keep_obedient(batch, points, statuses)
         if np.count_nonzero(statuses):
             points[~has_point(statuses)] = np.nan
@@ -336,6 +340,12 @@ class ProgramRoute:
             else np.empty((len(points), 0), np.float32)
         )
         return Projections(points, rounded, faces, statuses)
+
+    def _sign(self, batch: ProjectionBatch, faces: np.ndarray) -> None:
+        """Write how the samples were solved, which `_batch` reads."""
+        codes, shapes = batch.precision, self.model.parameters.shapes
+        own = codes.tolist() * len(shapes) if len(codes) == 1 else codes[self._starts[: len(shapes)]].tolist()
+        faces[:, self._cuts[-1] :] = [batch.is_single, *own, 0.0]
 
     def _batch(self, predictions: np.ndarray, features: np.ndarray, face: np.ndarray) -> ProjectionBatch:
         """As it was in the forward pass."""
@@ -367,12 +377,12 @@ class ProgramRoute:
         linear = {name: AtLeast(len(own), own) for name, own in rows.items()}
         return ProgramRoute(compile_model(written.hard_part(linear)), Options())
 
-    def _keep_obedient(self, batch: ProjectionBatch, points: np.ndarray, statuses: np.ndarray) -> None:
-        """A prediction that obeys the model is its own answer, bit for bit."""
+    def _keep_obedient(self, batch: ProjectionBatch, points: np.ndarray, statuses: np.ndarray) -> np.ndarray:
+        """A prediction that obeys the model is its own answer, bit for bit. Returns those samples."""
         model, n = self.model, self.model.num_outputs
         moves = (np.abs(points[:, :n] - batch.predictions) / model.units.scale[:n]).max(axis=1)
         if not moves.min() <= _NEAR:
-            return
+            return np.zeros(0, np.int64)
         samples = np.flatnonzero((moves <= _NEAR) & has_point(statuses))
         kept, features = np.hstack([batch.predictions[samples], points[samples, n:]]), batch.features[samples]
         obeys = self._check.passes(kept, features, np.zeros(kept.shape[1]), batch.precision, _LAST_DIGITS, 0.0, 0.0)
@@ -380,6 +390,7 @@ class ProgramRoute:
             is_inside = ((model.lower <= kept) & (kept <= model.upper)).all(axis=1)
             obeys |= is_inside & (moves[samples] <= _WITHIN_TOLERANCE) & self._passes(kept, features, batch)
         points[samples[obeys]], statuses[samples[obeys]] = kept[obeys], OPTIMAL
+        return samples[obeys]
 
     def _pull_back(
         self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes, faces: np.ndarray, gradients: np.ndarray
@@ -388,6 +399,8 @@ class ProgramRoute:
         from rulebound.solvers.interface import Solution
 
         chain, (n, rows, held, end) = self._chain(levels, batch.is_single), self._cuts
+        if (direct := self._directs.get(chain)) is not None and not faces[:, -1].any():
+            return direct.pull_back(theta, faces, gradients)
         cotangent = np.zeros((len(theta), n))
         cotangent[:, : gradients.shape[1]] = gradients
         status = np.where(faces[:, -1], UNKNOWN, OPTIMAL)

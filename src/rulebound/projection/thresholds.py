@@ -31,6 +31,9 @@ class Thresholds:
         )
         self._sides, self._slopes = table.data[len(table.column) + rows], slopes[len(table.column) + rows]
 
+    def __len__(self) -> int:
+        return len(self._columns)
+
     def snap(self, points: np.ndarray, features: np.ndarray) -> None:
         """Put the points that miss a threshold by a solver's error onto it."""
         if len(self._columns):

@@ -100,15 +100,9 @@ class Chain:
 
     def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
         """`[B, p]`: the gradient of `cotangent · x` in θ."""
-        gradient, (_, n), width = np.zeros(theta.shape), self.program.shape, theta.shape[1]
-        for solver, samples, scaled, (bounds, cost) in self._pull_back_in_units(theta, solution, cotangent):
-            program, total = solver.task.program, gradient[samples]
-            program.cost.pull_back(cost, width, program.shift.pull_back(bounds, width, total))
-            if len(program.entries.index):
-                program.entries.pull_back_product(program.rows, program.columns, -bounds[:, n:], scaled.x, total)
-                program.entries.pull_back_product(program.rows, program.columns, -scaled.duals, cost, total)
-            if program.hessian is not None and len(program.hessian.entries.index):
-                program.hessian.entries.pull_back_product(*program.hessian[:2], cost, scaled.x, total)
+        gradient = np.zeros(theta.shape)
+        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent):
+            total = solver.task.program.pull_back(scaled.x, scaled.duals, *adjoint, gradient[samples])
             if samples is not _ALL:
                 gradient[samples] = total
         return gradient

@@ -17,6 +17,7 @@ from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
 from rulebound.solvers.task import Task
 
 _DENSE_NUMBERS, _DENSE_GROWTH = 100_000, 8  # The dense method may hold so many numbers, and so many for each entry.
+_WORTH_REDUCING = 16  # Fewer samples do not pay for setting the dense method up for their matrices.
 _LANES_GAIN = 2.0  # The sparse method is fast only in lanes, so the dense one is chosen even if this much slower.
 
 
@@ -42,21 +43,25 @@ class ConvexSolver(Solver):
         return program.is_curved and program.smooth is None and program.rules is None and not program.integer.any()
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
-        arrays = self.answers(np.ascontiguousarray(theta))
-        return Solution(*arrays, self.task.readout.at(theta, arrays[1]), None, {})
+        status, x, duals, stiffness, _ = self.answers(np.ascontiguousarray(theta))
+        return Solution(status, x, duals, stiffness, self.task.readout.at(theta, x), None, {})
 
-    def answers(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The first fields of `solve`'s result."""
+    def answers(self, theta: np.ndarray, steps_inside: bool = False) -> tuple[np.ndarray, ...]:
+        """The first four fields of `solve`'s result. With `steps_inside` the fifth `[B, n]` has moves into the active
+        rows that outweigh rounding to float32."""
         (m, n), count, theta = self._shape, len(theta), self._extended(theta)
-        arrays = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, m)), np.zeros((count, n + m))
+        status, x, moves = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, n * steps_inside))
+        arrays = status, x, np.zeros((count, m)), np.zeros((count, n + m)), moves
         self._method(theta).solve(theta, *arrays)
         return arrays
 
     def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
-        adjoint = Adjoint(np.zeros(solution.stiffness.shape), np.empty(solution.x.shape))
-        theta = self._extended(theta)
-        given = [np.ascontiguousarray(array, float) for array in (theta, *solution[1:4], cotangent)]
-        self._method(given[0]).pull_back(*given, *adjoint)
+        return self.adjoint(*(np.ascontiguousarray(array, float) for array in (theta, *solution[1:4], cotangent)))
+
+    def adjoint(self, theta: np.ndarray, *arrays: np.ndarray) -> Adjoint:
+        """`pull_back`, from contiguous points, duals, stiffness and cotangent."""
+        adjoint, theta = Adjoint(np.zeros(arrays[2].shape), np.empty(arrays[0].shape)), self._extended(theta)
+        self._method(theta).pull_back(theta, *arrays, *adjoint)
         return adjoint
 
     def _extended(self, theta: np.ndarray) -> np.ndarray:
@@ -73,6 +78,8 @@ class ConvexSolver(Solver):
             key = theta[0, self._in_matrices].tobytes()
         last = self._last
         if key != last[0]:
+            if key and len(theta) < _WORTH_REDUCING:
+                return self._sparse
             last = self._last = key, self._dense.reduce(theta[0])
         return last[1] or self._sparse
 

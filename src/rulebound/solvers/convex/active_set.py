@@ -13,6 +13,7 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex.layout import Limits, Source
+from rulebound.solvers.outputs import INSIDE
 from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
 _BROKEN = 1e-13  # Of the terms of a limit.
@@ -30,6 +31,7 @@ class Reduced(NamedTuple):
     normals: np.ndarray  # [lines, r], of length one, or zero where the equalities decide a line.
     offsets: np.ndarray  # [lines, equalities]: the part of each level that b gives.
     inverse: np.ndarray  # [lines]: one over the length that each normal had.
+    sizes: np.ndarray  # [lines, n], of the lines' own entries.
 
 
 class DenseSpace(NamedTuple):
@@ -43,6 +45,8 @@ class DenseSpace(NamedTuple):
     sides: np.ndarray  # b, which is the end of `bound`.
     room: np.ndarray  # For each inequality: `sign · normal · u <= room`.
     levels: np.ndarray
+    safe: np.ndarray  # No limit is broken before the point has travelled this far from its start.
+    last: np.ndarray  # The point when the limits were last looked at.
     candidates: np.ndarray
     excesses: np.ndarray  # Of the candidates, when each was last looked at.
     is_active: np.ndarray
@@ -173,17 +177,32 @@ def _settle(space: DenseSpace, count: int) -> None:
 
 
 @step
+def _find_broken(space: DenseSpace, travelled: float, tolerance: float) -> int:
+    """List the candidates, and return how many there are."""
+    limits, doubtful, waiting = space.limits, 0, 0
+    for q in range(limits.inequalities):
+        space.candidates[doubtful] = q
+        doubtful += space.safe[q] <= travelled
+    is_most = 2 * doubtful > len(space.levels)
+    if is_most:
+        _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
+    for k in range(limits.inequalities if is_most else doubtful):
+        q = k if is_most else space.candidates[k]
+        excess = limits.sign[q] * space.levels[space.line[q]] - space.room[q] if is_most else _excess(space, q)
+        space.safe[q], space.candidates[waiting], space.excesses[waiting] = travelled - excess, q, excess
+        waiting += (excess > tolerance) & ~space.is_active[q]
+    return waiting
+
+
+@step
 def _minimise(space: DenseSpace, size: float) -> int:
     """Returns how many limits are active, or -1 if there seems to be no point."""
-    limits, count, steps = space.limits, 0, 10 * (len(space.point) + 10)
+    count, steps, travelled, width = 0, 10 * (len(space.point) + 10), 0.0, len(space.point)
+    clear(space.safe, len(space.safe))
     while True:
-        _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
-        tolerance, waiting = _BROKEN * (size + math.sqrt(dot(space.point, space.point, len(space.point)))), 0
-        for q in range(limits.inequalities):
-            excess = limits.sign[q] * space.levels[space.line[q]] - space.room[q]
-            if excess > tolerance and not space.is_active[q]:
-                space.candidates[waiting], space.excesses[waiting] = q, excess
-                waiting += 1
+        tolerance = _BROKEN * (size + math.sqrt(dot(space.point, space.point, width)))
+        waiting = _find_broken(space, travelled, tolerance)
+        copy(space.last, space.point, width)
         has_moved = False
         while waiting:
             worst, most = 0, 0.0
@@ -203,6 +222,8 @@ def _minimise(space: DenseSpace, size: float) -> int:
         if not has_moved:
             return count
         _settle(space, count)
+        add_scaled(space.last, -1.0, space.point, width)
+        travelled = (travelled + math.sqrt(dot(space.last, space.last, width))) * (1 + _BROKEN)
 
 
 @step
@@ -243,11 +264,35 @@ def _spread_prices(space: DenseSpace, count: int, prices: np.ndarray, sign: floa
             out[limits.place[q] - skip] = sign * space.forces[e] * limits.gain[q]
 
 
+@step(fastmath={"reassoc", "contract"})
+def _step_inside(space: DenseSpace, count: int, x: np.ndarray, move: np.ndarray) -> None:
+    """Set `move` to a step into the active rows that outweighs rounding to float32."""
+    reduced, limits = space.reduced, space.limits
+    for i in range(count):
+        line, terms = space.line[space.active[i]], 0.0
+        for j in range(len(x) * limits.needs_room[space.active[i]]):
+            terms += reduced.sizes[line, j] * abs(x[j])
+        excess = INSIDE * terms * reduced.inverse[line]
+        space.rates[i] = (excess - dot(space.triangle[i], space.rates, i)) / space.triangle[i, i]
+    clear(space.point, len(space.point))
+    _add_rows(space.basis, count, space.rates, -1.0, space.point)
+    _add_rows(reduced.free, len(space.point), space.point, 1.0, move)
+    for q in range(len(limits.node)):
+        if limits.node[q] < len(x) and (q >= limits.inequalities or space.is_active[q]):
+            move[limits.node[q]] = 0.0
+
+
 @kernel(_nrt=False)
 def solve_batch(
-    space: DenseSpace, theta: np.ndarray, status: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+    space: DenseSpace,
+    theta: np.ndarray,
+    status: np.ndarray,
+    x: np.ndarray,
+    duals: np.ndarray,
+    stiffness: np.ndarray,
+    moves: np.ndarray,
 ) -> None:
-    """Fill in the answers. `duals` and `stiffness` come as zeros."""
+    """Fill in the answers. The last three come as zeros, and `moves` may have no columns."""
     reduced, limits, n, equalities = space.reduced, space.limits, x.shape[1], len(space.sides)
     for b in range(len(theta)):
         count = _minimise(space, _load(space, theta[b]))
@@ -275,6 +320,8 @@ def solve_batch(
         for e in range(equalities):
             space.forces[e] = -space.forces[e]
         _spread_prices(space, count, space.prices, -1.0, duals[b], n)
+        if moves.shape[1]:
+            _step_inside(space, count, x[b], moves[b])
 
 
 @kernel(_nrt=False)

@@ -8,12 +8,13 @@ from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.simd import where
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex import cones, interior
-from rulebound.solvers.convex.crossover import cross_over, least_price, solve_adjoint
+from rulebound.solvers.convex.crossover import cross_over, least_price, solve_adjoint, step_inside
 from rulebound.solvers.convex.lanes import bits_of, get, get_lane, mask_of, number, put, put_lane, smaller, width_of
 from rulebound.solvers.convex.layout import ABSENT, UNPROVED
 from rulebound.solvers.convex.ldl import subtract_product
 from rulebound.solvers.convex.system import EVERY_LANE, System, multiplier_of
 
+_CROSSED = 1e-10
 _GAPS = (1e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lanes that are left try to cross over.
 
 
@@ -35,32 +36,34 @@ def _load(system: System, theta: np.ndarray, first: int, used: int) -> None:
 
 
 @step
-def _find_present(system: System) -> None:
-    """Of a node's limits on one side, only the first of the tightest is present."""
-    limits, q = system.limits, 0
+def _find_present(system: System) -> Any:
+    """Of a node's limits on one side, only the first of the tightest is present. Returns the lanes where none cross."""
+    limits, q, hopeful, last = system.limits, 0, mask_of(system.side, EVERY_LANE), number(system.side, 0.0)
     while q < limits.inequalities:
         stop, least = q + 1, get(system.bound, q)
         while (
             stop < limits.inequalities and limits.node[stop] == limits.node[q] and limits.sign[stop] == limits.sign[q]
         ):
             stop, least = stop + 1, smaller(least, get(system.bound, stop))
-        wanted = bits_of(least < ABSENT)
+        if q and limits.node[q - 1] == limits.node[q]:
+            hopeful = hopeful & ~(least + last < -_CROSSED * (abs(least) + 1.0))
+        wanted, last = bits_of(least < ABSENT), least
         for own in range(q, stop):
             system.sides.is_present[own] = wanted & bits_of(get(system.bound, own) == least)
             system.sides.is_active[own] = 0
             wanted &= ~system.sides.is_present[own]
         q = stop
+    return hopeful
 
 
 @step
 def _minimise(system: System) -> tuple[Any, Any]:
-    _find_present(system)
+    hopeful, left = _find_present(system), number(system.side, 1.0)
     interior.start(system)
-    hopeful, left = mask_of(system.side, EVERY_LANE), number(system.side, 1.0)
-    done = proved = ~hopeful
-    for phase in range(-1 if system.is_distance else 0, len(_GAPS)):
+    done = proved = hopeful & ~hopeful
+    for phase in range(-1 if system.starts_cold else 0, len(_GAPS)):
         if phase >= 0:
-            hopeful, left = interior.approach(system, hopeful, left, _GAPS[phase])
+            hopeful, left = interior.approach(system, hopeful, left, _GAPS[phase] if phase else system.first_gap)
         if bits_of(hopeful):
             found, shown = cross_over(system, hopeful, phase < 0)
             done, proved, hopeful = done | found, proved | shown, hopeful & ~found
@@ -92,9 +95,15 @@ def _write_limits(system: System, first: int, done: int, x: np.ndarray, duals: n
 
 @kernel(_nrt=False)
 def solve_batch(
-    system: System, theta: np.ndarray, status: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+    system: System,
+    theta: np.ndarray,
+    status: np.ndarray,
+    x: np.ndarray,
+    duals: np.ndarray,
+    stiffness: np.ndarray,
+    moves: np.ndarray,
 ) -> None:
-    """Fill in the answers. `duals` and `stiffness` come as zeros."""
+    """Fill in the answers. The last three come as zeros, and `moves` may have no columns."""
     width, own, n = width_of(system.side), system.cones, x.shape[1]
     for first in range(0, len(theta), width):
         used = min(width, len(theta) - first)
@@ -118,6 +127,10 @@ def solve_batch(
                 elif (done & own.at_tip[c]) >> lane & 1:
                     for i in range(own.start[c], own.start[c + 1]):
                         stiffness[b, own.member_place[i]] = np.inf
+        if moves.shape[1] and step_inside(system):
+            for j in range(n):
+                for lane in range(used):
+                    moves[first + lane, j] = get_lane(system.move, system.variables[j], lane)
 
 
 @step(forceinline=True)

@@ -10,7 +10,7 @@ import numpy as np
 from rulebound._runtime.jit import step
 from rulebound._runtime.simd import where
 from rulebound.solvers.convex.lanes import add_to, bits_of, get, larger, mask_of, number, put, put_where, root
-from rulebound.solvers.convex.system import LENGTH, PRICE, PROXIMAL, Cones, System
+from rulebound.solvers.convex.system import LENGTH, PRICE, Cones, System
 
 
 @step
@@ -79,7 +79,7 @@ def straighten(system: System) -> None:
 
 
 @step
-def weigh(system: System) -> Any:
+def weigh(system: System, proximal: Any) -> Any:
     """Put `W⁻²` into the matrix, and return the sum of the products of members and prices."""
     cones, matrix, gap = system.cones, system.factor.matrix, number(system.side, 0.0)
     for c in range(len(cones.row)):
@@ -95,14 +95,14 @@ def weigh(system: System) -> Any:
         put(cones.stretch, c, root(x_depth / z_depth))
         put(matrix, cones.row_entry[head], number(x, 1.0))
         put(matrix, cones.row[c], -inverse / stiffness)
-        put(matrix, cones.column[c], stiffness + PROXIMAL)
+        put(matrix, cones.column[c], stiffness + proximal)
         row_share, column_share = -2.0 * lean * inverse, root(2.0 * inverse) * stiffness
         for i in range(head + 1, cones.start[c + 1]):
             middle = get(x, i) * x_share - get(z, i) * z_share
             put(cones.middle, i, middle)
             put(matrix, cones.row_entry[i], row_share * middle)
             put(matrix, cones.column_entry[i], column_share * middle)
-            put(matrix, cones.member[i], get(cones.curvature, i) + stiffness + PROXIMAL)
+            put(matrix, cones.member[i], get(cones.curvature, i) + stiffness + proximal)
         put(system.residual, cones.row[c], number(x, 0.0))
         put(system.residual, cones.column[c], number(x, 0.0))
         gap = gap + inner

@@ -12,7 +12,7 @@ import numpy as np
 from rulebound._runtime.jit import step
 from rulebound._runtime.simd import where
 from rulebound.solvers.convex import cones
-from rulebound.solvers.convex.lanes import bits_of, get, larger, mask_of, number, put, put_where, smaller
+from rulebound.solvers.convex.lanes import add_to, bits_of, get, larger, mask_of, number, put, put_where, smaller
 from rulebound.solvers.convex.ldl import factorise, solve, subtract_product
 from rulebound.solvers.convex.system import (
     FLATTEST,
@@ -24,6 +24,7 @@ from rulebound.solvers.convex.system import (
     multiplier_of,
     set_diagonal,
 )
+from rulebound.solvers.outputs import INSIDE
 
 # Residuals, as shares of the point's size: enough; enough if no more can be had; and that of a face with no point.
 _EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-11, 1e-3
@@ -56,6 +57,13 @@ def _hold(system: System) -> None:
         else:
             put(system.side, k, level)
             put_where(system.face, k, ~mask_of(system.side, bits), zero)
+
+
+@step
+def _factorise_face(system: System) -> None:
+    one = number(system.side, 1.0)
+    set_diagonal(system, system.is_held, one)
+    factorise(system.factor, (PROXIMAL * one, PROXIMAL * one))
 
 
 @step
@@ -131,8 +139,7 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
             cones.touch(system)
             _measure(system)
         if bits_of(has_changed) or is_bent:
-            set_diagonal(system, system.is_held)
-            factorise(system.factor, PROXIMAL)
+            _factorise_face(system)
         lanes = _step(system, lanes)
         cones.touch(system)
         rows, columns, size, price = _measure(system)
@@ -162,10 +169,36 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
 
 
 @step
+def step_inside(system: System) -> bool:
+    """Set `move` to a step into the rows that have prices, which outweighs rounding to float32. False if none has."""
+    limits, plan, terms, size = system.limits, system.factor.plan, system.residual, len(system.is_held)
+    least, zero, wanted = least_price(system), number(system.side, 0.0), 0
+    for q in range(limits.inequalities):
+        wanted |= system.sides.is_active[q] if limits.needs_room[q] else 0
+    if not wanted:
+        return False
+    for k in range(size):
+        put(terms, k, zero)
+        put(system.move, k, zero)
+    for k in range(size):
+        for entry in range(plan.entry_start[k], plan.entry_start[k + 1]):
+            other, value = plan.entry_rows[entry], get(system.factor.matrix, size + entry)
+            add_to(terms, k, abs(value * get(system.face, other)))
+            add_to(terms, other, abs(value * get(system.face, k)))
+    for q in range(limits.inequalities):
+        if limits.needs_room[q]:
+            k = limits.node[q]
+            has_price = mask_of(terms, system.sides.is_active[q]) & (limits.sign[q] * get(system.face, k) > least)
+            put_where(system.move, k, has_price, -INSIDE * limits.sign[q] * get(terms, k))
+    _factorise_face(system)
+    solve(system.factor, system.move)
+    return True
+
+
+@step
 def solve_adjoint(system: System, lanes: Any) -> None:
     """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero."""
-    set_diagonal(system, system.is_held)
-    factorise(system.factor, PROXIMAL)
+    _factorise_face(system)
     size = zero = number(system.side, 0.0)
     for k in range(len(system.is_held)):
         put(system.face, k, zero)

@@ -54,7 +54,15 @@ class DenseMethod:
         forced -= (forced @ hessian @ free.T) @ free
         normals = lines @ free.T
         inverse = np.divide(1.0, np.linalg.norm(normals, axis=1), out=np.zeros(len(lines)), where=~is_decided)
-        parts = free, forced, forced @ hessian @ forced.T, normals * inverse[:, None], lines @ forced.T, inverse
+        parts = (
+            free,
+            forced,
+            forced @ hessian @ forced.T,
+            normals * inverse[:, None],
+            lines @ forced.T,
+            inverse,
+            np.abs(lines),
+        )
         return Reduction(self, Reduced(*map(np.ascontiguousarray, parts)))
 
     def new_space(self, reduced: Reduced) -> Struct:
@@ -72,6 +80,8 @@ class DenseMethod:
             room=np.zeros(count),
             levels=np.zeros(len(self._lines)),
             candidates=np.zeros(count, np.int64),
+            safe=np.zeros(count),
+            last=np.zeros(size),
             excesses=np.zeros(count),
             is_active=np.zeros(count, np.bool_),
             active=np.zeros(most, np.int64),

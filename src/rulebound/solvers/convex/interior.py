@@ -28,6 +28,8 @@ _TRUSTED_STEP = 0.4  # After a shorter predictor, its second-order term would th
 _MAX_ITERATIONS = 60  # For one approach.
 _SHORT_STEP, _PATIENCE = 0.02, 8.0  # After so many such steps, there is probably no point.
 _BOLDNESS = 2.0  # A start that is too far inside costs less than one that is too near.
+_USUAL_RATE = 4.0  # Of prices to lengths, in a program that is scaled for its sample.
+_RUNAWAY = 1e5  # A gap that has grown so much comes from prices that head for a proof of infeasibility.
 _SHORTEST = 1e-3
 _WEAKEST = 1e-60  # The weight of a row whose limits are all absent.
 
@@ -106,14 +108,14 @@ def start(system: System) -> None:
 
 
 @step
-def _weigh(system: System) -> Any:
+def _weigh(system: System, proximal: Any) -> Any:
     """Set the diagonal, and in `move` the predictor's right side. Returns the sum of slacks times prices.
 
     A limited row's `residual` is that side too, from which `_follow` reads how far its level moves.
     """
     limits, sides, matrix = system.limits, system.sides, system.factor.matrix
     subtract_product(system.factor, system.curvature, system.point, system.side, system.residual)
-    gap, zero = cones.weigh(system), number(matrix, 0.0)
+    gap, zero = cones.weigh(system, proximal), number(matrix, 0.0)
     for v in range(len(sides.nodes)):
         k = sides.nodes[v]
         level, weight, push = level_of(system, system.point, k), zero + _WEAKEST, zero
@@ -125,7 +127,7 @@ def _weigh(system: System) -> Any:
             gap, weight = gap + slack * price, weight + price * inverse
             push = push + limits.sign[q] * (price * inverse * miss)
         if system.factor.sign[k] > 0:
-            put(matrix, k, get(system.curvature, k) + weight + PROXIMAL)
+            put(matrix, k, get(system.curvature, k) + weight + proximal)
             add_to(system.residual, k, -push)
         else:
             compliance = 1.0 / weight
@@ -213,12 +215,13 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
     count = larger(zero + 1.0, count)
     goal = share * count * get(system.measures, LENGTH) * get(system.measures, PRICE)
     cones.straighten(system)
-    set_diagonal(system, system.is_equal)
+    rate = get(system.measures, PRICE) / (_USUAL_RATE * get(system.measures, LENGTH))
+    set_diagonal(system, system.is_equal, rate)
     for _ in range(_MAX_ITERATIONS):
         if not bits_of(moving):
             break
-        gap = _weigh(system)
-        factorise(system.factor, PROXIMAL)
+        gap = _weigh(system, PROXIMAL * rate)
+        factorise(system.factor, (PROXIMAL * rate, PROXIMAL / rate))
         _reset_move(system)
         speed, products = _follow(system, False)
         length = 1.0 / larger(zero + 1.0, speed)
@@ -232,6 +235,6 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
         _advance(system, moving, length)
         left = where(moving, left * (1.0 - length), left)
         short_steps = short_steps + where(length < _SHORT_STEP, zero + 1.0, zero)
-        lanes = lanes & ~(moving & ~((short_steps < _PATIENCE) & (gap < np.inf)))
+        lanes = lanes & ~(moving & ~((short_steps < _PATIENCE) & (gap * share < _RUNAWAY * goal)))
         moving = moving & lanes & (((1.0 - length) * gap + length * aim * count > goal) | (left * left > share))
     return lanes & ~moving, left

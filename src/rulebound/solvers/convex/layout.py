@@ -23,6 +23,7 @@ class Limits(NamedTuple):
     sign: np.ndarray
     place: np.ndarray  # The variable or row `[n + m]` that it comes from,
     gain: np.ndarray  # and how fast a shift of that moves the node's limit.
+    needs_room: np.ndarray  # Whether rounding the variables can break it, though it is not a bound.
     inequalities: int
 
 
@@ -114,7 +115,17 @@ def _limits(program: Program, node: np.ndarray, factor: np.ndarray, width: int) 
     place, sign = np.append(place[order], equal), np.append(sign[order], np.ones(len(equal)))
     shifts = _data(program.shift, width)[place] + _data(Affine.of(constant), width)
     bounds = sparse.csr_array(sparse.diags_array(sign / factor[place]) @ shifts)
-    return Limits(node[place], sign, place, 1 / factor[place], len(order)), bounds
+    needs_room = (node[place] >= program.shape[1]) & (np.arange(len(place)) < len(order))
+    needs_room &= ~(_is_order(program)[place] & (abs(bounds).sum(axis=1) == 0))
+    return Limits(node[place], sign, place, 1 / factor[place], needs_room, len(order)), bounds
+
+
+def _is_order(program: Program) -> np.ndarray:
+    """`[n + m]`: the rows that are the difference of two variables, which rounding keeps in order."""
+    (m, n), rows = program.shape, program.rows
+    counts, sums = np.bincount(rows, minlength=m), np.bincount(rows, program.entries.base, m)
+    is_constant = np.bincount(rows[program.entries.index], minlength=m) == 0
+    return np.append(np.zeros(n, bool), (counts == 2) & (sums == 0) & is_constant)
 
 
 class Source(NamedTuple):

@@ -1,6 +1,6 @@
 """`L D Lᵀ` of a sparse quasi-definite matrix, which needs no pivoting, by panels of columns and across lanes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,13 @@ class Factor(NamedTuple):
     matrix: np.ndarray  # As `Plan.source` numbers it. An infinite diagonal holds its unknown at zero.
     lower: np.ndarray  # L·D
     inverse: np.ndarray  # Of D.
-    scaled: np.ndarray  # Two rows of a panel of L.
-    tails: np.ndarray  # Where the shared rows begin, in each column of a panel.
+    packed: np.ndarray  # A panel of L·D by pairs of rows, with a pair's two entries of each column side by side,
+    scaled: np.ndarray  # and one such pair of L.
 
 
 def new_factor(plan: Plan, sign: np.ndarray, matrix: np.ndarray, width: int) -> Factor:
-    lower, inverse, scaled = (new_lanes(count, width) for count in (len(plan.rows), len(sign), 2 * WIDEST))
-    return Factor(plan, sign, matrix, lower, inverse, scaled, np.zeros(WIDEST, np.int64))
+    counts = len(plan.rows), len(sign), WIDEST * (int(np.diff(plan.start).max(initial=0)) + 1), 2 * WIDEST
+    return Factor(plan, sign, matrix, *(new_lanes(count, width) for count in counts))
 
 
 @step(forceinline=True)
@@ -39,24 +39,27 @@ def _update_by_column(factor: Factor, k: int) -> None:
 @step
 def _update_by_panel(factor: Factor, begin: int, width: int) -> None:
     """Two rows by two columns at a time, which keeps the sums in registers."""
-    plan, lower, scaled, tails = factor.plan, factor.lower, factor.scaled, factor.tails
+    plan, lower, packed, scaled = factor.plan, factor.lower, factor.packed, factor.scaled
     first = plan.start[begin + width - 1] + 1
     count = plan.start[begin + width] - first
     for c in range(width):
-        tails[c] = plan.start[begin + c + 1] - count
+        tail = plan.start[begin + c + 1] - count
+        for i in range(0, count, 2):  # Past the last row lies the next column's diagonal, and its sums are dropped.
+            put(packed, i * width + 2 * c, get(lower, tail + i))
+            put(packed, i * width + 2 * c + 1, get(lower, tail + i + 1))
     for j in range(0, count, 2):
         k = min(j + 1, count - 1)
         for c in range(width):
             inverse = -get(factor.inverse, begin + c)
-            put(scaled, 2 * c, get(lower, tails[c] + j) * inverse)
-            put(scaled, 2 * c + 1, get(lower, tails[c] + k) * inverse)
+            put(scaled, 2 * c, get(packed, j * width + 2 * c) * inverse)
+            put(scaled, 2 * c + 1, get(packed, j * width + 2 * c + 1) * inverse)
         left, right = plan.rows[first + j], plan.rows[first + k]
         left_end, right_end = plan.start[left + 1], plan.start[right + 1]
         left_list, right_list = plan.lists[first + j], plan.lists[first + k]
         for i in range(j, count, 2):
             top_left = top_right = bottom_left = bottom_right = number(lower, 0.0)
-            for c in range(width):  # Past the last row lies the next column's diagonal, and its sums are dropped.
-                top, bottom = get(lower, tails[c] + i), get(lower, tails[c] + i + 1)
+            for c in range(width):
+                top, bottom = get(packed, i * width + 2 * c), get(packed, i * width + 2 * c + 1)
                 one, other = get(scaled, 2 * c), get(scaled, 2 * c + 1)
                 top_left, top_right = top_left + top * one, top_right + top * other
                 bottom_left, bottom_right = bottom_left + bottom * one, bottom_right + bottom * other
@@ -71,8 +74,8 @@ def _update_by_panel(factor: Factor, begin: int, width: int) -> None:
 
 
 @step
-def factorise(factor: Factor, floor: float) -> None:
-    """Where rounding takes a pivot below `floor` in size, that is used."""
+def factorise(factor: Factor, floors: tuple[Any, Any]) -> None:
+    """Where rounding takes a pivot below its floor in size, that is used. The first is for positive ones."""
     plan, lower = factor.plan, factor.lower
     for place in range(len(plan.source)):
         put(lower, place, get(factor.matrix, plan.source[place]))
@@ -80,7 +83,9 @@ def factorise(factor: Factor, floor: float) -> None:
         begin, stop = plan.panels[panel], plan.panels[panel + 1]
         shared = plan.start[stop] - plan.start[stop - 1] - 1
         for k in range(begin, stop):
-            inverse = factor.sign[k] / larger(number(lower, floor), abs(get(lower, plan.start[k])))
+            inverse = factor.sign[k] / larger(
+                floors[0] if factor.sign[k] > 0 else floors[1], abs(get(lower, plan.start[k]))
+            )
             put(factor.inverse, k, inverse)
             for place in range(plan.start[k] + 1, plan.start[k + 1] - shared):
                 multiplier, offset = -get(lower, place) * inverse, plan.start[plan.rows[place]] - place

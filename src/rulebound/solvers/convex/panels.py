@@ -6,7 +6,7 @@ import numpy as np
 
 from rulebound.solvers import sparsity
 
-WIDEST = 12  # Columns in a panel.
+WIDEST = 32  # Columns in a panel. Those of a chain update one another one by one, so a short chain's are fewer.
 _THIN = 6  # A column with no more entries gains nothing from a panel.
 _PADDED = 0.85  # A column with this share of its parent's rows is given them all.
 _MAX_ENTRIES = 2**28
@@ -90,7 +90,8 @@ def _updates(start: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> tuple[np.
         is_twin = k and counts[k] == counts[k - 1] > _THIN and parents[k] == parents[k - 1]
         is_twin = is_twin and np.array_equal(rows[start[k - 1] + 1 : start[k]], rows[start[k] + 1 : start[k + 1]])
         link = "twin" if is_twin else "chain" if is_chained[k] and counts[k] >= _THIN else None
-        if link is None or kind not in (None, link) or k - panels[-1] == WIDEST:
+        widest = WIDEST if is_twin else min(max(counts[k] // 12, 6), WIDEST)
+        if link is None or kind not in (None, link) or k - panels[-1] >= widest:
             panels.append(k)
             link = None
         kind = link

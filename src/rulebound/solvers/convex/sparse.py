@@ -27,6 +27,14 @@ def sparse_seconds(nodes: int, entries: float, products: float) -> float:
     return 1e-7 * nodes + 1e-8 * entries + 6e-10 * products
 
 
+def _pools(layout: Layout, values: np.ndarray) -> bool:
+    """Whether a projection's active limits are likely to be found by only ever taking more up: where each row is a
+    weighted sum, or where the rows are as few and as short as a tree's edges."""
+    rows, count = layout.matrix.rows - layout.n, layout.size - layout.n
+    is_mixed = (np.bincount(rows, values > 0, count) > 0) & (np.bincount(rows, values < 0, count) > 0)
+    return not is_mixed.any() or (count < layout.n and len(rows) == 2 * count)
+
+
 class SparseMethod:
     """An interior-point method and a crossover, on eight samples a vector instruction. Any data may vary."""
 
@@ -44,7 +52,9 @@ class SparseMethod:
         order = np.arange(len(limits.node))
         order[: limits.inequalities] = np.argsort(position[limits.node[: limits.inequalities]], kind="stable")
         node, place = (field[order].astype(np.int32) for field in (position[limits.node], limits.place))
-        self._limits = Limits(node, limits.sign[order], place, limits.gain[order], limits.inequalities)
+        self._limits = Limits(
+            node, limits.sign[order], place, limits.gain[order], limits.needs_room[order], limits.inequalities
+        )
         self._ends = ends = np.cumsum([size + len(numbers) + 1, size, size, len(order)])
         slots = ends[0] + position[hessian.rows]
         slots[is_off] = in_hessian
@@ -54,14 +64,15 @@ class SparseMethod:
 
         self._variables, self._sign = position[:n].astype(np.int32), np.full(size, -1.0)
         self._sign[self._variables] = self._sign[position[layout.size + count :]] = 1.0
-        squares = np.bincount(position[layout.matrix.rows], (layout.matrix.data @ np.append(1, nominal)) ** 2, size)
+        values = layout.matrix.data @ np.append(1, nominal)
+        squares = np.bincount(position[layout.matrix.rows], values**2, size)
         self._reach = np.maximum(squares, 1.0) ** -0.5
         places = n + np.array([cone.row for cone in cones], np.int64)
         rows, columns = np.split(position[layout.size :], 2)
         indices = start, position[members], rows, columns, in_rows, in_columns, places, members
         self._cones: dict[str, Any] = dict(zip(Cones._fields, indices, strict=False))
         self._is_separable, self._width = not is_off.any(), len(nominal)
-        self._is_distance = self._is_separable and len(hessian.rows) == n and not cones
+        self._starts_cold = self._is_separable and len(hessian.rows) == n and not cones and _pools(layout, values)
         self.seconds = sparse_seconds(size, len(self._plan.rows), self._plan.products)
         self._spares: dict[int, Spares[Struct]] = {1: Spares(), LANES: Spares()}
 
@@ -120,7 +131,8 @@ class SparseMethod:
             is_equal=is_equal,
             is_held=is_equal.copy(),
             is_separable=self._is_separable,
-            is_distance=self._is_distance,
+            starts_cold=self._starts_cold,
+            first_gap=float(__import__("os").environ.get("GAP", 1e-6)),
             **lanes(size, "point", "face", "residual", "move"),
             **lanes(self._width, "theta"),
             **lanes(4, "measures"),

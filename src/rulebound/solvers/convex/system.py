@@ -84,19 +84,24 @@ class System(NamedTuple):
     move: np.ndarray
     measures: np.ndarray
     is_separable: bool  # Whether the Hessian is diagonal.
-    is_distance: bool  # Whether it is also positive, and there are no cones.
+    starts_cold: bool  # Whether to try the crossover before any interior-point step.
+    first_gap: float
 
 
 @step
-def set_diagonal(system: System, is_held: np.ndarray) -> None:
-    """For the system in which the nodes that are held keep their levels, and the other rows do not exist."""
+def set_diagonal(system: System, is_held: np.ndarray, rate: Any) -> None:
+    """For the system in which the nodes that are held keep their levels, and the other rows do not exist.
+
+    `rate` is a typical price for a length, which the proximal terms go by.
+    """
     matrix, never = system.factor.matrix, number(system.side, np.inf)
+    compliance = -PROXIMAL / rate
     for k in range(len(is_held)):
         mask = mask_of(matrix, is_held[k])
         if system.factor.sign[k] > 0:
-            put(matrix, k, where(mask, never, get(system.curvature, k) + PROXIMAL))
+            put(matrix, k, where(mask, never, get(system.curvature, k) + PROXIMAL * rate))
         else:
-            put(matrix, k, where(mask, number(matrix, -PROXIMAL), never))
+            put(matrix, k, where(mask, compliance, never))
 
 
 @step(forceinline=True)
