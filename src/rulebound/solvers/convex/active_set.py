@@ -18,7 +18,7 @@ from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
 _BROKEN = 1e-13  # Of the terms of a limit.
 _DEPENDENT = 1e-20  # The square of what is left of a unit normal.
-_STILL_WORST = 0.7  # A candidate that has kept this share of its excess is taken without a look at the others.
+_AMONG_WORST = 0.6  # Each sweep takes the candidates that have this share of the largest excess.
 _NO_PRICE = 1e-11  # Of the distance.
 
 
@@ -203,22 +203,20 @@ def _minimise(space: DenseSpace, size: float) -> int:
         tolerance = _BROKEN * (size + math.sqrt(dot(space.point, space.point, width)))
         waiting = _find_broken(space, travelled, tolerance)
         copy(space.last, space.point, width)
-        has_moved = False
+        has_moved, most = False, np.inf
         while waiting:
-            worst, most = 0, 0.0
+            least, most, kept = _AMONG_WORST * most, 0.0, 0
             for k in range(waiting):
-                if space.excesses[k] > most:
-                    worst, most = k, space.excesses[k]
-            q = space.candidates[worst]
-            excess = space.excesses[worst] = _excess(space, q)
-            if excess >= _STILL_WORST * most:
-                count, steps, has_moved = _enforce(space, count, q, excess), steps - 1, True
-                if count < 0 or not steps:
-                    return -1
-            elif excess > tolerance:
-                continue
-            waiting -= 1
-            space.candidates[worst], space.excesses[worst] = space.candidates[waiting], space.excesses[waiting]
+                q, excess = space.candidates[k], space.excesses[k]
+                if excess >= least:
+                    excess = _excess(space, q)
+                if excess >= least and excess > tolerance:
+                    count, steps, has_moved, excess = _enforce(space, count, q, excess), steps - 1, True, 0.0
+                    if count < 0 or not steps:
+                        return -1
+                space.candidates[kept], space.excesses[kept], most = q, excess, max(most, excess)
+                kept += excess > tolerance
+            waiting = kept
         if not has_moved:
             return count
         _settle(space, count)

@@ -63,7 +63,7 @@ def _minimise(system: System) -> tuple[Any, Any]:
     done = proved = hopeful & ~hopeful
     for phase in range(-1 if system.starts_cold else 0, len(_GAPS)):
         if phase >= 0:
-            hopeful, left = interior.approach(system, hopeful, left, _GAPS[phase] if phase else system.first_gap)
+            hopeful, left = interior.approach(system, hopeful, left, _GAPS[phase])
         if bits_of(hopeful):
             found, shown = cross_over(system, hopeful, phase < 0)
             done, proved, hopeful = done | found, proved | shown, hopeful & ~found

@@ -60,10 +60,14 @@ def _hold(system: System) -> None:
 
 
 @step
-def _factorise_face(system: System) -> None:
-    one = number(system.side, 1.0)
-    set_diagonal(system, system.is_held, one)
-    factorise(system.factor, (PROXIMAL * one, PROXIMAL * one))
+def _solve_on_face(system: System, is_new: bool) -> None:
+    """For `move`, in place. Unless the face `is_new`, the last factorisation serves."""
+    if is_new:
+        one = number(system.side, 1.0)
+        set_diagonal(system, system.is_held, one)
+        factorise(system.factor, (PROXIMAL * one, PROXIMAL * one), system.move)
+    else:
+        solve(system.factor, system.move)
 
 
 @step
@@ -85,9 +89,9 @@ def _measure(system: System) -> tuple[Any, Any, Any, Any]:
 
 
 @step
-def _step(system: System, lanes: Any) -> Any:
+def _step(system: System, lanes: Any, is_new: bool) -> Any:
     """Returns the lanes whose step was finite."""
-    solve(system.factor, system.move)
+    _solve_on_face(system, is_new)
     total = number(system.side, 0.0)
     for k in range(len(system.is_held)):
         total = total + get(system.move, k)
@@ -138,9 +142,7 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
             _hold(system)
             cones.touch(system)
             _measure(system)
-        if bits_of(has_changed) or is_bent:
-            _factorise_face(system)
-        lanes = _step(system, lanes)
+        lanes = _step(system, lanes, bits_of(has_changed) != 0 or is_bent)
         cones.touch(system)
         rows, columns, size, price = _measure(system)
         size, price = larger(get(system.measures, LENGTH), size), larger(get(system.measures, STEEPEST), 1e-2 * price)
@@ -190,23 +192,21 @@ def step_inside(system: System) -> bool:
             k = limits.node[q]
             has_price = mask_of(terms, system.sides.is_active[q]) & (limits.sign[q] * get(system.face, k) > least)
             put_where(system.move, k, has_price, -INSIDE * limits.sign[q] * get(terms, k))
-    _factorise_face(system)
-    solve(system.factor, system.move)
+    _solve_on_face(system, True)
     return True
 
 
 @step
 def solve_adjoint(system: System, lanes: Any) -> None:
     """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero."""
-    _factorise_face(system)
     size = zero = number(system.side, 0.0)
     for k in range(len(system.is_held)):
         put(system.face, k, zero)
         put(system.move, k, get(system.side, k))
         size = larger(size, abs(get(system.side, k)))
     last = zero + np.inf
-    for _ in range(_ADJOINT_STEPS):
-        _step(system, lanes)
+    for count in range(_ADJOINT_STEPS):
+        _step(system, lanes, count == 0)
         rows, columns, _, _ = _measure(system)
         error = larger(rows, columns)
         lanes, last = lanes & (error > _ADJOINT_EXACT * size) & (error < 0.9 * last), error

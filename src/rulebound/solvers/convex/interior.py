@@ -109,9 +109,9 @@ def start(system: System) -> None:
 
 @step
 def _weigh(system: System, proximal: Any) -> Any:
-    """Set the diagonal, and in `move` the predictor's right side. Returns the sum of slacks times prices.
+    """Set the diagonal, and in `residual` the predictor's right side. Returns the sum of slacks times prices.
 
-    A limited row's `residual` is that side too, from which `_follow` reads how far its level moves.
+    From a limited row's side, `_follow` reads how far its level moves.
     """
     limits, sides, matrix = system.limits, system.sides, system.factor.matrix
     subtract_product(system.factor, system.curvature, system.point, system.side, system.residual)
@@ -138,12 +138,11 @@ def _weigh(system: System, proximal: Any) -> Any:
 
 @step
 def _follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
-    """Solve for the moves. Returns one over the longest step, and the sum of the moves' products.
+    """Set the limits' moves from `move`. Returns one over the longest step, and the sum of the moves' products.
 
     After the predictor, `price_move` holds those products. The corrector finds its pull on each limit there.
     """
     limits, sides = system.limits, system.sides
-    solve(system.factor, system.move)
     speed, products = cones.follow(system, is_corrected)
     for v in range(len(sides.nodes)):
         k = sides.nodes[v]
@@ -221,8 +220,8 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
         if not bits_of(moving):
             break
         gap = _weigh(system, PROXIMAL * rate)
-        factorise(system.factor, (PROXIMAL * rate, PROXIMAL / rate))
         _reset_move(system)
+        factorise(system.factor, (PROXIMAL * rate, PROXIMAL / rate), system.move)
         speed, products = _follow(system, False)
         length = 1.0 / larger(zero + 1.0, speed)
         ratio = smaller(zero + 1.0, 1.0 - length + length * length * products / gap)
@@ -231,6 +230,7 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
         _correct(system, aim, trust)
         _reset_move(system)
         cones.correct(system, aim, trust)
+        solve(system.factor, system.move)
         length = 1.0 / larger(zero + 1.0, _follow(system, True)[0] * (1 / _TO_BOUNDARY))
         _advance(system, moving, length)
         left = where(moving, left * (1.0 - length), left)

@@ -73,20 +73,38 @@ def _update_by_panel(factor: Factor, begin: int, width: int) -> None:
                 add_to(lower, plan.start[right] if i == j else right_end - plan.back[right_list + i + 1], bottom_right)
 
 
+@step(forceinline=True)
+def _assemble(factor: Factor, begin: int, stop: int) -> None:
+    for place in range(factor.plan.start[begin], factor.plan.start[stop]):
+        put(factor.lower, place, get(factor.matrix, factor.plan.source[place]))
+
+
+@step(forceinline=True)
+def _eliminate(factor: Factor, k: int, vector: np.ndarray) -> None:
+    value = -get(vector, k) * get(factor.inverse, k)
+    for place in range(factor.plan.start[k] + 1, factor.plan.start[k + 1]):
+        add_to(vector, factor.plan.rows[place], get(factor.lower, place) * value)
+
+
 @step
-def factorise(factor: Factor, floors: tuple[Any, Any]) -> None:
-    """Where rounding takes a pivot below its floor in size, that is used. The first is for positive ones."""
+def factorise(factor: Factor, floors: tuple[Any, Any], vector: np.ndarray) -> None:
+    """Factorise, and solve for `vector` in place, whose first half is done while each column is in the cache.
+
+    Where rounding takes a pivot below its floor in size, that is used. The first floor is for positive pivots.
+    """
     plan, lower = factor.plan, factor.lower
-    for place in range(len(plan.source)):
-        put(lower, place, get(factor.matrix, plan.source[place]))
+    _assemble(factor, plan.untouched, len(factor.sign))
     for panel in range(len(plan.panels) - 1):
         begin, stop = plan.panels[panel], plan.panels[panel + 1]
+        if begin < plan.untouched:
+            _assemble(factor, begin, stop)
         shared = plan.start[stop] - plan.start[stop - 1] - 1
         for k in range(begin, stop):
             inverse = factor.sign[k] / larger(
                 floors[0] if factor.sign[k] > 0 else floors[1], abs(get(lower, plan.start[k]))
             )
             put(factor.inverse, k, inverse)
+            _eliminate(factor, k, vector)
             for place in range(plan.start[k] + 1, plan.start[k + 1] - shared):
                 multiplier, offset = -get(lower, place) * inverse, plan.start[plan.rows[place]] - place
                 for other in range(place, plan.start[k + 1]):
@@ -95,17 +113,21 @@ def factorise(factor: Factor, floors: tuple[Any, Any]) -> None:
             _update_by_column(factor, begin)
         else:
             _update_by_panel(factor, begin, stop - begin)
+    _substitute(factor, vector)
 
 
 @step
 def solve(factor: Factor, vector: np.ndarray) -> None:
     """In place."""
-    plan, lower, size = factor.plan, factor.lower, len(factor.sign)
-    for k in range(size):
-        value = -get(vector, k) * get(factor.inverse, k)
-        for place in range(plan.start[k] + 1, plan.start[k + 1]):
-            add_to(vector, plan.rows[place], get(lower, place) * value)
-    for k in range(size - 1, -1, -1):
+    for k in range(len(factor.sign)):
+        _eliminate(factor, k, vector)
+    _substitute(factor, vector)
+
+
+@step
+def _substitute(factor: Factor, vector: np.ndarray) -> None:
+    plan, lower = factor.plan, factor.lower
+    for k in range(len(factor.sign) - 1, -1, -1):
         total, other, place = get(vector, k), number(vector, 0.0), plan.start[k + 1] - 1
         while place > plan.start[k] + 1:  # The last rows were solved first, and two sums overlap.
             other = other - get(lower, place) * get(vector, plan.rows[place])

@@ -1,6 +1,6 @@
 """The plan of a sparse `L D Lᵀ`: its order, its panels of columns that share their rows, and where each update goes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     source: np.ndarray  # Each place's number in the matrix: its diagonal, its other entries, and then a zero.
     entry_start: np.ndarray  # The matrix below its diagonal, by columns.
     entry_rows: np.ndarray
+    untouched: int  # So many leading columns get no update from another panel.
 
     @property
     def products(self) -> float:
@@ -47,15 +48,18 @@ def plan_factor(size: int, first: np.ndarray, second: np.ndarray) -> tuple[Plan,
     source = np.full(len(keys), size + len(pairs))
     source[start[:-1]], source[np.searchsorted(keys, ordered)] = np.arange(size), size + np.arange(len(pairs))
     entries = np.searchsorted(ordered, np.arange(size + 1) * size), ordered % size
-    fields = start, rows, *_updates(start, rows, keys), source, *entries
-    return Plan(*(field.astype(np.int32) for field in fields)), position, size + np.searchsorted(ordered, pairs)
+    panels, lists, back = _updates(start, rows, keys)
+    first_target = np.delete(rows, start[:-1]).min(initial=size)
+    untouched = int(panels[panels <= first_target][-1])
+    fields: list[Any] = [field.astype(np.int32) for field in (start, rows, panels, lists, back, source, *entries)]
+    return Plan._make([*fields, untouched]), position, size + np.searchsorted(ordered, pairs)
 
 
 def _padded(start: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The entries' columns and rows with some zeros among them, and a new position for each column.
 
     Thin columns go first, by height and length, so that their loops are foreseen and do not wait for one another.
-    Then come columns with equal rows, side by side.
+    Columns with equal rows go side by side: before all others if nothing updates them, and else after the thin ones.
     """
     size, counts = len(start) - 1, np.diff(start)
     patterns = np.split(rows, start[1:-1])
@@ -75,7 +79,7 @@ def _padded(start: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray
     rank = np.where(is_thin[:size], np.array(height[:size]) * (_THIN + 1) + counts - (_THIN + 1) * (size + 1), 2 * size)
     for group in twins.values():
         if len(group) > 1:
-            rank[group] = group[0]
+            rank[group] = group[0] - (max(height[k] for k in group) == 0) * (_THIN + 2) * (size + 1)
     return np.repeat(np.arange(size), counts), np.concatenate(patterns), np.argsort(np.argsort(rank, kind="stable"))
 
 

@@ -132,7 +132,6 @@ class SparseMethod:
             is_held=is_equal.copy(),
             is_separable=self._is_separable,
             starts_cold=self._starts_cold,
-            first_gap=float(__import__("os").environ.get("GAP", 1e-6)),
             **lanes(size, "point", "face", "residual", "move"),
             **lanes(self._width, "theta"),
             **lanes(4, "measures"),

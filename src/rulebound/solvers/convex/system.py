@@ -85,7 +85,6 @@ class System(NamedTuple):
     measures: np.ndarray
     is_separable: bool  # Whether the Hessian is diagonal.
     starts_cold: bool  # Whether to try the crossover before any interior-point step.
-    first_gap: float
 
 
 @step
