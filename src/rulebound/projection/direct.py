@@ -11,6 +11,8 @@ from rulebound.solvers.outputs import LONGEST_STEP, round_within
 from rulebound.solvers.search.solver import Projections
 from rulebound.solvers.vectors import dot
 
+_FURTHER = 100.0  # This solver's tolerances grow with the point, so its units suit more than a library's do.
+
 
 class Unscaling(NamedTuple):
     """From a solver's answer to a model's."""
@@ -26,15 +28,15 @@ class Unscaling(NamedTuple):
 
 
 class Direct:
-    """Threads may share it. Its answers are those that the `Chain` would take from the same solver.
+    """Threads may share it.
 
     A face begins with the program's point, its duals and its stiffness.
     """
 
     def __init__(self, solver: Any, lower: np.ndarray, upper: np.ndarray, near: np.ndarray) -> None:
         self._solver, self._shape, (units, objective) = solver, solver.task.program.shape, solver.task.scaling
-        n = self._shape[1]
-        parts = units[:n], objective / units[n:], objective / units**2, *solver.task.suited, lower, upper, near
+        n, (origin, reach) = self._shape[1], solver.task.suited
+        parts = units[:n], objective / units[n:], objective / units**2, origin, _FURTHER * reach, lower, upper, near
         self._unscaling = Struct(Unscaling(*(np.array(part, float) for part in parts)))
 
     def solve(self, theta: np.ndarray, predictions: np.ndarray, found: Projections) -> tuple[np.ndarray, bool]:

@@ -27,8 +27,9 @@ from rulebound.solvers.convex.system import (
 from rulebound.solvers.outputs import INSIDE
 
 # Residuals, as shares of the point's size: enough; enough if no more can be had; and that of a face with no point.
-_EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-11, 1e-3
+_EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-10, 1e-3
 _CURVED = 1e-6  # Until then, each step on a cone's surface is worth a new factorisation.
+_OUTLIER = 1e-2  # The largest variable or multiplier counts for only this share: other rows' terms may be far smaller.
 _BROKEN = 1e-12
 _ROUNDS, _COLD_ROUNDS = 12, 40
 _ADJOINT_STEPS, _ADJOINT_EXACT = 12, 1e-11
@@ -145,7 +146,10 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
         lanes = _step(system, lanes, bits_of(has_changed) != 0 or is_bent)
         cones.touch(system)
         rows, columns, size, price = _measure(system)
-        size, price = larger(get(system.measures, LENGTH), size), larger(get(system.measures, STEEPEST), 1e-2 * price)
+        size, price = (
+            larger(get(system.measures, LENGTH), _OUTLIER * size),
+            larger(get(system.measures, STEEPEST), _OUTLIER * price),
+        )
         error = larger(rows / size, columns / price)
         if not len(system.cones.row):
             lanes = lanes & (error < _CLASHING)
