@@ -17,6 +17,8 @@ from torch import nn
 import rulebound as rb
 
 MEGAWATTS = 100.0  # Powers are in this unit.
+# Enough to leave a corner, where the true gradient is zero. More would favour cheap units behind full lines.
+LEAK = 0.001
 
 
 def read_grid(path):
@@ -114,7 +116,7 @@ def worst_breach(grid, power, angles, loads):
 def main(path, steps, samples):
     torch.manual_seed(0)
     grid = read_grid(path)
-    net = rb.constrained_model(Proxy(grid), make_model(grid), leak=0.0)
+    net = rb.constrained_model(Proxy(grid), make_model(grid), leak=LEAK)
     loads = draw_loads(grid, samples)
     best = least_costs(grid, loads)
     print(f"Buses: {len(grid.load)}")

@@ -128,3 +128,17 @@ def test_ac_proxy(run):
 def test_obstacle_filter(run):
     before, after, clearance, difference = figures(run("obstacle_filter", "--steps", 25)[1])
     assert after < before / 4 and abs(clearance) < 1e-12 and difference < 1e-9
+
+
+def test_dc_power_flow(run, tmp_path):
+    """A ring of 12 buses whose lines cannot carry all that the cheapest unit could make."""
+    tables = {
+        "bus": [[10 + k, 1 + 2 * (k == 0), 50] for k in range(12)],
+        "gen": [[10 + 3 * k, 0, 0, 0, 0, 1, 100, 1, 400, 10] for k in range(4)],
+        "gencost": [[2, 0, 0, 3, 0.01 * (k == 1), 10 + 10 * k, 0] for k in range(4)],
+        "branch": [[10 + k, 10 + (k + 1) % 12, 0.01, 0.1, 0, 120, 0, 0, 0, 0, 1] for k in range(12)],
+    }
+    rows = {name: "\n".join(" ".join(map(str, row)) + "; % a note" for row in own) for name, own in tables.items()}
+    (tmp_path / "ring.m").write_text("".join(f"mpc.{name} = [\n{text}\n];\n" for name, text in rows.items()))
+    buses, before, after, worst, breach = figures(run("dc_power_flow", "ring.m", "--steps", 60, "--samples", 8)[1])
+    assert buses == 12 and before > 10 and -1e-3 < after <= worst < 1 and breach < 1e-6

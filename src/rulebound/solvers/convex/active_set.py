@@ -13,6 +13,7 @@ import numpy as np
 from rulebound._runtime.jit import kernel, step
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex.layout import Limits, Source
+from rulebound.solvers.convex.products import add_rows, multiply
 from rulebound.solvers.outputs import INSIDE
 from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
@@ -59,43 +60,17 @@ class DenseSpace(NamedTuple):
     forces: np.ndarray  # The equalities' multipliers.
 
 
-@step(fastmath={"reassoc", "contract"})
-def _multiply(matrix: np.ndarray, count: int, vector: np.ndarray, out: np.ndarray) -> None:
-    """`out = matrix[:count] @ vector`, four rows at a time."""
-    size, whole = matrix.shape[1], count - count % 4
-    for i in range(0, whole, 4):
-        a = b = c = d = 0.0
-        for j in range(size):
-            a, b = a + matrix[i, j] * vector[j], b + matrix[i + 1, j] * vector[j]
-            c, d = c + matrix[i + 2, j] * vector[j], d + matrix[i + 3, j] * vector[j]
-        out[i], out[i + 1], out[i + 2], out[i + 3] = a, b, c, d
-    for i in range(whole, count):
-        out[i] = dot(matrix[i], vector, size)
-
-
-@step(fastmath={"contract"})
-def _add_rows(matrix: np.ndarray, count: int, weights: np.ndarray, sign: float, out: np.ndarray) -> None:
-    """`out += sign · weights @ matrix[:count]`."""
-    size, whole = matrix.shape[1], count - count % 4
-    for i in range(0, whole, 4):
-        a, b, c, d = sign * weights[i], sign * weights[i + 1], sign * weights[i + 2], sign * weights[i + 3]
-        for j in range(size):
-            out[j] += (a * matrix[i, j] + b * matrix[i + 1, j]) + (c * matrix[i + 2, j] + d * matrix[i + 3, j])
-    for i in range(whole, count):
-        add_scaled(out, sign * weights[i], matrix[i], size)
-
-
 @step
 def _split(space: DenseSpace, count: int, q: int) -> float:
     """Put a normal's parts along the basis in `triangle[count]`, and the rest in `basis[count]`; return its square."""
     rest, parts, size = space.basis[count], space.triangle[count], len(space.point)
     scale_into(rest, space.limits.sign[q], space.reduced.normals[space.line[q]], size)
-    _multiply(space.basis, count, rest, parts)
-    _add_rows(space.basis, count, parts, -1.0, rest)
+    multiply(space.basis, count, rest, parts)
+    add_rows(space.basis, count, parts, -1.0, rest)
     square = dot(rest, rest, size)
     if square < 0.05:  # Cancellation has left some of the basis in it.
-        _multiply(space.basis, count, rest, space.rates)
-        _add_rows(space.basis, count, space.rates, -1.0, rest)
+        multiply(space.basis, count, rest, space.rates)
+        add_rows(space.basis, count, space.rates, -1.0, rest)
         add_scaled(parts, 1.0, space.rates, count)
         square = dot(rest, rest, size)
     return square if count < size else 0.0
@@ -173,7 +148,7 @@ def _settle(space: DenseSpace, count: int) -> None:
         space.rates[i] = (_excess(space, space.active[i]) - dot(space.triangle[i], space.rates, i)) / space.triangle[
             i, i
         ]
-    _add_rows(space.basis, count, space.rates, -1.0, space.point)
+    add_rows(space.basis, count, space.rates, -1.0, space.point)
 
 
 @step
@@ -181,16 +156,16 @@ def _find_broken(space: DenseSpace, travelled: float, tolerance: float) -> int:
     """List the candidates, and return how many there are."""
     limits, doubtful, waiting = space.limits, 0, 0
     for q in range(limits.inequalities):
-        space.candidates[doubtful] = q
         doubtful += space.safe[q] <= travelled
-    is_most = 2 * doubtful > len(space.levels)
-    if is_most:
-        _multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
-    for k in range(limits.inequalities if is_most else doubtful):
-        q = k if is_most else space.candidates[k]
-        excess = limits.sign[q] * space.levels[space.line[q]] - space.room[q] if is_most else _excess(space, q)
-        space.safe[q], space.candidates[waiting], space.excesses[waiting] = travelled - excess, q, excess
-        waiting += (excess > tolerance) & ~space.is_active[q]
+    if 3 * doubtful > len(space.levels):
+        multiply(space.reduced.normals, len(space.levels), space.point, space.levels)
+        for q in range(limits.inequalities):
+            space.safe[q] = travelled + space.room[q] - limits.sign[q] * space.levels[space.line[q]]
+    for q in range(limits.inequalities):
+        if space.safe[q] <= travelled:
+            excess = _excess(space, q)
+            space.safe[q], space.candidates[waiting], space.excesses[waiting] = travelled - excess, q, excess
+            waiting += (excess > tolerance) & ~space.is_active[q]
     return waiting
 
 
@@ -233,12 +208,12 @@ def _load(space: DenseSpace, theta: np.ndarray) -> float:
         for e in range(source.start[v], source.start[v + 1]):
             total += source.slope[e] * theta[source.parameter[e]]
         space.data[source.slot[v]] = total
-    _multiply(reduced.offsets, len(space.levels), space.sides, space.levels)
+    multiply(reduced.offsets, len(space.levels), space.sides, space.levels)
     for q in range(limits.inequalities):
         line = space.line[q]
         room = (space.bound[q] - limits.sign[q] * space.levels[line]) * reduced.inverse[line]
         space.room[q], space.is_active[q] = room if reduced.inverse[line] else np.inf, False
-    _multiply(reduced.free, len(space.point), space.cost, space.point)
+    multiply(reduced.free, len(space.point), space.cost, space.point)
     for j in range(len(space.point)):
         space.point[j] = -space.point[j]
     for side in space.sides:
@@ -273,8 +248,8 @@ def _step_inside(space: DenseSpace, count: int, x: np.ndarray, move: np.ndarray)
         excess = INSIDE * terms * reduced.inverse[line]
         space.rates[i] = (excess - dot(space.triangle[i], space.rates, i)) / space.triangle[i, i]
     clear(space.point, len(space.point))
-    _add_rows(space.basis, count, space.rates, -1.0, space.point)
-    _add_rows(reduced.free, len(space.point), space.point, 1.0, move)
+    add_rows(space.basis, count, space.rates, -1.0, space.point)
+    add_rows(reduced.free, len(space.point), space.point, 1.0, move)
     for q in range(len(limits.node)):
         if limits.node[q] < len(x) and (q >= limits.inequalities or space.is_active[q]):
             move[limits.node[q]] = 0.0
@@ -299,22 +274,26 @@ def solve_batch(
         if count < 0 or not dot(space.point, space.point, len(space.point)) < np.inf:
             continue
         status[b] = OPTIMAL
-        _add_rows(reduced.forced, equalities, space.sides, 1.0, x[b])
-        _add_rows(reduced.free, len(space.point), space.point, 1.0, x[b])
+        add_rows(reduced.forced, equalities, space.sides, 1.0, x[b])
+        add_rows(reduced.free, len(space.point), space.point, 1.0, x[b])
         largest = 0.0
         for i in range(count):
             largest = max(largest, space.prices[i])
         for i in range(count):
             if space.prices[i] > _NO_PRICE * largest:
                 stiffness[b, limits.place[space.active[i]]] = np.inf
-        for q in range(len(limits.node)):
-            j, is_equal = limits.node[q], q >= limits.inequalities
-            if is_equal:
-                stiffness[b, limits.place[q]] = np.inf
-            if j < n and (is_equal or space.is_active[q] or limits.sign[q] * x[b, j] > space.bound[q]):
+        for q in range(limits.inequalities):
+            j = limits.node[q]
+            if j >= n:
+                break
+            if space.is_active[q] or limits.sign[q] * x[b, j] > space.bound[q]:
                 x[b, j] = limits.sign[q] * space.bound[q]
-        _multiply(reduced.forced, equalities, space.cost, space.forces)
-        _add_rows(reduced.coupling, equalities, space.sides, 1.0, space.forces)
+        for q in range(limits.inequalities, len(limits.node)):
+            stiffness[b, limits.place[q]] = np.inf
+            if limits.node[q] < n:
+                x[b, limits.node[q]] = space.bound[q]
+        multiply(reduced.forced, equalities, space.cost, space.forces)
+        add_rows(reduced.coupling, equalities, space.sides, 1.0, space.forces)
         for e in range(equalities):
             space.forces[e] = -space.forces[e]
         _spread_prices(space, count, space.prices, -1.0, duals[b], n)
@@ -336,12 +315,12 @@ def pull_batch(
                 if square > _DEPENDENT:
                     _take(space, count, q, square)
                     count += 1
-        _multiply(reduced.free, size, cotangent[b], space.point)
-        _multiply(space.basis, count, space.point, space.rates)
-        _add_rows(space.basis, count, space.rates, -1.0, space.point)
+        multiply(reduced.free, size, cotangent[b], space.point)
+        multiply(space.basis, count, space.point, space.rates)
+        add_rows(space.basis, count, space.rates, -1.0, space.point)
         _back_substitute(space, count)
         clear(to_cost[b], to_cost.shape[1])
         if count < size:
-            _add_rows(reduced.free, size, space.point, -1.0, to_cost[b])
-        _multiply(reduced.forced, len(space.forces), cotangent[b], space.forces)
+            add_rows(reduced.free, size, space.point, -1.0, to_cost[b])
+        multiply(reduced.forced, len(space.forces), cotangent[b], space.forces)
         _spread_prices(space, count, space.rates, 1.0, to_bounds[b], 0)

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import linalg, sparse
 
+from rulebound._runtime.simd import aligned
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.solvers.convex.active_set import DenseSpace, Reduced, pull_batch, solve_batch
@@ -11,6 +12,13 @@ from rulebound.solvers.convex.running import run_kernel
 
 _DEPENDENT = 1e-11  # Of a singular value beside the largest, and of a normal beside its row.
 _FLATTEST = 1e-8  # Beside the steepest curvature. Flatter directions would cost too many digits.
+
+
+def _on_lines(values: np.ndarray) -> np.ndarray:
+    """A copy that begins on a cache line."""
+    copy = aligned(values.size, np.float64).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 class DenseMethod:
@@ -63,7 +71,7 @@ class DenseMethod:
             inverse,
             np.abs(lines),
         )
-        return Reduction(self, Reduced(*map(np.ascontiguousarray, parts)))
+        return Reduction(self, Reduced(*map(_on_lines, parts)))
 
     def new_space(self, reduced: Reduced) -> Struct:
         limits, n, size, data = self._layout.limits, self._layout.n, len(reduced.free), self._constant.copy()
@@ -86,10 +94,10 @@ class DenseMethod:
             is_active=np.zeros(count, np.bool_),
             active=np.zeros(most, np.int64),
             prices=np.zeros(most),
-            basis=np.zeros((most, size)),
+            basis=_on_lines(np.zeros((most, size))),
             triangle=np.zeros((most, most)),
             rates=np.zeros(most),
-            point=np.zeros(size),
+            point=_on_lines(np.zeros(size)),
             forces=np.zeros(len(reduced.forced)),
         )
         return Struct(space)
