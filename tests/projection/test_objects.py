@@ -7,6 +7,7 @@ import pytest
 
 import rulebound as rb
 from rulebound.projection.calls import violation
+from rulebound.projection.general import ProgramRoute
 from rulebound.projection.recovery import CheckedSearch
 from tests.projection import casefiles, disguises, oracle
 from tests.projection.linked import ARM, HOST, WITHOUT_AVX, run_linked
@@ -109,6 +110,15 @@ def test_the_bench_cases(cases, machine, tmp_path, monkeypatch):
     loaded = [casefiles.load(path) for path in sorted((cases / "projection" / "bench").glob("*.json"))]
     jobs = [(layer_of(casefiles.build(case)), np.array(case["inputs"]), casefiles.keywords(case)) for case in loaded]
     assert len(jobs) >= 7 and not compare(jobs, run_linked(jobs, tmp_path, machine), monkeypatch)
+
+
+def test_a_model_that_the_layer_gives_to_another_solver_gets_the_search(tmp_path, monkeypatch):
+    rng, model = np.random.default_rng(0), rb.DisjunctiveModel(120)
+    model.set_bounds(0, 1)
+    model.add(rng.random((30, 120)) @ model.outputs == model.parameter("totals", 30))
+    jobs = [(layer_of(model), rng.random((3, 120)), {"totals": rng.uniform(29, 30, (3, 30))})]
+    assert isinstance(model.projector(None).solver, ProgramRoute)
+    assert not compare(jobs, run_linked(jobs, tmp_path), monkeypatch)
 
 
 def test_the_file_is_position_independent_and_needs_only_libm(tmp_path):

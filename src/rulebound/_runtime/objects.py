@@ -22,6 +22,7 @@ from rulebound._runtime.targets import Target
 _HEAD_BYTES = 64  # The workspace starts with whether the processor has AVX2.
 _SECTION, _BLANK = ".rodata.image", "blank"
 _IN_LIBM = {"numba_frexp": "frexp", "numba_ldexp": "ldexp", "numba_nextafterf": "nextafterf"}
+_DEFINITION = re.compile(r"^define .*\)( \w*unnamed_addr)?", re.MULTILINE)  # Up to where its attributes go.
 _ALLOWED = re.compile(r"llvm\..*|frexp|ldexp|nextafterf|hypot|exp2?|log2?|pow|sqrt|a?(sin|cos|tan)|tanh|mem\w+")
 
 # Pointers are spelled as LLVM 15 needs them, which later versions also read.
@@ -141,15 +142,11 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
     compiled = step.overloads[arguments]
     with global_compiler_lock, contextlib.suppress(RuntimeError):  # Links in what it calls, unless that was done.
         compiled.library.finalize()
-    module = _retarget(compiled.library.get_llvm_str(), target)
+    attributes = "nounwind" + f' "target-features"="{features}"' * bool(features)  # llvmlite has no call for this.
+    module = _retarget(_DEFINITION.sub(rf"\g<0> {attributes}", compiled.library.get_llvm_str()), target)
     module.get_function(compiled.fndesc.llvm_func_name).name = name
     for function in module.functions:
-        function.add_function_attribute("nounwind")
         function.name = _IN_LIBM.get(function.name, function.name)
-    if features:  # llvmlite cannot add an attribute that has a value, but every function now has a group of them.
-        module = llvm.parse_assembly(
-            re.sub(r"(?m)^attributes #\d+ = \{", rf'\g<0> "target-features"="{features}"', str(module))
-        )
     _hide_all_but(module, name)
     builder = llvm.create_pass_builder(target.machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(module, builder)

@@ -17,7 +17,7 @@ from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.discrete.budget import Budget
 from rulebound.solvers.discrete.solver import DiscreteSolver
-from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.solvers.outputs import MAX_INPUT
 from rulebound.solvers.search.solver import Projections
 
 _SMALL = 60  # Outputs or rules. With fewer, and continuous rows, the search is quickest.

@@ -9,7 +9,7 @@ from rulebound.programs.status import Status, has_point
 from rulebound.projection.conflicts import explain
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.parameters import NO_LIMIT
-from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.solvers.outputs import MAX_INPUT
 
 _GO_ON = 'pass on_failure="nan" to go on with the other samples'
 

@@ -21,7 +21,7 @@ from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
 from rulebound.projection.thresholds import Thresholds
-from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.solvers.outputs import MAX_INPUT
 from rulebound.solvers.search.solver import Projections
 
 if TYPE_CHECKING:

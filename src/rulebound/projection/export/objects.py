@@ -61,7 +61,7 @@ def _search_of(projector: Projector) -> CheckedSearch:
         return route.search
     if isinstance(route, CheckedSearch):
         return route
-    if not options.searches:
+    if not options.searches and (model.rules or options.regularises_copies):
         raise ModelError(
             f'this layer cannot become an object file: its hull (formulation="{options.formulation}") is solved by an '
             f'interior-point method with libraries behind it. Use formulation="exact". {_STILL}'

@@ -24,7 +24,8 @@ def _head(data: bytes) -> str:
 
 def write_text(projector: Projector) -> str:
     if projector not in _texts:
-        data = base64.b64encode(zlib.compress(json.dumps(projector.to_plain(), separators=(",", ":")).encode(), 1))
+        plain = projector.to_plain() | {"owner": "exported"}  # Without that random token, equal models have one text.
+        data = base64.b64encode(zlib.compress(json.dumps(plain, separators=(",", ":")).encode(), 1))
         _texts[projector] = _head(data) + data.decode()
     return _texts[projector]
 

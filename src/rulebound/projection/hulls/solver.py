@@ -14,7 +14,7 @@ from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.solvers.interior.batch import LaneProgram
 from rulebound.solvers.interior.solver import InteriorMethod
-from rulebound.solvers.search.batch import MAX_INPUT
+from rulebound.solvers.outputs import MAX_INPUT
 from rulebound.solvers.search.feasibility import Feasibility, RowSets
 
 _ON_BOUND = 1e-14  # An output this near a bound, as a share of the point's size, is put on it.
