@@ -17,8 +17,7 @@ from torch import nn
 import rulebound as rb
 
 MEGAWATTS = 100.0  # Powers are in this unit.
-# Enough to leave a corner, where the true gradient is zero. More would favour cheap units behind full lines.
-LEAK = 0.001
+PULL = 0.03  # A proposal far past a limit has no gradient. This draws it back, so that its unit can learn again.
 
 
 def read_grid(path):
@@ -66,7 +65,7 @@ def make_model(grid):
 
 
 class Proxy(nn.Module):
-    """Proposes a dispatch. It may go far past a unit's limits, which keeps that unit at one whatever the load."""
+    """Proposes a dispatch. It may go past a unit's limits, which keeps that unit at one whatever the load."""
 
     def __init__(self, grid):
         super().__init__()
@@ -97,10 +96,13 @@ def least_costs(grid, loads):
 def train(grid, net, steps):
     optimizer = torch.optim.Adam(net.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
+    for step in range(steps):
         loads = draw_loads(grid, 16)
         optimizer.zero_grad()
-        cost(grid, net(loads, load=loads)).mean().log().backward()
+        proposal = net.backbone(loads)
+        power = net.layer(proposal, load=loads)
+        beyond = (proposal - power.detach()).square().mean() / net.backbone.middle.square().mean()
+        (cost(grid, power).mean().log() + PULL * (1 - step / steps) ** 2 * beyond).backward()
         optimizer.step()
         schedule.step()
 
@@ -116,7 +118,7 @@ def worst_breach(grid, power, angles, loads):
 def main(path, steps, samples):
     torch.manual_seed(0)
     grid = read_grid(path)
-    net = rb.constrained_model(Proxy(grid), make_model(grid), leak=LEAK)
+    net = rb.constrained_model(Proxy(grid), make_model(grid), leak=0.0)
     loads = draw_loads(grid, samples)
     best = least_costs(grid, loads)
     print(f"Buses: {len(grid.load)}")

@@ -68,7 +68,7 @@ class Lowered:
     def pull_back(self, theta: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From a gradient in θ, those in the predictions and in the model's features."""
         inputs, model = gradient[:, : self.num_inputs], self.model
-        if self._functions is not None:
+        if self._functions is not None and gradient[:, self.num_inputs :].any():
             inputs = inputs + self._functions.pull_back(theta[:, : self.num_inputs], gradient[:, self.num_inputs :])
         to_features, to_predictions = inputs[:, : self.num_given], inputs[:, self.num_given :]
         if model.parameters.width > self.num_given:

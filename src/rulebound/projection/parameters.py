@@ -110,9 +110,9 @@ class ParameterLayout:
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
         """The gradient in each aligned value, given that in the features."""
-        if self.functions is not None:
+        if self.functions is not None and gradient[:, self.num_given :].any():
             gradient = self.functions.pull_back(features[:, : self.num_given], gradient)
-        return np.split(gradient, np.cumsum(self.sizes[:-1], dtype=int), 1)
+        return np.split(gradient[:, : self.num_given], np.cumsum(self.sizes[:-1], dtype=int), 1)
 
     def describe(self, features: np.ndarray) -> dict[str, Any]:
         """One sample's parameters by name."""
