@@ -140,5 +140,5 @@ def test_dc_power_flow(run, tmp_path):
     }
     rows = {name: "\n".join(" ".join(map(str, row)) + "; % a note" for row in own) for name, own in tables.items()}
     (tmp_path / "ring.m").write_text("".join(f"mpc.{name} = [\n{text}\n];\n" for name, text in rows.items()))
-    buses, before, after, worst, breach = figures(run("dc_power_flow", "ring.m", "--steps", 60, "--samples", 8)[1])
+    buses, before, after, worst, breach = figures(run("dc_power_flow", "ring.m", "--steps", 200, "--samples", 8)[1])
     assert buses == 12 and before > 10 and -1e-3 < after <= worst < 1 and breach < 1e-6
