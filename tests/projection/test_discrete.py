@@ -163,12 +163,13 @@ def test_label_trees_match_dynamic_programming(form, dtype):
         np.testing.assert_array_equal(rb.project(model, barely).y, barely)
 
 
-def test_three_more_kinds_match_highs():
+def test_more_kinds_match_highs():
     rng = np.random.default_rng(1)
     for case in (
         discrete_cases.colouring(rng, 20, 3, 5, 2),
         discrete_cases.facility_location(rng, 5, 12, 2),
         discrete_cases.job_shop(rng, 7, 3, 1),
+        discrete_cases.binary_case(rng.uniform(0.5, 1, (2, 30)), rng.integers(1, 50, (3, 30)), -np.inf, 250),
     ):
         result = rb.project(case.model(), case.inputs, norm=case.norm)
         assert is_taken(result) and (result.status == OPTIMAL).all()

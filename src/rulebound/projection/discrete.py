@@ -13,6 +13,7 @@ from rulebound.projection.routes import Route
 
 # A part with fewer variables that make a choice, or fewer rows and rules that couple them, takes the search no time.
 _LEAST_CHOICES, _LEAST_COUPLINGS = 24, 10
+_LEAST_KNAPSACK_ROWS = 3  # On binaries alone, with constant weights, the simplex wins sooner.
 _LEAST_RULES = 60  # Rules whose rows are on several variables are choices too, but each is a weaker one.
 
 
@@ -40,9 +41,11 @@ def _is_tightly_coupled(model: NumericModel) -> bool:
         if len(support := set(itertools.chain(*rows))) > 1:
             supports.append(support)
             is_slanted.append(bool(rule.need) and max(map(len, rows)) > 1)
+    is_knapsack = (integer & (model.upper - model.lower == 1)).all() and not (model.table.slot < len(column)).any()
+    least_couplings = _LEAST_KNAPSACK_ROWS if is_knapsack else _LEAST_COUPLINGS
     for part in connected(supports):
         num_choices = len(choices.intersection(itertools.chain(*(supports[k] for k in part))))
         is_large = num_choices >= _LEAST_CHOICES or sum(is_slanted[k] for k in part) >= _LEAST_RULES
-        if is_large and (len(part) >= _LEAST_COUPLINGS or not model.is_plain):
+        if is_large and (len(part) >= least_couplings or not model.is_plain):
             return True
     return False

@@ -70,7 +70,7 @@ class DiscreteRoute:
         if not self._is_prepared[is_single] and is_usual.any():
             self._prepare(batch.some(np.flatnonzero(is_usual)[:1]))
         start, found = time.perf_counter(), None
-        if len(is_usual) and is_usual.all() and not len(self.tools.slots):
+        if len(is_usual) and is_usual.all():
             found = self._solve_together(batch)
         found = found or self.tools.no_answers(batch)
         if found.statuses.any():
@@ -106,7 +106,7 @@ class DiscreteRoute:
         tools, nothing = self.tools, batch.some(np.zeros(0, int))
         if (solver := tools.solver_for(batch.features[0], batch.is_single)) is not None:
             solver.prepare(tools.samples(solver, batch))
-        if tools.is_searchable(solver):
+        if tools.is_searchable(None if len(tools.slots) else solver):
             tools.search.solve(*nothing)
         self._audit.mark(tools.no_answers(nothing), nothing.features, batch.precision)
         self._is_prepared[batch.is_single] = True
@@ -114,8 +114,8 @@ class DiscreteRoute:
     def _solve_together(self, batch: ProjectionBatch) -> Projections | None:
         """What is quick enough to be done for the whole batch in one call. The rest is `UNKNOWN`."""
         tools = self.tools
-        solver = tools.solver_for(batch.features[0], batch.is_single)
-        if tools.is_searchable(solver):
+        solver = None if len(tools.slots) else tools.solver_for(batch.features[0], batch.is_single)
+        if tools.is_searchable(solver) and (solver is not None or self._model.num_outputs <= SEARCHABLE):
             other, _ = tools.search.within(int(min(_GLANCE, _GLANCE_A_SECOND * tools.limits.seconds))).solve(*batch)
             found = tools.no_answers(batch)
             other = other._replace(faces=found.faces)
