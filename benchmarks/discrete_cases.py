@@ -30,7 +30,9 @@ class Case:
     norm: str = "l2"
 
     def keywords(self, samples):
-        return ({} if self.norm == "l2" else {"norm": self.norm}) | ({} if self.p is None else {"p": self.parameters[samples]})
+        return ({} if self.norm == "l2" else {"norm": self.norm}) | (
+            {} if self.p is None else {"p": self.parameters[samples]}
+        )
 
     def model(self):
         n, size = self.inputs.shape[1], len(self.lower)

@@ -28,6 +28,7 @@ def alone(monkeypatch):
     monkeypatch.setattr(discrete_route, "_beats_the_rest", lambda model, solver: True)
     monkeypatch.setattr(discrete_sample, "_BLOCK_WORK", (1e6, 1e6))
     monkeypatch.setattr(Tools, "is_searchable", lambda self, solver: solver is None)
+    monkeypatch.setattr(Tools, "is_provable", lambda self, solver: False)
 
 
 def is_taken(result):
@@ -189,6 +190,8 @@ def test_field_cases(cases, name):
     np.testing.assert_array_equal(rb.project(model, case.inputs[1], **case.keywords(1)).y, result.y[1])
     untrained = np.random.default_rng(0).normal(0, 0.1, case.inputs[:1].shape).astype(np.float32)
     assert rb.project(model, untrained, **case.keywords(slice(1))).status <= FEASIBLE
+    again = rb.project(model, result.y, **keywords)
+    assert (again.status == OPTIMAL).all() and (again.distance < 1e-11).all()
     if name == "cover":
         for limit in ({"max_nodes": 3}, {"max_gap": 0.02}):
             rough = rb.project(model, case.inputs, **limit)
@@ -250,6 +253,27 @@ def test_a_model_that_misses_only_by_its_datas_rounding_is_solved():
     assert rb.project(model, np.zeros((2, 144), np.float32), share=shares).status.tolist() == [OPTIMAL, INFEASIBLE]
 
 
+@pytest.mark.parametrize("units", [30, 300])
+def test_binaries_and_rules_come_to_the_same(units):
+    rng, results = np.random.default_rng(0), []
+    least, x = rng.uniform(0.2, 0.6, units), rng.random((2, units))
+    for has_binaries in (False, True):
+        model = rb.DisjunctiveModel(units)
+        model.set_bounds(0, 1)
+        y = model.outputs
+        model.add(y.sum() == 0.3 * units)
+        if has_binaries:
+            on = model.variable("on", units, lower=0, upper=1, integer=True)
+            model.add([y <= on, y >= least * on])
+        else:
+            model.add([(own <= 0) | (own >= limit) for own, limit in zip(y, least, strict=True)])
+        results.append(rb.project(model, x))
+    rules, binaries = results
+    assert is_taken(binaries) and not is_taken(rules) and (rules.status == OPTIMAL).all()
+    np.testing.assert_allclose(binaries.distance, rules.distance, 1e-6 if units == 30 else 1e-3)
+    assert (binaries.bound <= rules.distance * (1 + 1e-9)).all() and (binaries.bound > 0.99 * rules.distance).all()
+
+
 def test_a_limit_that_leaves_no_time_still_gives_a_first_point():
     rng = np.random.default_rng(0)
     for case in (discrete_cases.colouring(rng, 100, 6, 8, 2), discrete_cases.facility_location(rng, 20, 60, 2)):
@@ -274,3 +298,43 @@ def test_a_broken_solver_is_caught(monkeypatch):
     x = np.random.default_rng(0).random((6, 6))
     best = max(itertools.permutations(range(6)), key=lambda order: x[range(6), order].sum())
     np.testing.assert_array_equal(rb.project(matching(6), x.ravel()).y.reshape(6, 6), np.eye(6)[list(best)])
+
+
+def random_commitment(rng, has_binaries, units=3, hours=4):
+    """The same model for the same seed, with ramps, least times on, a reserve, and a start that varies."""
+    most = rng.choice([0.5, 1.0, 1.3], units)
+    least, ramp = most * rng.uniform(0.2, 0.6, units), most * rng.uniform(0.3, 1.1, units)
+    model = rb.DisjunctiveModel(units * hours)
+    model.set_bounds(0, most.repeat(hours))
+    y, before = model.outputs.reshape(units, hours), model.parameter("before", units)
+    model.add([y.sum(0) == model.parameter("demand", hours), abs(y[:, 0] - before) <= ramp])
+    model.add(abs(y[:, 1:] - y[:, :-1]) <= ramp[:, None])
+    if has_binaries:
+        u = model.variable("u", (units, hours), lower=0, upper=1, integer=True)
+        model.add([y <= most[:, None] * u, y >= least[:, None] * u, u[:, 1:-1] - u[:, :-2] <= u[:, 2:]])
+        model.add([u[:, -1].sum() >= 2, *(rb.implies(before[i] > 0.1, u[i, 0] >= 1) for i in range(units))])
+        return model
+    for i, p in enumerate(y):
+        on = [own >= least[i] for own in p]
+        model.add([(p[t] <= 0) | on[t] for t in range(hours)] + [rb.implies(before[i] > 0.1, on[0])])
+        model.add([on[t - 1] | (p[t] <= 0) | on[t + 1] for t in range(1, hours - 1)])
+    model.add(rb.at_least(2, y[:, -1] >= least))
+    return model
+
+
+@pytest.mark.parametrize("has_binaries", [False, True])
+def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6)):
+    rng = np.random.default_rng(seeds[0])
+    x, before = rng.uniform(-0.2, 1.2, (4, 12)), rng.choice([0, 0.3], (4, 3))
+    keywords = {"demand": rng.uniform(0.6, 1.2, (4, 4)), "before": before}
+    exact = [rb.project(random_commitment(np.random.default_rng(seed), False), x, **keywords) for seed in seeds]
+    request.getfixturevalue("alone")
+    for seed, truth in zip(seeds, exact, strict=True):
+        result, has_point = (
+            rb.project(random_commitment(np.random.default_rng(seed), has_binaries), x, **keywords),
+            truth.status == OPTIMAL,
+        )
+        assert is_taken(result) and not is_taken(truth) and ((result.status == INFEASIBLE) == ~has_point).all(), seed
+        assert (result.bound <= truth.distance * (1 + 1e-8))[has_point].all(), seed
+        assert (result.distance >= truth.distance * (1 - 1e-8))[has_point].all(), seed
+        assert (result.distance <= truth.distance * 1.1)[has_point].all(), seed

@@ -33,7 +33,7 @@ _NEAR = 1e-5  # In scales: an answer this near its prediction may be that predic
 def _beats_the_rest(model: NumericModel, solver: DiscreteSolver) -> bool:
     """Whether a model gains by the discrete solvers, against the search or the general route alone."""
     if not model.is_plain:
-        return solver.is_linear or (solver.has_long_blocks and model.num_outputs > SEARCHABLE)
+        return solver.is_linear or solver.blocks is not None
     size = max(model.num_outputs, len(model.rules))
     if solver.is_linear:
         return size >= _SMALL or not solver.problem.is_linked.any()
@@ -49,7 +49,7 @@ class DiscreteRoute:
 
     def __init__(self, tools: Tools) -> None:
         self.tools, self._is_prepared = tools, [tools.options.max_seconds is None] * 2
-        self._model, self._audit = tools.model, tools.audit
+        self._model, self._audit, self._is_whole = tools.model, tools.audit, tools.model.units.integer.all()
 
     @staticmethod
     def of(model: NumericModel, options: Options) -> "DiscreteRoute | None":
@@ -75,7 +75,7 @@ class DiscreteRoute:
         found = found or self.tools.no_answers(batch)
         if found.statuses.any():
             self._solve_apart(batch, found, is_usual, (time.perf_counter() - start) / len(is_usual))
-        if self.tools.is_strict and self.tools.objective is None:
+        if self.tools.objective is None and not self._is_whole:
             self._keep_obedient(batch, found)
         return found, not found.statuses.any()
 
@@ -89,7 +89,7 @@ class DiscreteRoute:
     ) -> tuple[np.ndarray, np.ndarray]:
         n, width = predictions.shape[1], features.shape[1] * to_features
         pulled = np.zeros(predictions.shape), np.zeros((len(features), width))
-        if not self._model.units.integer.all():
+        if not self._is_whole:
             targets = np.pad(predictions, ((0, 0), (0, self._model.num_columns - n)))
             for b in np.flatnonzero(found.statuses <= FEASIBLE):
                 own = self._gradient.pull_back(targets[b], features[b], found.points[b], gradients[b], to_features)
@@ -108,6 +108,8 @@ class DiscreteRoute:
             solver.prepare(tools.samples(solver, batch))
         if tools.is_searchable(None if len(tools.slots) else solver):
             tools.search.solve(*nothing)
+        if tools.is_provable(solver):
+            tools.general.solve(*nothing)
         self._audit.mark(tools.no_answers(nothing), nothing.features, batch.precision)
         self._is_prepared[batch.is_single] = True
 
@@ -143,7 +145,7 @@ class DiscreteRoute:
         share_out(pursue, len(samples), stop=stop if min(len(samples), thread_count()) > 1 else None)
 
     def _keep_obedient(self, batch: ProjectionBatch, found: Projections) -> None:
-        """A prediction that obeys the rules is its own answer, though it is inside a strict margin."""
+        """A prediction that obeys the rules is its own answer, though it is inside a strict margin, or a row rounds."""
         n, scale = self._model.num_outputs, self._model.units.scale
         is_near = np.abs(found.points[:, :n] - batch.predictions) <= _NEAR * (scale[:n] + np.abs(batch.predictions))
         if len(samples := np.flatnonzero(is_near.all(axis=1))):

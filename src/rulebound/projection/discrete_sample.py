@@ -17,7 +17,7 @@ from rulebound.solvers.search.solver import DEFAULT_MAX_WORK, Projections
 
 _BEFORE_BIG_MS = 1e9, 0.4  # The search's work, and its share of the time, before rules become big-Ms.
 _SECOND_OPINION = 5e7  # Its work where it looks for a point that a strict margin has hidden.
-_BLOCK_WORK = 3e7, 8e7  # Where the search follows, and by default otherwise.
+_BLOCK_WORK = 3e7, 5e7  # Where the search follows, and by default otherwise.
 _BLOCK_WORK_A_SECOND = 4e8
 _BEFORE_ANY_POINT = 0.7  # The search's share of the time, if a linear program can still look for a point after it.
 _ANY_GAP = 0.2
@@ -35,6 +35,7 @@ class Pursuit:
         """Inputs that are not usual are infinite, NaN or huge, which the general routes know what to do with."""
         solver = self._tools.solver_for(self._batch.features[0], self._batch.is_single) if is_usual else None
         is_searchable = self._tools.is_searchable(solver)
+        is_backed = is_searchable or self._tools.is_provable(solver)
         if solver is not None and solver.is_linear:
             if is_searchable and solver.problem.has_big_ms:
                 self._search(*_BEFORE_BIG_MS)
@@ -44,7 +45,7 @@ class Pursuit:
             self._approximate(solver, is_searchable)
         if solver is not None and self._status == INFEASIBLE:
             self._forgive(solver)
-        if self._status == UNKNOWN and (solver is None or solver.is_linear or not is_searchable):
+        if self._status == UNKNOWN and (solver is None or solver.is_linear or not is_backed):
             self._fall_back()
         self.found.faces[0, 0] = math.inf if self._status == INFEASIBLE else min(self._bound, self._reached)
         return self.found
@@ -60,16 +61,18 @@ class Pursuit:
         return self._status != UNKNOWN
 
     def _approximate(self, solver: DiscreteSolver, is_searchable: bool) -> None:
-        """Squares: priced blocks, the search, and if neither finds a point, a linear program."""
-        limits = self._budget.limits
+        """Squares: priced blocks, the search or the general route, and if none finds a point, a linear program."""
+        limits, is_provable = self._budget.limits, self._tools.is_provable(solver)
         if solver.blocks is not None:
             work = _BLOCK_WORK[1] if limits.good_gap else math.inf
-            if is_searchable:
+            if is_searchable or is_provable:
                 work = min(_BLOCK_WORK[0], _BLOCK_WORK_A_SECOND * limits.seconds)
             samples = self._tools.samples(solver, self._batch)
             self._take(solver, samples, solver.blocks.solve(samples.at(0), self._budget, work))
         if is_searchable and not self._is_settled:
             self._search(share=1.0 if self._status == FEASIBLE else _BEFORE_ANY_POINT)
+        elif is_provable and not self._is_settled:
+            self._fall_back()
         if self._status == UNKNOWN:
             self._solve_linear(solver, self._for_any_point())
 
@@ -86,7 +89,8 @@ class Pursuit:
         if self._tools.model.is_plain:
             self._search()
         elif not self._budget.is_spent:
-            self._adopt(self._tools.general.solve(*self._batch)[0], -math.inf)
+            other, _ = self._tools.general.solve(*self._batch)
+            self._adopt(other, self._tools.general.lower_bounds(*self._batch[:2], other)[0])
 
     def _solve_linear(self, solver: DiscreteSolver, budget: Budget, noise: np.ndarray | None = None) -> None:
         samples = self._tools.samples(solver, self._batch, noise)

@@ -1,5 +1,6 @@
 """What the samples of a tightly coupled model share: its solvers, its costs in their terms, and its check."""
 
+import dataclasses
 import functools
 import math
 
@@ -27,6 +28,7 @@ SEARCHABLE = 100  # Outputs. The search often proves a model this small, whateve
 _DEFAULT_WORK = 5e9
 _GOOD_GAP = 0.01  # By default, a model too large to be proved optimal stops early within this.
 _CLOSING = 0.02  # The share of `max_seconds` that is kept for checking the answer.
+_GENERAL_SHARE = 0.5  # The general route keeps its own clock, and starts after the discrete solvers.
 _CACHED_SOLVERS = 8
 
 
@@ -65,7 +67,9 @@ class Tools:
 
     @functools.cached_property
     def general(self) -> ProgramRoute:
-        return ProgramRoute(self.model, self.options)
+        seconds = min(self.limits.seconds, 1e-9 * self.limits.work)
+        seconds = max(_GENERAL_SHARE * seconds, 1e-6) if seconds < math.inf else None  # type: ignore[assignment]
+        return ProgramRoute(self.model, dataclasses.replace(self.options, max_seconds=seconds))
 
     def solver_for(self, features: np.ndarray, is_single: bool) -> DiscreteSolver | None:
         """Parameters in a coefficient, or in a rule's side, decide the cells. Each set of them has its own solver."""
@@ -87,6 +91,11 @@ class Tools:
         if solver.problem.has_big_ms or not solver.problem.is_linked.any():
             return solver.problem.has_big_ms and (solver.blocks is None or self.model.num_outputs <= SEARCHABLE)
         return self.model.num_outputs <= SEARCHABLE or not (solver.is_linear or solver.has_long_blocks)
+
+    def is_provable(self, solver: DiscreteSolver | None) -> bool:
+        """Whether the general route stands that chance, on a model with variables."""
+        is_small = not self.model.is_plain and self.model.num_outputs <= SEARCHABLE
+        return is_small and solver is not None and not solver.is_linear
 
     def samples(self, solver: DiscreteSolver, batch: ProjectionBatch, noise: np.ndarray | None = None) -> Samples:
         targets, slopes, constants = batch.predictions, batch.predictions[:, :0], np.zeros(len(batch.predictions))

@@ -1,6 +1,7 @@
 """Near-optimal points with a proved bound, for blocks under a few linking rows, as in unit commitment."""
 
 import itertools
+import math
 import time
 
 import numpy as np
@@ -13,13 +14,13 @@ from rulebound.solvers.discrete.decomposition import Decomposition
 from rulebound.solvers.discrete.polish import Polisher
 from rulebound.solvers.discrete.problem import Outcome, Problem, Samples
 from rulebound.solvers.discrete.sides import entry_rows
-from rulebound.solvers.discrete.sweeps import Blocks, ascend, repair
+from rulebound.solvers.discrete.sweeps import Blocks, ascend, bound_at_multipliers, repair
 
 _FIRST_ASCENT, _LATER_ASCENT = 30, 4  # Steps before the first repair, and between two.
 # Sweeps, the first penalty, its growth, and the noise. They are tried in turn.
 _REPAIRS = [(16, 0.3, 1.25, 0.0), (20, 3.0, 1.05, 1.0), (40, 1.0, 1.03, 0.5), (30, 20.0, 1.0, 1.0)]
-_GOOD_WORK = 5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
-_WIDE_GAP, _LONGER_IF_WIDE = 0.1, 2  # Of the cost. A few large blocks leave such gaps, and need more repairs.
+_GOOD_WORK = 3.5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
+_WIDE_GAP, _LONGER_IF_WIDE = 0.1, 3  # Of the cost. A few large blocks leave such gaps, and need more repairs.
 _LEAST_REPAIRS = 8
 _PATIENCE = 100, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
 _ROUND_OFF = 1e-12
@@ -41,6 +42,9 @@ class BlockSolver:
         np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
         blocks.x[:] = 0.0
         found, start, tried, limits = Outcome(), budget.work, set(), budget.limits
+        last_digits = _ROUND_OFF * math.sqrt(
+            self._problem.weight @ np.clip(sample.target, sample.lower, sample.upper) ** 2
+        )
         for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS), 1):
             steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, time.perf_counter()
             bound = ascend(space, steps, count == 1)
@@ -48,8 +52,13 @@ class BlockSolver:
             if (key := hash(blocks.cell.tobytes())) not in tried:
                 tried.add(key)
                 guess = np.clip(blocks.x, blocks.cell_low[blocks.cell], blocks.cell_high[blocks.cell])
-                found = found.merged(self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget))
-            found = found.merged(Outcome(bound=bound - _ROUND_OFF * abs(bound)))
+                polished = self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget)
+                if polished.multipliers is not None:
+                    blocks.multiplier[:] = polished.multipliers[linking]
+                    bound = max(bound, bound_at_multipliers(space))
+                found = found.merged(polished)
+            is_met = math.sqrt(found.cost) - math.sqrt(max(bound, 0.0)) <= last_digits
+            found = found.merged(Outcome(bound=found.cost if is_met else bound - _ROUND_OFF * abs(bound)))
             if budget.is_spent or budget.is_content(found.cost, found.bound) or count >= _PATIENCE[found.x is not None]:
                 break
             is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, limits.good_gap)

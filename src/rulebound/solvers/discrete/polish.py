@@ -38,8 +38,11 @@ class Polisher:
         qp.lower[:size][is_wide] = qp.upper[:size][is_wide] = guess[is_wide]
         qp.target[:size] = np.where(self._is_measured, sample.target, guess)
         qp.lower[size:] = qp.upper[size:] = qp.target[size:] = cell[self._step_owner] >= self._step_cell
-        is_solved, work = minimise(space, sample.low[self._rows], sample.high[self._rows], cutoff)
+        is_solved, work, count = minimise(space, sample.low[self._rows], sample.high[self._rows], cutoff)
         budget.work += work + 30_000
-        x = qp.x[:size].copy()
+        x, multipliers = qp.x[:size].copy(), np.zeros(len(sample.low) * is_solved)
+        multipliers[self._rows[qp.source[:count]]] = qp.multiplier[:count]
         self._spaces.give_back(space)
-        return Outcome(x, cell, float(problem.costs(x, sample).sum())) if is_solved else Outcome()
+        return (
+            Outcome(x, cell, float(problem.costs(x, sample).sum()), multipliers=multipliers) if is_solved else Outcome()
+        )

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     cell: np.ndarray | None = None
     cost: float = np.inf
     bound: float = -np.inf
+    multipliers: np.ndarray | None = None  # Of the rows, with the cells fixed, where known.
 
     def merged(self, other: "Outcome") -> "Outcome":
         best = other if other.cost < self.cost else self

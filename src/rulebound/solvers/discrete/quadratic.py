@@ -40,6 +40,7 @@ class Quadratic:
     high: np.ndarray
     terms: np.ndarray
     multiplier: np.ndarray
+    source: np.ndarray  # Which of all rows each kept one is.
     tight: np.ndarray
     vectors: np.ndarray  # For conjugate gradients.
     num_kept: int = 0
@@ -59,6 +60,7 @@ def new_quadratic(rows: sparse.csr_array, weight: np.ndarray) -> Quadratic:
         kept_value=rows.data.copy(),
         kept_push=rows.data.copy(),
         **{name: np.zeros(m) for name in ("low", "high", "terms", "multiplier")},  # type: ignore[arg-type]
+        source=np.zeros(m, np.int32),
         tight=np.zeros(m, np.int32),
         vectors=np.zeros((5, m)),
     )
@@ -97,7 +99,7 @@ def _presolve(qp: Quadratic, low: np.ndarray, high: np.ndarray) -> int:
         elif stop > first:
             k = qp.num_kept
             qp.low[k], qp.high[k], qp.terms[k], qp.multiplier[k] = floor, ceiling, 1 + terms, 0.0
-            qp.num_kept, qp.kept_start[k + 1] = k + 1, stop
+            qp.num_kept, qp.kept_start[k + 1], qp.source[k] = k + 1, stop, row
     return num_fixed
 
 
@@ -235,8 +237,8 @@ def _newton_step(qp: Quadratic, value: float) -> float:
 
 
 @kernel(_nrt=False)
-def minimise(qp: Quadratic, low: np.ndarray, high: np.ndarray, cutoff: float) -> tuple[bool, float]:
-    """Whether `x` is the optimum, found before the cost passed `cutoff`; and the work."""
+def minimise(qp: Quadratic, low: np.ndarray, high: np.ndarray, cutoff: float) -> tuple[bool, float, int]:
+    """Whether `x` is the optimum, found before the cost passed `cutoff`; the work; and how many rows were kept."""
     qp.work, num_fixed, ceiling = 0.0, 1, 0.0
     for _ in range(4):
         num_fixed = _presolve(qp, low, high) if num_fixed > 0 else num_fixed
@@ -253,7 +255,7 @@ def minimise(qp: Quadratic, low: np.ndarray, high: np.ndarray, cutoff: float) ->
         if not value <= min(cutoff, 1.01 * ceiling):
             break
         if error < 1e-13:
-            return True, qp.work
+            return True, qp.work, qp.num_kept
         if not _newton_step(qp, value) <= min(cutoff, 1.01 * ceiling):
             break
-    return False, qp.work
+    return False, qp.work, 0

@@ -200,6 +200,12 @@ def ascend(blocks: Blocks, iterations: int, is_new: bool) -> float:
     return blocks.bound
 
 
+@kernel(_nrt=False)
+def bound_at_multipliers(blocks: Blocks) -> float:
+    """The bound at `multiplier`. Those of an optimal point prove it so, if any do."""
+    return _dual_value(blocks)
+
+
 @step
 def _resolve_block(blocks: Blocks, b: int) -> None:
     """Solve a block again. Each variable is priced as if all others stayed as they are."""
