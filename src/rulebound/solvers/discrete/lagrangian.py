@@ -32,6 +32,9 @@ class BlockSolver:
         self._owner = problem.owner[parts.cells.coarse]
         edges = sum(len(parts.diagrams[k].child) for k in parts.diagram_of)
         self._sweep_work = 1.5 * edges + 12 * parts.is_priced.sum() + 200 * len(parts.diagram_of)
+        self._is_priceable = abs(problem.on_variables) @ (problem.weight == 0) == 0
+        self._is_priceable &= np.diff(problem.on_steps.indptr) == 0
+        self._is_priceable[parts.linking] = False
         self._spaces: Spares[Struct] = Spares()
 
     def solve(self, sample: Samples, budget: Budget, most_work: float) -> Outcome:
@@ -42,20 +45,25 @@ class BlockSolver:
         np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
         blocks.x[:] = 0.0
         found, start, tried, limits = Outcome(), budget.work, set(), budget.limits
+        shifted = sample.target
         last_digits = _ROUND_OFF * math.sqrt(
             self._problem.weight @ np.clip(sample.target, sample.lower, sample.upper) ** 2
         )
         for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS), 1):
             steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, time.perf_counter()
             bound = ascend(space, steps, count == 1)
+            blocks.target[:] = sample.target if count % 3 else shifted
             budget.work += (steps + 2 * repair(space, sweeps, *schedule)) * self._sweep_work + 10_000
+            blocks.target[:] = sample.target
             if (key := hash(blocks.cell.tobytes())) not in tried:
                 tried.add(key)
                 guess = np.clip(blocks.x, blocks.cell_low[blocks.cell], blocks.cell_high[blocks.cell])
                 polished = self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget)
                 if polished.multipliers is not None:
                     blocks.multiplier[:] = polished.multipliers[linking]
-                    bound = max(bound, bound_at_multipliers(space))
+                    blocks.target[:], constant = self._priced_targets(sample, polished.multipliers)
+                    bound, shifted = max(bound, bound_at_multipliers(space) + constant), blocks.target.copy()
+                    blocks.target[:] = sample.target
                 found = found.merged(polished)
             is_met = math.sqrt(found.cost) - math.sqrt(max(bound, 0.0)) <= last_digits
             found = found.merged(Outcome(bound=found.cost if is_met else bound - _ROUND_OFF * abs(bound)))
@@ -69,6 +77,14 @@ class BlockSolver:
                 break
         self._spaces.give_back(space)
         return found
+
+    def _priced_targets(self, sample: Samples, multipliers: np.ndarray) -> tuple[np.ndarray, float]:
+        """Diagrams see only the ends of cells. Multipliers on their own rows shift the targets, and add a constant."""
+        rows = np.flatnonzero(multipliers * self._is_priceable)
+        own, weight = multipliers * self._is_priceable, self._problem.weight
+        slopes, sides = own @ self._problem.on_variables, np.where(own[rows] > 0, sample.high[rows], sample.low[rows])
+        moves = slopes / np.where(weight > 0, weight, 1.0)
+        return sample.target - moves, float(slopes @ (sample.target - 0.5 * moves) - own[rows] @ sides)
 
     def _new_space(self) -> Struct:
         parts, size, count = self._parts, self._problem.size, len(self._owner)
