@@ -329,6 +329,7 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
     keywords = {"demand": rng.uniform(0.6, 1.2, (4, 4)), "before": before}
     exact = [rb.project(random_commitment(np.random.default_rng(seed), False), x, **keywords) for seed in seeds]
     request.getfixturevalue("alone")
+    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (1e7, 1e7))
     for seed, truth in zip(seeds, exact, strict=True):
         result, has_point = (
             rb.project(random_commitment(np.random.default_rng(seed), has_binaries), x, **keywords),

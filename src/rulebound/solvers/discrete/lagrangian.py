@@ -21,6 +21,7 @@ _FIRST_ASCENT, _LATER_ASCENT = 30, 4  # Steps before the first repair, and betwe
 _REPAIRS = [(16, 0.3, 1.25, 0.0), (20, 3.0, 1.05, 1.0), (40, 1.0, 1.03, 0.5), (30, 20.0, 1.0, 1.0)]
 _GOOD_WORK = 3.5e7  # After this, a gap that `Limits.good_gap` allows is not worth more work.
 _WIDE_GAP, _LONGER_IF_WIDE = 0.1, 3  # Of the cost. A few large blocks leave such gaps, and need more repairs.
+_SHAKES = 0.3, 1.0, 2.0  # In usual moves. A diagram may misjudge a choice, so later repairs aim a little off.
 _LEAST_REPAIRS = 8
 _PATIENCE = 100, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
 _ROUND_OFF = 1e-12
@@ -45,7 +46,7 @@ class BlockSolver:
         np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
         blocks.x[:] = 0.0
         found, start, tried, limits = Outcome(), budget.work, set(), budget.limits
-        shifted = sample.target
+        shifted, rng = sample.target, np.random.default_rng(0)
         last_digits = _ROUND_OFF * math.sqrt(
             self._problem.weight @ np.clip(sample.target, sample.lower, sample.upper) ** 2
         )
@@ -53,6 +54,8 @@ class BlockSolver:
             steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, time.perf_counter()
             bound = ascend(space, steps, count == 1)
             blocks.target[:] = sample.target if count % 3 else shifted
+            if count > _LEAST_REPAIRS and count % 5 < 3:
+                blocks.target += rng.normal(size=len(shifted)) * self._usual_moves(found) * _SHAKES[count % 5]
             budget.work += (steps + 2 * repair(space, sweeps, *schedule)) * self._sweep_work + 10_000
             blocks.target[:] = sample.target
             if (key := hash(blocks.cell.tobytes())) not in tried:
@@ -77,6 +80,11 @@ class BlockSolver:
                 break
         self._spaces.give_back(space)
         return found
+
+    def _usual_moves(self, found: Outcome) -> np.ndarray:
+        """How far each variable is from its target, were the cost shared evenly."""
+        weight, cost = self._problem.weight, found.cost if found.x is not None else max(found.bound, 0.0)
+        return np.sqrt(2 * cost / np.count_nonzero(weight) / np.where(weight > 0, weight, np.inf))
 
     def _priced_targets(self, sample: Samples, multipliers: np.ndarray) -> tuple[np.ndarray, float]:
         """Diagrams see only the ends of cells. Multipliers on their own rows shift the targets, and add a constant."""
