@@ -5,9 +5,9 @@ import importlib
 from typing import Any
 
 from rulebound.modeling.form import Origin
+from rulebound.modeling.sizes import find_atom_sizes
 from rulebound.multistage.model.form import StageForm
 from rulebound.multistage.model.samplers import Choice
-from rulebound.multistage.model.sizes import stage_sizes
 from rulebound.multistage.problem import Problem
 
 # A policy's own attributes are the same as then. The model's classes are here for policies that hold their problem.
@@ -27,7 +27,7 @@ class _FirstForm(StageForm):
         domains, n = dict(zip(old["columns"], old["_domains"], strict=True)), len(old["steered"])
         rows = [row for formula in written for row in formula.rows()]
         typical = dict.fromkeys(old["parameters"] + old["columns"][:n], 0.0)
-        old |= {"written": written, "atom_sizes": stage_sizes(domains, rows, old["cost"], typical, n)}
+        old |= {"written": written, "atom_sizes": find_atom_sizes(domains, rows, old["cost"], typical, n)}
         self.__class__ = StageForm  # type: ignore[assignment]
         StageForm.__init__(self, **{field.name: old[field.name] for field in dataclasses.fields(StageForm)})
 

@@ -10,6 +10,7 @@ from rulebound.modeling.declarations import Constraint, Domain
 from rulebound.modeling.form import LOOSE_ACCURACY, Form, FormBuilder, Origin, add_constraint, size_of
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.hoisting import hoist
+from rulebound.modeling.sizes import with_functions
 from rulebound.modeling.terms import Atom, Symbol, Term, apply, has_decisions, has_functions, weighted_sum
 from rulebound.programs.margins import SINGLE_ROUNDING
 from rulebound.projection.numeric import NumericModel
@@ -21,7 +22,7 @@ class ModelForm(Form):
     """Its first columns are the model's. Its parameters are the model's, and then any predictions.
 
     Each row of its rules is linear, is not strict, and has no maximum. Its cost is convex only where none of
-    the `factors` is negative.
+    the `factors` is negative. It has `written` only the rows that tie its further columns to the model's.
     """
 
     aliases: dict[Atom, int] = field(kw_only=True)
@@ -53,6 +54,9 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
     written, predictions = model.statement, predictions_of(model.statement)
     start = np.full(model.num_columns, np.nan)
     start[list(written.starts)] = list(written.starts.values())
+    rows = [row for own in model.curved.values() for row in own]
+    rows += [row for formula, _ in written.soft.values() for row in formula.rows()]
+    sizes = {symbol: float(model.units.size[j]) for symbol, j in written.outputs.items()}
     form = ModelForm(
         parameters=[*written.parameter_symbols, *predictions],  # type: ignore[list-item]
         columns=written.columns,
@@ -60,7 +64,7 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         upper=model.upper,
         integer=written.integer,
         start=start,
-        atom_sizes={symbol: float(model.units.size[j]) for symbol, j in written.outputs.items()},
+        atom_sizes=with_functions(sizes, [written.objective or Term({}), *(row.term for row in rows)]),
         variables={},
         aliases=dict(written.outputs),
     )
@@ -84,7 +88,13 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         add_constraint(builder, resolver, constraint._replace(parts=[rows[0] for rows in guarded]))
         add_constraint(builder, resolver, Constraint(None, [flag for rows in guarded for flag in rows[1:]], (), None))
     rules = [Origin(name, _closed(builder, resolver(rule, in_rule=True))) for name, rule in written.rules.items()]
-    return builder.build(ModelForm, cost=weighted_sum([1.0] * len(costs), costs), rules=rules, factors=factors)
+    return builder.build(
+        ModelForm,
+        cost=weighted_sum([1.0] * len(costs), costs),
+        rules=rules,
+        factors=factors,
+        written=builder.definitions,
+    )
 
 
 def _is_guarded(part: Formula) -> bool:

@@ -201,6 +201,10 @@ class ProgramRoute:
             is_squared = self.model.statement.objective is None and self.options.norm == "l2"
             gap = gap and (1 - (1 - gap) ** 2 if is_squared else gap)
             return Branching(program, nominal, Limits(nodes, seconds, gap), self.model.units.floor)
+        if self._is_smooth:
+            from rulebound.projection.nonlinear import sized
+
+            program = sized(program, nominal)
         if self._is_smooth and self.model.statement.cones:
             return Chain(program, nominal, solver="barrier")
         if self._is_smooth and self.model.statement.objective is None:
@@ -238,7 +242,9 @@ class ProgramRoute:
                 points[:, self._whole] = np.rint(points[:, self._whole]) + 0.0
             if self._branches or batch.is_single:
                 self._thresholds.snap(points, batch.features[samples])
-            passes = self._passes(points, batch.features[samples], batch)
+            passes = self._passes(points, batch.features[samples], batch) & self.lowered.pays_for(
+                x, batch.features[samples]
+            )
             # The simplex method takes an infinite limit for a far one, and may end on it.
             return passes & (np.abs(x).max(axis=1) < _ON_NO_LIMIT) if self._may_run_off else passes
 
@@ -303,6 +309,8 @@ class ProgramRoute:
             self._thresholds.snap(points, features)
             rounded[:] = self._thresholds.rounded(points + moves[:, :width], features)
         passes = self._passes(points, features, batch, rounded)
+        if self.lowered.has_curved_breaches:
+            passes &= self.lowered.pays_for(found.faces, features)
         if is_open := np.count_nonzero(passes) < count or np.count_nonzero(statuses):
             statuses[~passes] = UNKNOWN
         self._sign(batch, found.faces)

@@ -103,9 +103,8 @@ def benchmark_projection(
         start = time.perf_counter()
         result = project_with(projector, yhat, parameters)
         times.append(time.perf_counter() - start)
-    status = Status(
-        np.max(np.array(result.status.tolist() if hasattr(result.status, "tolist") else result.status), initial=0)
-    )
+    statuses = np.ravel(result.status.tolist() if hasattr(result.status, "tolist") else result.status).tolist()
+    status = Status(max(statuses, key=lambda own: 0.5 if own == Status.LOCAL else own, default=0))
     summary = formulation_summary(model, **dataclasses.asdict(options))
     measured = ProjectionBenchmark(label or options.formulation, status, build, min(times), summary, result.y)
     print(measured)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from rulebound.errors import ModelError
+from rulebound.modeling.check import Check
 from rulebound.modeling.convexity import ConvexityProver
 from rulebound.modeling.features import Features
 from rulebound.modeling.formulas import AtLeast, Formula, Row
@@ -21,6 +22,8 @@ from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.conic import ConicWriter, NotConic
 from rulebound.projection.forms import compile_form
 from rulebound.projection.numeric import Compiler, NumericModel, counting
+
+_PAID = 1e-7  # Of a row's terms.
 
 
 class _Varies(Exception):
@@ -48,6 +51,10 @@ class Lowered:
         if self.form.is_discrete and (self.program.smooth is not None or self.program.cones):
             self._refuse_choices()
         self._factors = self._places.affine(self.form.factors) if self.form.factors else None
+        curved = [row for formula in self.form.written for row in formula.rows() if row.term.degree > 1]
+        free = np.full(len(self.form.columns), np.inf)
+        self.has_curved_breaches, given = bool(curved), self.form.parameters[: self.num_given]
+        self._breach_check = Check(self.form.position, given, curved, -free, free, free < 0) if curved else None  # type: ignore[arg-type]
         self.width, functions = len(self._places), list(self._places)[self.num_inputs :]
         self._functions = Features(self.form.parameters, functions) if functions else None
         hessian = self.program.hessian
@@ -83,6 +90,13 @@ class Lowered:
             if i in self._rates:
                 values[:, k] *= np.where(values[:, k] == 0, 0.0, self._values(theta, self._rates[i]))
         return values.reshape(len(theta), *places.shape) + 0.0
+
+    def pays_for(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """`[B]`: whether the columns of soft nonlinear rows cover their breaches. No check of the model sees that."""
+        if self._breach_check is None:
+            return np.ones(len(x), bool)
+        points = x[:, : len(self.form.columns)]
+        return self._breach_check.passes(points, features, self.form.sizes, nonlinear_tolerance=_PAID)
 
     def is_semidefinite(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray | None:
         """`[B]`: whether an objective is convex as far as that depends on the parameters; None if it does not."""

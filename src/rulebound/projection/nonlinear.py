@@ -9,7 +9,7 @@ import numpy as np
 
 from rulebound.modeling.cones import ConeWriter
 from rulebound.modeling.declarations import Domain
-from rulebound.modeling.form import FormBuilder, Origin
+from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
 from rulebound.modeling.linear_program import Places
 from rulebound.modeling.lowering import to_casadi
@@ -26,6 +26,7 @@ from rulebound.solvers.barrier.nlp import uneven
 from rulebound.solvers.case import Checker
 from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution
+from rulebound.solvers.task import sample_sizes
 
 _LOOSE = 1e3  # Bounds that are further apart than this many sizes say nothing of an output.
 
@@ -47,7 +48,7 @@ def smooth_program(model: NumericModel, form: ModelForm, places: Places, num_pre
         symbol: Term({Apply("not_at_most", (Term({symbol: float(side)}, -INFINITE),)): 1.0})
         for symbol, side in sides.items()
     }
-    terms = [form.cost, *(_unless_infinite(row.term, flags) for row in form.rows)]
+    terms = [form.cost, *(_unless_infinite(row.term, flags, form.atom_sizes) for row in form.rows)]
     inner = [arg for atom in atoms_of(terms) if isinstance(atom, Apply) and atom.degree for arg in atom.args]
     used = sorted({places[atom] for term in terms + inner for atom in term.coefficients if not atom.degree})
     (m, n), atoms = (len(form.rows), len(form.columns)), list(places)
@@ -71,6 +72,7 @@ def smooth_program(model: NumericModel, form: ModelForm, places: Places, num_pre
         shift=Affine(np.zeros(width + m), np.arange(n, width), np.array(used, np.int64), np.ones(len(used))),
         cost=Affine.of(np.zeros(width)),
         integer=np.zeros(width, bool),
+        sizes=np.concatenate([form.sizes, np.ones(len(used)), np.zeros(m)]),
         smooth=Smooth(
             functions=Functions([Placed(block, np.arange(width), np.arange(m), np.arange(1))], (m, width)),
             weights=np.ones(1),
@@ -82,6 +84,17 @@ def smooth_program(model: NumericModel, form: ModelForm, places: Places, num_pre
             units=np.ones(width + m),
         ),
     )
+
+
+def sized(program: Program, nominal: np.ndarray) -> Program:
+    """`program` with the sizes that its data imply. A breach keeps that of its row, since no linear row tells it."""
+    assert program.smooth is not None and program.sizes is not None
+    given, guesses = program.shift, program.sizes.copy()
+    guesses[given.index] = np.where(nominal[given.parameter] != 0, np.abs(nominal[given.parameter]), 1.0)
+    sizes, is_kept = sample_sizes(replace(program, sizes=guesses), nominal), program.smooth.is_penalty.copy()
+    is_kept[given.index] = True
+    guesses[: len(sizes)] = np.where(is_kept, guesses[: len(sizes)], sizes)
+    return replace(program, sizes=guesses)
 
 
 def _add_surface(builder: FormBuilder, cone: Membership) -> None:
@@ -147,11 +160,11 @@ def typical_outputs(model: NumericModel, sizes: np.ndarray) -> np.ndarray:
     return np.where(is_boxed, lower, 0.0) + shares * np.where(is_boxed, upper - lower, 2 * sizes)
 
 
-def _unless_infinite(term: Term, flags: dict[Atom, Term]) -> Term:
-    """`term`, but −1 wherever one of its limits is infinite, as its flag says. A barrier could not cross such room."""
+def _unless_infinite(term: Term, flags: dict[Atom, Term], sizes: dict[Atom, float]) -> Term:
+    """`term`, but minus its size wherever a flag says that a limit is infinite. No barrier crosses such room."""
     limits = {atom: weight for atom, weight in term.coefficients.items() if atom in flags}
     if not limits:
         return term
     is_absent = apply("max", *(flags[atom] for atom in limits))
     is_present = -is_absent + 1.0
-    return (term - Term(limits)) * is_present + Term(limits) * is_present - is_absent
+    return (term - Term(limits)) * is_present + Term(limits) * is_present - is_absent * size_of(term, sizes)

@@ -12,10 +12,10 @@ from rulebound.modeling.check import Check
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import symbols_in
 from rulebound.modeling.form import Form, FormBuilder, add_constraint
+from rulebound.modeling.sizes import find_atom_sizes
 from rulebound.modeling.terms import (
     weighted_sum,
 )
-from rulebound.multistage.model.sizes import stage_sizes
 from rulebound.multistage.model.stage import Stage
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def _declarations(stage: Stage, incoming: Sequence[float], uncertainty: Sequence
         upper=upper,
         integer=integer > 0,
         start=start,
-        atom_sizes=stage_sizes(domains, rows, stage.cost, typical, len(entering)),
+        atom_sizes=find_atom_sizes(domains, rows, stage.cost, typical, len(entering)),
         variables={
             name: np.reshape([position[symbol] for symbol in symbols_in([value])], value.shape)
             for name, value in decisions.items()

@@ -1,7 +1,7 @@
-"""How large each variable, and each function in a stage, is likely to be. Margins, scaling and the check use this."""
+"""How large each variable, and each function of them, is likely to be. Margins, scaling and the check use this."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from rulebound.modeling.declarations import Domain
 from rulebound.modeling.form import size_of, size_of_data
 from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import FUNCTIONS, Apply, Atom, Symbol, Term, atoms_of
+from rulebound.modeling.terms import FUNCTIONS, Apply, Atom, Symbol, Term, atoms_of, has_functions
 from rulebound.programs.program import INFINITE, Instance
 from rulebound.programs.sizes import find_sizes
 
@@ -26,7 +26,7 @@ class _Expansion(NamedTuple):
 _UNKNOWN = _Expansion(0.0, {}, {}, is_whole=False)
 
 
-def stage_sizes(
+def find_atom_sizes(
     domains: Mapping[Symbol, Domain], rows: Sequence[Row], cost: Term, typical: Mapping[Symbol, float], states: int
 ) -> dict[Atom, float]:
     """A positive size for every atom. `domains` begins with the incoming states, and then the outgoing ones.
@@ -54,6 +54,16 @@ def stage_sizes(
             size = _size_of_function(atom, sizes) if atom.degree else abs(reader.known[atom].constant)
             sizes[atom] = size if 0 < size < math.inf else 1.0
     return sizes
+
+
+def with_functions(sizes: Mapping[Atom, float], terms: Iterable[Term]) -> dict[Atom, float]:
+    """The decisions' `sizes`, and from them those of their functions in `terms`. A parameter counts as one."""
+    known = dict(sizes)
+    for atom in atoms_of(filter(has_functions, terms)):
+        if isinstance(atom, Apply) and atom.degree:
+            size = _size_of_function(atom, known)
+            known[atom] = size if 0 < size < math.inf else 1.0
+    return known
 
 
 def _size_of_function(atom: Apply, sizes: Mapping[Atom, float]) -> float:
