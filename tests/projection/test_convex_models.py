@@ -406,3 +406,17 @@ def test_a_prediction_may_lie_where_a_row_has_no_value():
     np.testing.assert_allclose(result.y, 1.0, atol=1e-7)
     assert result.status == rb.Status.OPTIMAL
     check_gradients(lambda yhat: rb.project(model, yhat).y, [-1.0, 2.0, 0.3], step=1e-4, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e4])
+@pytest.mark.parametrize("power", [2, 4])
+@pytest.mark.parametrize("price", [None, 0.1])
+def test_curved_rows_in_any_units(unit, power, price):
+    model, y = rb.DisjunctiveModel(3, scale=unit), cp.Variable(3)
+    model.add((model.outputs**power).sum() <= model.parameter("r"), soft=price and price / unit**power)
+    result = rb.project(model, unit * np.array([2.0, -1.0, 0.5]), r=0.5 * unit**power)
+    breach = cp.sum(cp.power(y, power)) - 0.5
+    cost = cp.sum_squares(y - [2.0, -1.0, 0.5]) / 2 + (price or 100) * cp.pos(breach)
+    cp.Problem(cp.Minimize(cost)).solve(**TIGHT)
+    assert result.status == rb.Status.OPTIMAL
+    np.testing.assert_allclose(result.y / unit, y.value, atol=1e-4)

@@ -13,7 +13,7 @@ from rulebound.modeling.memberships import MembershipCheck
 from rulebound.modeling.precision import DOUBLE, UNIFORM
 from rulebound.modeling.rounding import shares_of_functions
 from rulebound.programs.program import INFINITE, Program
-from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNKNOWN, has_point
+from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, LOCAL, OPTIMAL, UNBOUNDED, UNKNOWN, has_point
 from rulebound.projection.batches import ProjectionBatch, replace_samples
 from rulebound.projection.direct import Direct, are_usual
 from rulebound.projection.in_turn import InTurn
@@ -334,6 +334,8 @@ class ProgramRoute:
             faces[:, held:end] = solution.outputs
         if self._is_smooth and not self.model.statement.cones:  # CVXPY has proved those convex.
             self._limit_claims(batch, theta, statuses)
+        if np.count_nonzero(statuses):
+            self._doubt_verdicts(batch, statuses)
         self._sign(batch, faces)
         if solution.rescaled:
             faces[list(solution.rescaled), -1] = 1.0
@@ -377,6 +379,17 @@ class ProgramRoute:
         if len(samples) and len(samples := samples[~lowered.is_convex(theta[samples], with_cost=False)]):
             verdicts = self._relaxation.solve(*batch.some(samples))[0].statuses
             statuses[samples[verdicts != INFEASIBLE]] = UNKNOWN
+
+    def _doubt_verdicts(self, batch: ProjectionBatch, statuses: np.ndarray) -> None:
+        """No distance is unbounded, and no soft row leaves a model without a point, however far off its units are."""
+        if self.model.statement.objective is None:
+            statuses[statuses == UNBOUNDED] = UNKNOWN
+        if self.lowered.has_curved_breaches and len(samples := np.flatnonzero(statuses == INFEASIBLE)):
+            statuses[samples[self._hard_part.solve(*batch.some(samples))[0].statuses != INFEASIBLE]] = UNKNOWN
+
+    @functools.cached_property
+    def _hard_part(self) -> "ProgramRoute":
+        return ProgramRoute(compile_model(self.model.statement.hard_part(self.model.statement.constraints)), Options())
 
     @functools.cached_property
     def _relaxation(self) -> "ProgramRoute":

@@ -51,7 +51,8 @@ class Lowered:
         if self.form.is_discrete and (self.program.smooth is not None or self.program.cones):
             self._refuse_choices()
         self._factors = self._places.affine(self.form.factors) if self.form.factors else None
-        curved = [row for formula in self.form.written for row in formula.rows() if row.term.degree > 1]
+        is_priced = model.statement.soft or model.statement.objective is not None
+        curved = [row for formula in self.form.written for row in formula.rows() if is_priced and row.term.degree > 1]
         free = np.full(len(self.form.columns), np.inf)
         self.has_curved_breaches, given = bool(curved), self.form.parameters[: self.num_given]
         self._breach_check = Check(self.form.position, given, curved, -free, free, free < 0) if curved else None  # type: ignore[arg-type]
