@@ -7,26 +7,14 @@ python examples/ac_proxy.py [pglib_opf_case118_ieee.m]
 """
 
 import argparse
-import re
 from pathlib import Path
 
 import numpy as np
 import torch
+from grid_files import read_case
 from scipy import sparse
 
 import rulebound as rb
-
-
-def read_case(path):
-    """The tables of a MATPOWER file whose costs are quadratic, without what is out of service."""
-    text = re.sub("%.*", "", Path(path).read_text())
-    tables = {
-        name: np.array([row.split() for row in rows.split(";") if row.strip()], float)
-        for name, rows in re.findall(r"mpc\.(bus|gen|gencost|branch) = \[(.*?)\]", text, re.DOTALL)
-    }
-    base, is_on = float(re.search(r"baseMVA = ([\d.]+)", text)[1]), tables["gen"][:, 7] > 0
-    branch = tables["branch"][tables["branch"][:, 10] > 0]
-    return base, tables["bus"], tables["gen"][is_on], tables["gencost"][is_on, 4:], branch
 
 
 def grid_model(base, bus, gen, branch):
