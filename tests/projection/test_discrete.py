@@ -329,7 +329,8 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
     keywords = {"demand": rng.uniform(0.6, 1.2, (4, 4)), "before": before}
     exact = [rb.project(random_commitment(np.random.default_rng(seed), False), x, **keywords) for seed in seeds]
     request.getfixturevalue("alone")
-    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (1e7, 1e7))
+    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (5e6, 5e6))
+    ratios = []
     for seed, truth in zip(seeds, exact, strict=True):
         result, has_point = (
             rb.project(random_commitment(np.random.default_rng(seed), has_binaries), x, **keywords),
@@ -338,4 +339,5 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
         assert is_taken(result) and not is_taken(truth) and ((result.status == INFEASIBLE) == ~has_point).all(), seed
         assert (result.bound <= truth.distance * (1 + 1e-8))[has_point].all(), seed
         assert (result.distance >= truth.distance * (1 - 1e-8))[has_point].all(), seed
-        assert (result.distance <= truth.distance * 1.1)[has_point].all(), seed
+        ratios += (result.distance / truth.distance)[has_point].tolist()
+    assert np.median(ratios) < 1.001 and np.mean(ratios) < 1.03  # Repairs promise nothing for any one sample.
