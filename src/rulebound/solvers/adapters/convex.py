@@ -60,7 +60,7 @@ class ConvexSolver(Solver):
 
     def adjoint(self, theta: np.ndarray, *arrays: np.ndarray) -> Adjoint:
         """`pull_back`, from contiguous points, duals, stiffness and cotangent."""
-        adjoint, theta = Adjoint(np.zeros(arrays[2].shape), np.empty(arrays[0].shape)), self._extended(theta)
+        adjoint = Adjoint(np.zeros(arrays[2].shape), np.empty(arrays[0].shape))  # It reads no side, so none is moved.
         self._method(theta).pull_back(theta, *arrays, *adjoint)
         return adjoint
 

@@ -31,7 +31,7 @@ _EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-10, 1e-3
 _CURVED = 1e-6  # Until then, each step on a cone's surface is worth a new factorisation.
 _OUTLIER = 1e-2  # The largest variable or multiplier counts for only this share: other rows' terms may be far smaller.
 _BROKEN = 1e-12
-_ROUNDS, _COLD_ROUNDS = 12, 40
+_ROUNDS, _COLD_ROUNDS = 12, 24
 _ADJOINT_STEPS, _ADJOINT_EXACT = 12, 1e-11
 
 
@@ -127,7 +127,7 @@ def _review(system: System, lanes: Any, room: Any, slope: Any) -> tuple[Any, Any
 def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
     """Returns the lanes whose `face` is now optimal, and those of them in which even the flattest slope shows that.
 
-    With no interior point to go by, `is_cold`, it goes on only while it mostly takes limits up, as in pooling.
+    With no interior point to go by, `is_cold`, it goes on only if it starts by mostly taking limits up, as in pooling.
     """
     sides, bits, zero = system.sides, bits_of(lanes), number(system.side, 0.0)
     for k in range(len(system.is_held)):
@@ -138,7 +138,7 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
     done = proved = lanes & ~lanes
     has_changed, is_bent = lanes, False
     last_error = last_changes = zero + np.inf
-    for _ in range(_COLD_ROUNDS if is_cold else _ROUNDS):
+    for count in range(_COLD_ROUNDS if is_cold else _ROUNDS):
         if bits_of(has_changed):
             _hold(system)
             cones.touch(system)
@@ -164,7 +164,7 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
         is_optimal = lanes & is_settled & ~has_changed
         done = done | is_optimal
         proved = proved | (is_optimal & (larger(columns, slope) < 1e-7 * get(system.measures, FLATTEST)))
-        is_lost = dropped > 0.25 * taken + 3.0 if is_cold else changes > last_changes + 3.0
+        is_lost = dropped > 0.25 * taken + 3.0 if is_cold and not count else changes > last_changes + 3.0
         lanes = lanes & ~is_optimal & ~is_lost & (has_changed | ~is_slow)
         if not bits_of(lanes):
             break

@@ -29,10 +29,11 @@ def sparse_seconds(nodes: int, entries: float, products: float) -> float:
 
 def _pools(layout: Layout, values: np.ndarray) -> bool:
     """Whether a projection's active limits are likely to be found by only ever taking more up: where each row is a
-    weighted sum, or where the rows are as few and as short as a tree's edges."""
+    weighted sum, or where the rows order the variables along a tree."""
     rows, count = layout.matrix.rows - layout.n, layout.size - layout.n
     is_mixed = (np.bincount(rows, values > 0, count) > 0) & (np.bincount(rows, values < 0, count) > 0)
-    return not is_mixed.any() or (count < layout.n and len(rows) == 2 * count)
+    is_one_sided = np.count_nonzero(layout.limits.node[: layout.limits.inequalities] >= layout.n) == count
+    return bool(not is_mixed.any() or (is_one_sided and count < layout.n and len(rows) == 2 * count))
 
 
 class SparseMethod:
