@@ -50,7 +50,7 @@ def linked(layer, folder):
 
 
 def measure(model, layer, in_c, rows, reach):
-    """Microseconds a sample for each way, and the mean number of active rows."""
+    """Microseconds a sample for each way, or for the layer what it adds; and the mean number of active rows."""
     size, rng = model.num_outputs, np.random.default_rng(0)
     count = 256 if size < 50 else 32
     x = reach * rng.normal(size=(count, size))
@@ -72,15 +72,22 @@ def measure(model, layer, in_c, rows, reach):
     for name in list(ways)[1:]:
         found = [y.detach().numpy()[0] if torch.is_tensor(y) else y for y in ways[name]()]
         np.testing.assert_allclose(found, [answer[0] for answer in exact], atol=1e-9, err_msg=name)
-    times = dict.fromkeys(ways, np.inf)
+    times = dict.fromkeys(("daqp", "batch", "object", "one"), np.inf)
     for _ in range(ROUNDS):
-        for name, way in ways.items():
+        for name in times:
             start = time.process_time()
-            results = way()
-            if not isinstance(results, np.ndarray):
+            if not isinstance(results := ways[name](), np.ndarray):
                 collections.deque(results, maxlen=0)  # As in a controller, each is dropped before the next call.
             times[name] = min(times[name], 1e6 * (time.process_time() - start) / count)
+    for name in ("layer", "learning"):  # A small difference of large times, so each sample is compared with itself.
+        times[name] = np.median(call_times(ways[name]) - call_times(ways["one"]))
     return times, np.mean([np.count_nonzero(answer[3]["lam"]) for answer in exact])
+
+
+def call_times(way):
+    """Each sample's best time, in microseconds."""
+    rounds = [np.diff([time.perf_counter(), *(time.perf_counter() for _ in way())]) for _ in range(ROUNDS)]
+    return 1e6 * np.min(rounds, axis=0)
 
 
 def main():
@@ -98,7 +105,7 @@ def main():
             for reach in (0.3 / size**0.5, 1.0):  # Predictions near the set, and far from it.
                 times, active = measure(model, layer, in_c, rows, reach)
                 row = {name: times["daqp"] / times[name] for name in ("batch", "object", "one")}
-                added = {name: times[name] - times["one"] for name in ("layer", "learning")}
+                added = {name: times[name] for name in ("layer", "learning")}
                 cells = [*(f"{ratio:.2f}×" for ratio in row.values()), *(f"{extra:.0f}" for extra in added.values())]
                 print(f"| {size}×{rows} | {active:.1f} | {times['daqp']:,.1f} | {' | '.join(cells)} |", flush=True)
                 for name, figure in (row | added).items():

@@ -37,6 +37,18 @@ def test_it_agrees_with_daqp_without_the_search(size, rows, monkeypatch):
     assert np.array_equal(rb.project(model, result.y / 2, **given).y, result.y / 2)
 
 
+def test_a_matrix_may_be_scaled_transposed_or_on_some_outputs(monkeypatch):
+    monkeypatch.delattr(CheckedSearch, "solve")
+    rng, model = np.random.default_rng(0), rb.DisjunctiveModel(13)
+    y, (a, c) = model.outputs, rng.normal(size=(2, 5, 19, 11))
+    model.add(2 * (model.parameter("A", (19, 11)) @ y[1:12]) + y[0] >= -1)
+    model.add(y[2:] @ model.parameter("C", (11, 19)) <= 1)
+    x, rows = 3 * rng.normal(size=(5, 13)), np.zeros((5, 38, 13))
+    rows[:, :19, 0], rows[:, :19, 1:12], rows[:, 19:, 2:] = -1, -2 * a, c
+    expected = [daqp.solve(np.eye(13), -x[b], rows[b], np.ones(38), primal_tol=1e-12)[0] for b in range(5)]
+    np.testing.assert_allclose(rb.project(model, x, A=a, C=c.transpose(0, 2, 1)).y, expected, atol=1e-10)
+
+
 def awkward_filter(seed):
     """Bounds, scales, equalities and shifted coefficients, with degenerate, empty and badly scaled rows."""
     rng = np.random.default_rng(seed)
@@ -125,13 +137,14 @@ def screened(rows, point, parameters, allowed):
     return screen.passes(rows, point, parameters, allowed)
 
 
-def test_the_screen_passes_nothing_that_the_check_fails():
-    rng, model = np.random.default_rng(0), safety_filter(5, 6)
-    model.add([rng.normal(size=5) @ model.outputs == 0.01, model.outputs[::2].sum() >= -0.2])
-    x, given = samples(rng, 5, 6, 600)
+@pytest.mark.parametrize("size", [5, 8, 19])
+def test_the_screen_passes_nothing_that_the_check_fails(size):
+    rng, model = np.random.default_rng(0), safety_filter(size, 6)
+    model.add([rng.normal(size=size) @ model.outputs == 0.01, model.outputs[::2].sum() >= -0.2])
+    x, given = samples(rng, size, 6, 600)
     points = rb.project(model, x, **given).y * (1 + rng.normal(size=x.shape) * 10 ** rng.uniform(-13, -8, (600, 1)))
     features, check = np.hstack([given["A"].reshape(600, -1), given["b"]]), Audit(model.numeric()).check
-    rows, sizes = Struct(screen.write_screen(check.checklist)), np.full(5, 0.1)
+    rows, sizes = Struct(screen.write_screen(check.checklist)), np.full(size, 0.1)
     quick = np.array(
         [screened(rows, y, f, 1e-10 * np.fmax(abs(y), sizes)) for y, f in zip(points, features, strict=True)]
     )

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rulebound._runtime import simd
 from rulebound._runtime.jit import step
 from rulebound.modeling.check import Checklist
 from rulebound.programs.runs import find_runs
 from rulebound.programs.table import BELOW, EQUAL
 
+_LANES = 8
 _SHARE = 0.5  # Of its leeway: the rest covers the two orders of summation.
 
 
@@ -62,8 +64,16 @@ def write_screen(checklist: Checklist) -> Screen:
     )
 
 
-@step(fastmath={"reassoc", "contract"}, forceinline=True)
+@step(fastmath={"contract"}, forceinline=True)
 def _along(weights: np.ndarray, run: np.ndarray, values: np.ndarray, in_size: bool) -> float:
+    first, start, length = np.int64(run[0]), np.int64(run[1]), np.int64(run[2])
+    if length >= _LANES and not in_size:
+        # The first vector leaves out the lanes that the later ones, which are counted from the end, cover.
+        head = simd.from_bits(values, (1 << (length & _LANES - 1)) - 1)
+        sums = simd.where(head, simd.load_at(weights, first) * simd.load_at(values, start), simd.splat(values, 0.0))
+        for j in range(length & _LANES - 1, length, _LANES):
+            sums += simd.load_at(weights, first + j) * simd.load_at(values, start + j)
+        return simd.total(sums)
     total = 0.0
     for k in range(run[2]):
         term = weights[run[0] + k] * values[run[1] + k]
