@@ -45,6 +45,16 @@ def test_it_equals_the_batch(model, dtype):
                     np.testing.assert_array_equal(getattr(result, field), getattr(whole, field)[index])
 
 
+def test_a_python_number_beside_float32_stays_exact():
+    model = rb.DisjunctiveModel(1)
+    model.add(rb.implies(model.parameter("p") <= 0.1, model.outputs[0] >= model.parameter("least")))
+    layer, x = rb.DisjunctiveProjectionLayer(model), np.zeros((2, 1), np.float32)
+    for p, expected in [(0.1, 1), (0.1 + 1e-12, 0)]:
+        for some in (x, x[0]):
+            assert (rb.project(model, some, p=p, least=np.float32(1)).y == expected).all()
+            assert (layer(torch.tensor(some), p=p, least=torch.tensor(1.0)) == expected).all()
+
+
 def test_a_result_keeps_its_own_numbers(model):
     x, given = batch(2)
     first, expected = rb.project(model, x[0], **pick(given, 0)), rb.project(model, x, **given)

@@ -99,7 +99,10 @@ def project_one(
     finally:
         idle.append(room)
     codes, is_single = UNIFORM[precision if parameters else DOUBLE], dtype is _FLOAT32
-    features = projector.model.parameters.complete(given, codes)
+    layout = projector.model.parameters
+    if precision == SINGLE:  # Python's numbers among them stay exact.
+        codes = layout.precision([parameters[name] for name in layout.shapes], [False] * len(parameters))
+    features = layout.complete(given, codes)
     found = projector.solve(predictions, features, codes, is_single, warn)
     columns = found.rounded if is_single else found.points.copy()
     arrays = found.points, predictions, features, codes, found.faces
