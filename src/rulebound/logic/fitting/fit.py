@@ -1,6 +1,7 @@
 """From samples to a circuit in one call: short searches choose a recipe on held-out data, and a long one follows it."""
 
 import dataclasses
+import functools
 import math
 import time
 from typing import Any
@@ -21,6 +22,7 @@ from rulebound.logic.fitting.distortions import STRENGTHS
 from rulebound.logic.fitting.draw import BLOCK, SamplePool
 from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read_training_set, sample_weights
 from rulebound.logic.fitting.search import Effort, FitRecipe, FitTask, LutSearch
+from rulebound.logic.fitting.teacher import MOST_CODES, taught
 
 MAX_LUTS = 100_000
 # Times the root of the budget: LUTs that are left for synthesis to differ from the estimate, with and without slack.
@@ -37,6 +39,7 @@ _TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
 # Ladders of a setting's values, which lead away from the default recipe.
 _LADDERS: list[tuple[str, list[Any]]] = [
     ("strength", list(STRENGTHS[1:])),  # For images alone: elsewhere noise would stand in for caution.
+    ("is_taught", [True]),
     ("price", [0.4, 1.5]),
     ("price", [0.03]),
     ("caution", [16.0]),
@@ -100,9 +103,11 @@ def _choose_recipe(
     """
 
     def losses(recipe: FitRecipe) -> np.ndarray:
-        _run(search := LutSearch(task, pools[0], recipe, effort, seed), deadline, bar)
+        _run(search := LutSearch(task, lesson() if recipe.is_taught else pools[0], recipe, effort, seed), deadline, bar)
         return search.held_out_losses(pools[1])
 
+    lesson = functools.cache(lambda: taught(pools[0]))
+    has_teacher = len(pools[0].targets) == 2 and not task.image and task.candidates.codes.size <= MOST_CODES
     best, is_hungry = FitRecipe(), bool(task.image) or len(pools[0].weights) < _LARGE
     least, tried = losses(best), {best}
     for name, values in _LADDERS if task.image else _LADDERS[1:]:
@@ -110,7 +115,7 @@ def _choose_recipe(
             if time.monotonic() > deadline:
                 return best
             trial = dataclasses.replace(best, **{name: value})
-            if trial in tried:
+            if trial in tried or (trial.is_taught and not has_teacher):
                 break
             tried.add(trial)
             gains = least - (found := losses(trial))
@@ -200,6 +205,7 @@ def fit(
             recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, bar)
             bar.update(trial_work - bar.n)
         pool, circuits = _pool(task, training, weights, order), list[Circuit]()
+        pool = taught(pool) if recipe.is_taught else pool
         for factor in factors:
             if circuits and time.monotonic() > start + seconds / 2:
                 break

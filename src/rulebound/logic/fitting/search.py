@@ -61,6 +61,7 @@ class FitRecipe:
     hidden_share: float = 0.0  # Of the LUTs.
     temperature: float = 0.5  # The votes for one logit, over the root of a class's voters.
     price: float = 0.1  # What a comparator's LUT must gain, as a share of the loss over the LUTs.
+    is_taught: bool = False  # Whether it learns a teacher's probabilities, with votes of twice the weight.
     caution: float = 1.0  # Multiplies the shrinkage, and its root the inertia.
 
 
@@ -107,7 +108,7 @@ class LutSearch:
         self._voting = np.arange(1 if classes == 2 else 0, classes)  # Of two classes, one's count is a constant.
         voters = task.luts * (1 - recipe.hidden_share) / (VOTER_LUTS + 0.4) / len(self._voting)
         spread = min(math.sqrt(voters), max(voters / 4, 0.5))  # A handful of voters must each be sure.
-        self.model = LutModel(task.candidates, classes, 1 / (recipe.temperature * spread))
+        self.model = LutModel(task.candidates, classes, (2 if recipe.is_taught else 1) / (recipe.temperature * spread))
         self._distorter = Distorter(task.candidates, task.image, task.is_number, recipe.strength, self._rng)
         self._bit_directions = task.directions[task.candidates.features].astype(np.float32)
         self._wave = max(classes // 6 * 2, 1)  # Classes that step at once. More would overshoot together.
