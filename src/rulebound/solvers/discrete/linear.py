@@ -104,6 +104,8 @@ class LinearForm:
             lower[:, :num_steps] = samples.lower[:, self._step_owner] > problem.cell_high[self._steps - 1]
             upper[:, :num_steps] = samples.upper[:, self._step_owner] >= problem.cell_low[self._steps]
             best = np.where(low > high, np.clip(best, problem.cell_low, problem.cell_high), best)
+        if len(linked):
+            best[:, problem.is_linked[owner]] = 0.0  # They have columns of their own, and may have no best value.
         in_cell = problem.costs(best, samples, owner)
         targets = samples.target[:, linked[self._measured]]
         if len(linked):

@@ -33,7 +33,7 @@ _ROUND_OFF = 2e-9, 1e-13  # Of a typical column's cost, and of the constant: a g
 _NEARLY_WHOLE = 1e-9
 _TIME_SHARE = 0.9  # The rest is for HiGHS to notice its limit, and for completing its point.
 _LEAST_LIBRARY_SECONDS = 4e-3
-_LONGER_FOR_A_POINT = 3  # Under the default limit, a sample with no point gets this many times the work.
+_LONGER_FOR_A_POINT = 2  # Under the default limit, a sample with no point gets this many times the work.
 
 
 class WholeSolver:
