@@ -1,6 +1,6 @@
 """`make bench`: run the speed benchmarks one after another, and print one table of figures and targets.
 
-python benchmarks/all.py                # Speed and memory: about ten minutes.
+python benchmarks/all.py                # Speed and memory: about twenty minutes.
 python benchmarks/all.py --quality      # Also the training runs and the agreement check: about an hour more.
 python benchmarks/all.py --stored       # Only print the figures of the last runs.
 """
@@ -15,6 +15,7 @@ from common import RESULTS, format_row
 
 SPEED = [
     *("projection", "projection_hulls", "projection_scale", "projection_interfaces"),
+    *("projection_convex", "projection_discrete", "projection_filter"),
     *("logic", "circuits", "logic_features"),
     *("multistage", "multistage_features", "stages"),
     "startup",
