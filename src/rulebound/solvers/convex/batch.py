@@ -15,7 +15,7 @@ from rulebound.solvers.convex.ldl import subtract_product
 from rulebound.solvers.convex.system import EVERY_LANE, System, multiplier_of
 
 _CROSSED = 1e-10
-_GAPS = (1e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lanes that are left try to cross over.
+_GAPS = (3e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lanes that are left try to cross over.
 
 
 @step

@@ -23,7 +23,7 @@ from rulebound.solvers.convex.system import (
     set_diagonal,
 )
 
-_TO_BOUNDARY = 0.99
+_TO_BOUNDARY = 0.995
 _TRUSTED_STEP = 0.4  # After a shorter predictor, its second-order term would throw the corrector off.
 _MAX_ITERATIONS = 60  # For one approach.
 _SHORT_STEP, _PATIENCE = 0.02, 8.0  # After so many such steps, there is probably no point.
