@@ -65,7 +65,7 @@ def test_the_search_takes_rules_and_pulls_a_gradient_back():
     solver, (units, objective) = SearchSolver(task, {}), task.scaling
     solution = solver.solve(theta)
     assert not InteriorSolver.takes(program) and (np.abs((solution.x * units[:N])[:, :2].sum(1)) >= 0.5 - 1e-12).all()
-    bounds, cost = solver.pull_back(theta, solution, weights)
+    bounds, cost, _ = solver.pull_back(theta, solution, weights)
     steps = 1e-6 * np.eye(N + M)
     slopes = [((solver.solve(theta + h).x - solver.solve(theta - h).x) * weights).sum(1) / 2e-6 for h in steps]
     expected = np.hstack([cost * units[:N] / objective, 0.001 * (bounds / units)[:, N:]])

@@ -48,7 +48,7 @@ def test_answers_are_optimal_exact_and_differentiable(kind, seed):
             assert all(x[j] in (one.lower[j], one.upper[j]) for j in np.flatnonzero(held[:n]))
             assert objective(one, x) < objective(one, other) + 1e-7
             assert instance_error(task.instance(own, x, duals), x, duals) < 1e-7
-        bounds, cost = solver.pull_back(theta, found, weights)
+        bounds, cost, _ = solver.pull_back(theta, found, weights)
         slopes = program.shift.pull_back(bounds, n + m) + program.cost.pull_back(cost, n + m)
         changes = ((solver.solve(theta + step).x - solver.solve(theta - step).x) * weights).sum(1) / 2
         np.testing.assert_allclose((slopes * step).sum(1), changes, rtol=1e-3, atol=1e-10)

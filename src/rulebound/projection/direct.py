@@ -58,8 +58,9 @@ class Direct:
             stiffness,
             cotangent,
         )
-        bounds, cost = self._solver.adjoint(theta, x, duals, stiffness, cotangent)
-        return self._solver.task.program.pull_back(x, duals, bounds, cost, np.zeros(theta.shape))
+        adjoint = self._solver.adjoint(theta, x, duals, stiffness, cotangent)
+        self._solver.refine(adjoint, theta, x, duals, stiffness, cotangent)
+        return self._solver.task.program.pull_back(x, duals, adjoint.bounds, adjoint.cost, np.zeros(theta.shape))
 
 
 @kernel(_nrt=False)

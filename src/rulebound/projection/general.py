@@ -426,8 +426,11 @@ class ProgramRoute:
         cotangent[:, : gradients.shape[1]] = gradients
         status = np.where(faces[:, -1], UNKNOWN, OPTIMAL)
         solution = Solution(status, faces[:, :n], faces[:, n:rows], faces[:, rows:held], faces[:, held:end], None, {})
-        pulled = chain.pull_back_to_parameters(theta, solution, cotangent)
+        pull_back = chain.pull_back_to_parameters
+        if not self._branches:
+            pull_back = functools.partial(pull_back, refines=True)
+        pulled = pull_back(theta, solution, cotangent)
         if len(own := np.flatnonzero(status)):  # Their units were not kept, and they are rare enough to solve again.
             solution = self._run(batch.some(own), theta[own], chain)
-            pulled[own] = chain.pull_back_to_parameters(theta[own], solution, cotangent[own])
+            pulled[own] = pull_back(theta[own], solution, cotangent[own])
         return pulled

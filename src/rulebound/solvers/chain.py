@@ -98,17 +98,21 @@ class Chain:
             adjoint.cost[samples] = pulled.cost * (units[:n] / objective)
         return adjoint
 
-    def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
-        """`[B, p]`: the gradient of `cotangent · x` in θ."""
+    def pull_back_to_parameters(
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, refines: bool = False
+    ) -> np.ndarray:
+        """`[B, p]`: the gradient of `cotangent · x` in θ. With `refines`, a rough one takes a far slower solve."""
         gradient = np.zeros(theta.shape)
-        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent):
-            total = solver.task.program.pull_back(scaled.x, scaled.duals, *adjoint, gradient[samples])
+        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent, refines):
+            total = solver.task.program.pull_back(
+                scaled.x, scaled.duals, adjoint.bounds, adjoint.cost, gradient[samples]
+            )
             if samples is not _ALL:
                 gradient[samples] = total
         return gradient
 
     def _pull_back_in_units(
-        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, refines: bool = False
     ) -> Iterator[tuple[Solver, Any, Solution, Adjoint]]:
         """For each solver that has units of its own: its samples that have points, and their answers and adjoint."""
         is_usual = solution.status <= FEASIBLE
@@ -120,7 +124,10 @@ class Chain:
             own = solution if samples is _ALL else solution.take(samples)
             scaled = own.in_units(Scaling(1 / units, 1 / objective))
             weights = cotangent[samples] * units[: self.program.shape[1]]
-            yield solver, samples, scaled, solver.pull_back(theta[samples], scaled, weights)
+            adjoint = solver.pull_back(theta[samples], scaled, weights)
+            if refines:
+                solver.refine(adjoint, theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights)
+            yield solver, samples, scaled, adjoint
 
     @functools.cached_property
     def _kinds(self) -> list[type[Solver]]:

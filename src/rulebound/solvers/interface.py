@@ -52,6 +52,7 @@ class Adjoint(NamedTuple):
 
     bounds: np.ndarray  # [B, n + m], in a shift of both bounds of each variable and row.
     cost: np.ndarray  # [B, n]
+    is_rough: np.ndarray | None = None  # [B], where the linear system's regularisation has not been refined away.
 
 
 class Solver(ABC):
@@ -86,6 +87,17 @@ class Solver(ABC):
         from rulebound.solvers.sensitivity import pull_back
 
         return Adjoint(*pull_back(self.task, theta, solution.x, solution.duals, solution.stiffness, cotangent))
+
+    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray) -> None:
+        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents."""
+        if adjoint.is_rough is None or not np.count_nonzero(adjoint.is_rough):
+            return
+        from rulebound.solvers.pivoting import solve_adjoint
+
+        x, duals, stiffness, cotangent = arrays
+        for b in np.flatnonzero(adjoint.is_rough):
+            if found := solve_adjoint(self.task.instance(theta[b], x[b], duals[b]), stiffness[b], cotangent[b]):
+                adjoint.bounds[b], adjoint.cost[b] = found
 
     def fingerprint(self) -> str:
         """Equal for two solvers, in any process, only if the warm starts of one are safe in the other."""

@@ -10,21 +10,23 @@ from rulebound.solvers.task import Task
 
 _MOST_DENSE, _AT_ONCE = 20_000, 128  # Numbers in one sample's dense matrix, and samples in one solve.
 _FIRMEST = 1e30  # An infinite stiffness marks a given variable or an equality to the barrier method's system.
-_FLATTEST, _MOST_STEEPENING = 1e-4, 1e16  # Its regularisation would swamp a flatter objective, so that is multiplied.
+# Its regularisation would swamp a flatter objective, or the rows beside a steeper one, so that is multiplied.
+_FLATTEST, _STEEPEST, _MOST_STEEPENING = 1e-4, 1e4, 1e16
 
 
 def pull_back(
     task: Task, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray, cotangent: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The gradients of `cotangent · x` in the bounds `[B, n + m]` and in the cost `[B, n]`."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradients of `cotangent · x` in the bounds `[B, n + m]` and in the cost `[B, n]`, and which may be rough."""
     if task.program.smooth is not None:
         nlp = task.nlp
         firm = np.where(nlp.lower < nlp.upper, np.clip(stiffness, 1 / _FIRMEST, _FIRMEST), np.inf)
         points = nlp.points(x, duals)
-        factors = np.clip(_FLATTEST / nlp.least_curvature(points), 1.0, _MOST_STEEPENING)[:, None]
+        least = np.nan_to_num(nlp.least_curvature(points), posinf=1.0)[:, None]
+        factors = np.minimum(np.clip(least, _FLATTEST, _STEEPEST) / least, _MOST_STEEPENING)
         points[:, x.shape[1] :] *= factors
-        bounds, cost, _ = task.batch_nlp.pull_back(points, firm * factors, cotangent)
-        return bounds, cost * factors
+        bounds, cost, _, is_rough = task.batch_nlp.pull_back(points, firm * factors, cotangent)
+        return bounds, cost * factors, is_rough
     bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
     is_done = np.zeros(len(x), bool)
     if not task.program.is_curved and x.shape[1] * len(task.program.lower) <= _MOST_DENSE:
@@ -39,7 +41,7 @@ def pull_back(
         else:
             response, bounds[b] = Face(instance, held).solve(cotangent[b], np.zeros(len(held)))
             cost[b] = -response * (instance.hessian is not None)
-    return bounds, cost
+    return bounds, cost, np.full(len(x), bool(task.program.cones))
 
 
 def _pull_back_at_vertices(program: Program, theta: np.ndarray, held: np.ndarray, cotangent: np.ndarray) -> np.ndarray:

@@ -60,9 +60,9 @@ class ConvexSolver(Solver):
 
     def adjoint(self, theta: np.ndarray, *arrays: np.ndarray) -> Adjoint:
         """`pull_back`, from contiguous points, duals, stiffness and cotangent."""
-        adjoint = Adjoint(np.zeros(arrays[2].shape), np.empty(arrays[0].shape))  # It reads no side, so none is moved.
-        self._method(theta).pull_back(theta, *arrays, *adjoint)
-        return adjoint
+        parts = np.zeros(arrays[2].shape), np.empty(arrays[0].shape), np.zeros(len(theta), bool)
+        self._method(theta).pull_back(theta, *arrays, *parts)  # It reads no side, so none is moved.
+        return Adjoint(*parts)
 
     def _extended(self, theta: np.ndarray) -> np.ndarray:
         return self._balance.extend(theta) if self._balance else theta

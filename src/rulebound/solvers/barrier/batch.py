@@ -21,6 +21,7 @@ _PASSES = 20  # A solve takes about as long as so many sensitivities.
 _THREAD_SECONDS = 5e-5  # So much work pays for a thread.
 _CALL_SECONDS = 0.1  # Ctrl-C is seen between calls of a kernel.
 _REFINEMENTS = 4
+_ROUGH, _ROUND_OFF = 1e-12, 1e-14  # A residual, as shares of the right side and of the solution.
 
 
 class Solutions(NamedTuple):
@@ -59,7 +60,7 @@ def _solve_samples(thread: int, threads: int, job: tuple) -> None:
 
 @step
 def _pull_back_samples(thread: int, threads: int, job: tuple) -> None:
-    like, addresses, _, points, stiffness, cotangents, responses, curvature = job
+    like, addresses, _, points, stiffness, cotangents, responses, curvature, is_rough = job
     system = _at_address(like, addresses[thread]).system
     n = len(system.at.gradient)
     for b in range(thread, len(points), threads):
@@ -70,7 +71,10 @@ def _pull_back_samples(thread: int, threads: int, job: tuple) -> None:
             system.right[i] = cotangents[b, i] if system.stiffness[i] < np.inf else 0.0
         curvature[b] = factor_convex(system)
         solve_refined(system, _REFINEMENTS)
-        find_residual(system)
+        error, size, response = find_residual(system), 0.0, 0.0
+        for i in range(len(system.right)):
+            size, response = max(size, abs(system.right[i])), max(response, abs(system.solution[i]))
+        is_rough[b] = error > _ROUGH * size + _ROUND_OFF * response
         for i in range(len(system.right)):
             gradient = cotangents[b, i] - system.right[i] + system.residual[i] if i < n else system.solution[i]
             cotangents[b, i] = np.nan if curvature[b] == np.inf else gradient
@@ -113,11 +117,11 @@ class BatchNlp:
         return solutions
 
     def pull_back(self, points: np.ndarray, stiffness: np.ndarray, cotangents: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The gradients of `cotangents · x` in the bounds `[B, n + m]` and the cost `[B, n]`, and `curvature`."""
+        """The gradients of `cotangents · x` in the bounds and the cost, `curvature`, and `Adjoint.is_rough`."""
         gradients = np.concatenate([cotangents, np.zeros((len(points), self._nlp.shape[0]))], axis=1)
-        responses, curvature = np.empty(cotangents.shape), np.empty(len(points))
-        self._run(_pull_back, self.seconds / _PASSES, points, stiffness, gradients, responses, curvature)
-        return gradients, responses, curvature
+        responses, curvature, is_rough = np.empty(cotangents.shape), np.empty(len(points)), np.empty(len(points), bool)
+        self._run(_pull_back, self.seconds / _PASSES, points, stiffness, gradients, responses, curvature, is_rough)
+        return gradients, responses, curvature, is_rough
 
     def _run(self, function: Callable[..., None], seconds: float, *arrays: np.ndarray) -> None:
         count = len(arrays[0])

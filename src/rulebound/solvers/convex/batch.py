@@ -170,6 +170,7 @@ def pull_batch(
     cotangent: np.ndarray,
     to_bounds: np.ndarray,
     to_cost: np.ndarray,
+    is_rough: np.ndarray,
 ) -> None:
     """Fill in an `Adjoint`. `to_bounds` comes as zeros. This overwrites the system's cost, which `_load` sets anew."""
     width, limits = width_of(system.side), system.limits
@@ -182,7 +183,9 @@ def pull_batch(
         for j in range(x.shape[1]):
             for lane in range(used):
                 put_lane(system.side, system.variables[j], lane, cotangent[first + lane, j])
-        solve_adjoint(system, mask_of(system.side, EVERY_LANE))
+        rough = bits_of(solve_adjoint(system, mask_of(system.side, EVERY_LANE)))
+        for lane in range(used):
+            is_rough[first + lane] = rough >> lane & 1
         for j in range(x.shape[1]):
             for lane in range(used):
                 to_cost[first + lane, j] = -get_lane(system.face, system.variables[j], lane)

@@ -201,9 +201,12 @@ def step_inside(system: System) -> bool:
 
 
 @step
-def solve_adjoint(system: System, lanes: Any) -> None:
-    """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero."""
-    size = zero = number(system.side, 0.0)
+def solve_adjoint(system: System, lanes: Any) -> Any:
+    """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero.
+
+    Returns the lanes that have not come there.
+    """
+    size = response = error = zero = number(system.side, 0.0)
     for k in range(len(system.is_held)):
         put(system.face, k, zero)
         put(system.move, k, get(system.side, k))
@@ -211,8 +214,9 @@ def solve_adjoint(system: System, lanes: Any) -> None:
     last = zero + np.inf
     for count in range(_ADJOINT_STEPS):
         _step(system, lanes, count == 0)
-        rows, columns, _, _ = _measure(system)
-        error = larger(rows, columns)
+        rows, columns, length, price = _measure(system)
+        error, response = larger(rows, columns), larger(length, price)
         lanes, last = lanes & (error > _ADJOINT_EXACT * size) & (error < 0.9 * last), error
         if not bits_of(lanes):
             break
+    return error > _ADJOINT_EXACT * size + _EXACT * response

@@ -114,4 +114,4 @@ class Reduction:
         run_kernel(solve_batch, arrays, self._spares, self._make, self.seconds)
 
     def pull_back(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, *arrays: np.ndarray) -> None:
-        run_kernel(pull_batch, arrays, self._spares, self._make, self.seconds)
+        run_kernel(pull_batch, arrays[:-1], self._spares, self._make, self.seconds)

@@ -1,0 +1,46 @@
+"""Curved problems far from the size one, against closed forms."""
+
+import pytest
+import torch
+
+import rulebound as rb
+
+EXPONENTS = {"inverse": -0.5, "root": -2.0, "log": -1.0}
+
+
+def assert_spends(solve, kind, budget):
+    """The best way to spend a budget goes with a power of the prices."""
+    generator = torch.Generator().manual_seed(0)
+    prices = (0.1 + torch.rand(4, 5, dtype=torch.float64, generator=generator)).requires_grad_()
+    weights = torch.randn(4, 5, dtype=torch.float64, generator=generator)
+    shares = prices ** EXPONENTS[kind]
+    best, found = budget * shares / (shares * prices).sum(1, keepdim=True), solve(prices, prices.new_tensor(budget))
+    assert (found - best).abs().max() < 1e-4 * best.max()
+    ours, theirs = (torch.autograd.grad(y, prices, weights)[0] for y in (found, best))
+    assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
+
+
+@pytest.mark.parametrize(("kind", "budget"), [("inverse", 1e-6), ("inverse", 1e-2), ("root", 1e-6)])
+def test_gradients_at_steep_answers(kind, budget):
+    model = rb.DisjunctiveModel(5)
+    y = model.outputs
+    model.set_bounds(lower=0)
+    model.add(model.parameter("prices", 5) @ y <= model.parameter("budget"))
+    model.maximize((rb.sqrt(y) if kind == "root" else -1 / y).sum())
+    layer = rb.OptimizationLayer(model)
+    assert_spends(lambda prices, budget: layer(prices=prices, budget=budget), kind, budget)
+
+
+def cvxpy_spender(kind):
+    cp = pytest.importorskip("cvxpy")
+    from rulebound.cvxpy import CvxpyLayer
+
+    x, prices, budget = cp.Variable(5), cp.Parameter(5), cp.Parameter()
+    reward = {"inverse": -cp.inv_pos(x), "root": cp.power(x, 0.5, approx=False), "log": cp.log(x)}[kind]
+    layer = CvxpyLayer(cp.Problem(cp.Maximize(cp.sum(reward)), [prices @ x <= budget]), [prices, budget], [x])
+    return lambda *values: layer(*values)[0]
+
+
+@pytest.mark.parametrize(("kind", "budget"), [("inverse", 1e-2), ("inverse", 3e3), ("root", 1e6)])
+def test_lopsided_cones(kind, budget):
+    assert_spends(cvxpy_spender(kind), kind, budget)
