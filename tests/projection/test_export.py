@@ -1,11 +1,13 @@
 """A layer's model travels as checked data: through `torch.export`, AOTInductor, `torch.compile` and pickles."""
 
 import copy
+import gc
 import pickle
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -110,6 +112,35 @@ def test_a_bare_layer_exports_with_shared_parameters_and_raises_as_ever():
         program(x * torch.nan, **given)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("shared", [(), ("price",), ("price", "budget")])
+def test_a_bare_layer_exports_with_a_dynamic_batch_whatever_the_samples_share(shared, strict):
+    def case(count):
+        args, given = inputs(count)
+        return args, {name: given[name][0] if name in shared else given[name] for name in ("budget", "price")}
+
+    layer, batch = rb.DisjunctiveProjectionLayer(rules()), {0: torch.export.Dim("batch")}
+    shapes = {"yhat": batch, "price": batch, "budget": batch} | dict.fromkeys(shared)
+    program = torch.export.export(layer, *case(4), dynamic_shapes=shapes, strict=strict).module()
+    for args, given in map(case, (1, 3, 7)):
+        torch.testing.assert_close(gradients(program, args, given), gradients(layer, args, given))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_each_layer_of_a_program_keeps_its_model(strict):
+    module = Outer(nn.ModuleList(rb.DisjunctiveProjectionLayer(rules(3, least)) for least in (0.2, 0.5, 0.8)))
+    module.forward = lambda x, price, budget: [layer(x, price=price, budget=budget) for layer in module.layer]
+    args, given = inputs(20)
+    torch.testing.assert_close(export(module, strict).module()(*args, **given), module(*args, **given))
+
+
+def test_a_strict_export_refuses_an_array_whose_numbers_it_would_lose():
+    module, price = Outer(rb.DisjunctiveProjectionLayer(rules())), np.ones(3)
+    module.forward = lambda x: module.layer(x, price=price, budget=0.5)
+    with pytest.raises(Exception, match="pass the parameter as a tensor"):
+        torch.export.export(module, inputs(4)[0], strict=True)
+
+
 def test_what_would_not_travel_is_refused():
     module = Outer(rb.DisjunctiveProjectionLayer(rules()))
     module.layer.forward = lambda x, **given: rb.project(rules(), x, **given).y
@@ -125,6 +156,34 @@ def test_any_number_of_layers_compile(wrap):
         module, given = wrap(rb.DisjunctiveProjectionLayer(rules(size, 0.1 + k / 40))), inputs(5, size)
         compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(gradients(compiled, *given), gradients(module, *given))
+
+
+def test_any_number_of_layers_compile_whatever_their_parameters_are_called():
+    torch.compiler.reset()
+    for name in ["input", "lambda", "two words", "parameters", *"abcdef"]:
+        model = rb.DisjunctiveModel(2)
+        model.add(model.outputs.sum() <= model.parameter(name))
+        compiled = torch.compile(rb.DisjunctiveProjectionLayer(model), fullgraph=True, backend="eager")
+        assert compiled(torch.ones(2), **{name: torch.tensor(1.0)}).tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_a_compiled_layer_takes_arrays_and_floats_that_change():
+    torch.compiler.reset()
+    layer, x = rb.DisjunctiveProjectionLayer(rules()), torch.rand(4, 3, dtype=torch.float64)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for k in range(12):
+        given = {"price": np.full(3, 1 + k / 7, np.float32), "budget": 0.1 + k / 30}
+        assert torch.equal(compiled(x, **given), layer(x, **given))
+
+
+def test_a_compiled_backward_pass_outlives_its_layer():
+    torch.compiler.reset()
+    layer, ((x,), given) = rb.DisjunctiveProjectionLayer(rules()), inputs(4)
+    expected = torch.autograd.grad(layer(x.requires_grad_(), **given).sum(), x)
+    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, **given)
+    del layer
+    gc.collect()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
 
 
 @pytest.mark.parametrize("kind", ["variable", "objective"])

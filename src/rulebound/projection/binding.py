@@ -5,7 +5,11 @@ under `torch.compile`            by a tensor that holds that number, so that one
 in an exported program           by the whole model, as text
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from inspect import Parameter, Signature
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rulebound._runtime import ops
+from rulebound.errors import ModelError
 from rulebound.projection import autograd
 from rulebound.projection.autograd import PLAIN, WARN, Ticket
 from rulebound.projection.export.operator import stored_layer
@@ -29,6 +34,20 @@ def _empty(*shape: int) -> Tensor:
     return torch.from_numpy(np.empty((0, *shape)))
 
 
+def _from_array(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if torch.compiler.is_exporting():
+        raise ModelError("a strict export loses the numbers of a NumPy array; pass the parameter as a tensor")
+    return torch.as_tensor(value)
+
+
+class _TicketArray(np.ndarray):
+    """The memory of a ticket's tensor. It keeps the projector alive, so a backward pass can outlive the layer."""
+
+    subject: Projector
+
+
 class Binding:
     """A projector, for torch. `torch.compile` compiles again for each new number that it reads, but not for each new
     size of a tensor. So the model's shapes are also kept as those of empty tensors."""
@@ -38,9 +57,10 @@ class Binding:
         self.projector, self._outline = projector, Outline(model.num_outputs, model.parameters.shapes)
         self._tickets = Ticket.of(projector, WARN), Ticket.of(projector, WARN | PLAIN)
         self._number = int(self._tickets[0])
+        ticket = np.array([self._number], np.int64).view(_TicketArray)
+        ticket.subject = projector
         with torch.inference_mode(False):  # A backward pass could not keep tensors that were made in that mode.
-            ticket = torch.from_numpy(np.array([self._number], np.int64))
-            self._handle = [ticket, _empty(model.num_columns), autograd.empty_face(projector)]
+            self._handle = [torch.from_numpy(ticket), _empty(model.num_columns), autograd.empty_face(projector)]
         self._like_prediction = _empty(model.num_outputs)
         self._like_parameters = {name: _empty(*shape) for name, shape in model.parameters.shapes.items()}
 
@@ -50,12 +70,20 @@ class Binding:
         shapes = {name: tuple(empty.shape[1:]) for name, empty in self._like_parameters.items()}
         return Outline(self._like_prediction.shape[1], shapes)
 
-    def forward(self, yhat: Any, parameters: Mapping[str, Any]) -> Tensor:
+    def forward(self, yhat: Any, /, **parameters: Any) -> Tensor:
         y = self._forward_one(yhat, parameters)
         return self.forward_batch(yhat, parameters) if y is None else y
 
+    def own_forward(self) -> Callable[..., Tensor]:
+        """`forward`, in a function that only layers with the same graph share. Torch allows a function eight graphs."""
+        empties = [*self._handle, self._like_prediction, *self._like_parameters.values()]
+        kinds = [(empty.dtype, *(min(size, 2) for size in empty.shape)) for empty in empties]
+        return MethodType(_copy_of_forward(tuple(self._like_parameters), *kinds), self)
+
     def forward_batch(self, yhat: Any, parameters: Mapping[str, Any]) -> Tensor:
         yhat = as_tensor(yhat)
+        if torch.compiler.is_dynamo_compiling():  # It cannot read an array's dtype.
+            parameters = {name: _from_array(value) for name, value in parameters.items()}
         inputs, is_plain = self.outline().flatten(yhat, parameters), are_doubles_plain(parameters)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             y = stored_layer(inputs, _text(self._number), is_plain)
@@ -86,6 +114,16 @@ class Binding:
         if learning and torch.is_grad_enabled():
             return _apply_one((self, result, arrays, tuple(learning)), *learning.values())
         return torch.from_numpy(result.y)
+
+
+@functools.cache
+def _copy_of_forward(names: tuple[str, ...], *kinds: Hashable) -> FunctionType:
+    """Its signature names the parameters if Python can, since `dynamic_shapes` cannot describe `**parameters`."""
+    function: Any = FunctionType(Binding.forward.__code__.replace(), globals())
+    with contextlib.suppress(ValueError):
+        listed = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "yhat")]
+        function.__signature__ = Signature([*listed, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in names)])
+    return function
 
 
 class _One(torch.autograd.Function):

@@ -47,10 +47,14 @@ class DisjunctiveProjectionLayer(nn.Module):
     def _attach(self, projector: Projector) -> None:
         self.model, self.options = projector.model, projector.options
         self._binding = Binding(projector)
+        if type(self).forward is DisjunctiveProjectionLayer.forward:
+            vars(self).setdefault("forward", self._binding.own_forward())
 
     def __getstate__(self) -> dict[str, Any]:
         """A module's usual state, and under "projection" the model and the options as versioned plain data."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _COMPILED}
+        if getattr(state.get("forward"), "__self__", None) is self._binding:
+            del state["forward"]
         return state | {"projection": self._binding.projector.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -67,7 +71,7 @@ class DisjunctiveProjectionLayer(nn.Module):
         return other
 
     def forward(self, yhat: Tensor, /, **parameters: Any) -> Tensor:
-        return self._binding.forward(yhat, parameters)
+        return self._binding.forward(yhat, **parameters)
 
     @uncompiled
     def project(self, yhat: Any, /, **parameters: Any) -> ProjectionResult:

@@ -34,8 +34,12 @@ class Outline(ParameterLayout):
         inputs, batch = [y if y.dtype in _FULL_FLOATS else y.float()], tuple(y.shape[:-1])
         is_aligned = len(batch) == 1
         for name, shape in self.shapes.items():
-            inputs.append(as_tensor(parameters[name], name))
-            is_aligned = is_aligned and inputs[-1].shape == (*batch, *shape)
+            # Ranks go first: comparing a traced batch's size with another axis would forbid the two to be equal.
+            value, full = as_tensor(parameters[name], name), (*batch, *shape)
+            if batch and value.ndim == len(shape) and value.shape == shape:
+                value = value.expand(full)
+            inputs.append(value)
+            is_aligned = is_aligned and value.ndim == len(full) and value.shape == full
         if is_aligned:
             return inputs
         aligned = self.align(dict(zip(self.shapes, inputs[1:], strict=True)), batch, torch)
@@ -59,6 +63,8 @@ def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
     what = "the prediction" if parameter is None else f'parameter "{parameter}"'
     if isinstance(value, Tensor):
         raise ModelError(f"{what} must hold real numbers, but is complex")
+    if type(value) is float and torch.compiler.is_dynamo_compiling():  # `torch.tensor` needs a graph for each value.
+        return torch.ones((), dtype=torch.float64) * value
     try:
         if parameter and not isinstance(value, _PLAIN_TYPES) and np.asarray(value).dtype in (np.float32, np.float16):
             return torch.tensor(np.array(value))  # Its dtype says how its conditions are judged.
