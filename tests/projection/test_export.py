@@ -134,6 +134,13 @@ def test_each_layer_of_a_program_keeps_its_model(strict):
     torch.testing.assert_close(export(module, strict).module()(*args, **given), module(*args, **given))
 
 
+def test_an_exported_program_can_be_mapped():
+    module, x, (_, given) = Outer(LAYERS["exact"]()), torch.rand(5, 2, 3), inputs(5)
+    program = export(module).module()
+    found = torch.vmap(lambda part: program(part, **given), in_dims=1)(x)
+    torch.testing.assert_close(found, torch.stack([module(part, **given) for part in x.unbind(1)]))
+
+
 def test_a_strict_export_refuses_an_array_whose_numbers_it_would_lose():
     module, price = Outer(rb.DisjunctiveProjectionLayer(rules())), np.ones(3)
     module.forward = lambda x: module.layer(x, price=price, budget=0.5)

@@ -55,10 +55,18 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return [gradient if is_needed else None for gradient, is_needed in pairs], None, None
 
 
+def _mapped(info: Any, axes: Any, inputs: list[Tensor], *rest: Any) -> tuple[Tensor, int]:
+    """Under `torch.vmap`, the mapped axis joins that of the samples."""
+    pairs = zip(inputs, axes[0], strict=True)
+    stacks = [x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+    return stored_layer([stack.flatten(0, 1) for stack in stacks], *rest).reshape(stacks[0].shape), 0
+
+
 _library.impl("layer", _forward, "CompositeExplicitAutograd")
 _library.impl("layer", lambda inputs, *rest: inputs[0].new_empty(inputs[0].shape), "Meta")
 _library.impl("layer_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("layer_backward", lambda grad, inputs, *rest: [value.new_empty(value.shape) for value in inputs], "Meta")
 torch.library.register_autograd("rulebound::layer", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_vmap("rulebound::layer", _mapped, lib=_library)
 
 stored_layer = torch.ops.rulebound.layer.default
