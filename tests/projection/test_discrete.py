@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse
-from scipy.optimize import linear_sum_assignment
+from scipy.optimize import Bounds, LinearConstraint, linear_sum_assignment, milp
 from scipy.sparse.csgraph import bellman_ford
 
 import rulebound as rb
@@ -104,6 +104,35 @@ def test_matchings_are_those_of_the_hungarian_method(is_perfect, scale):
     for y, gains in zip(result.y, x.astype(float) - 0.5, strict=True):
         kept = gains if is_perfect else gains.clip(0)
         assert y @ gains.ravel() == pytest.approx(kept[linear_sum_assignment(kept, maximize=True)].sum(), 1e-12)
+
+
+@pytest.mark.parametrize("mask", [-1e5, -1e9, -3e38, 1e9, 3e38])
+@pytest.mark.parametrize("goal", ["l2", "l1", "cost"])
+@pytest.mark.parametrize("kind", ["matching", "knapsack", "large knapsack"])
+def test_a_mask_leaves_the_other_choices_optimal(monkeypatch, kind, goal, mask):
+    rng, masked = np.random.default_rng(0), [0, 7, 14]
+    if kind == "matching":
+        a, most = np.r_[np.kron(np.eye(6), np.ones(6)), np.kron(np.ones(6), np.eye(6))], 1
+    else:
+        a, most = rng.uniform(0.1, 1, (3, 36)), 5
+        monkeypatch.setattr(whole, "_MOST_QUICK_ROWS", 400 * (kind == "knapsack"))
+    model, x = rb.DisjunctiveModel(36, integer=True), rng.random((3, 36)).astype(np.float32)
+    model.set_bounds(0, 1)
+    model.add(a @ model.outputs <= most)
+    gains, ends = x - 0.5, np.array([[0] * 36, [1] * 36])
+    x[:, masked] = mask
+    if goal == "l1":  # Past a bound, a further step costs both choices the same.
+        gains = x.clip(0, 1) - 0.5
+    else:
+        ends[:, masked] = mask > 0
+    if goal == "cost":
+        model.maximize(model.parameter("gain", 36) @ model.outputs)
+    result = rb.solve(model, gain=x - 0.5) if goal == "cost" else rb.project(model, x, norm=goal)
+    assert is_taken(result) and (result.status == OPTIMAL).all() and (result.y == result.y.clip(*ends)).all()
+    for y, gain in zip(result.y, gains.astype(float), strict=True):
+        rows, exact = LinearConstraint(a, ub=most), {"mip_rel_gap": 0}
+        best = milp(-gain, constraints=rows, integrality=1, bounds=Bounds(*ends), options=exact)
+        assert y @ gain == pytest.approx(-best.fun, 1e-7)
 
 
 def test_paths_follow_their_parameters_and_an_objective():
@@ -244,6 +273,12 @@ def test_samples_fail_one_by_one(alone):
     assert np.isnan(result.y[1:]).all()
 
 
+def test_a_fleet_with_no_schedule_is_refuted_without_a_long_search(monkeypatch):
+    monkeypatch.setattr(discrete_sample.Pursuit, "_search", None)
+    result = rb.project(fleet(6, 12), np.full(72, 0.3), demand=np.r_[np.ones(11), 0.1], cap=0.5, weight=1.0)
+    assert is_taken(result) and result.status == INFEASIBLE
+
+
 def test_a_model_that_misses_only_by_its_datas_rounding_is_solved():
     model = rb.DisjunctiveModel(144, integer=True)
     model.set_bounds(0, 1)
@@ -329,8 +364,7 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
     keywords = {"demand": rng.uniform(0.6, 1.2, (4, 4)), "before": before}
     exact = [rb.project(random_commitment(np.random.default_rng(seed), False), x, **keywords) for seed in seeds]
     request.getfixturevalue("alone")
-    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (5e6, 5e6))
-    ratios = []
+    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (1e7, 1e7))
     for seed, truth in zip(seeds, exact, strict=True):
         result, has_point = (
             rb.project(random_commitment(np.random.default_rng(seed), has_binaries), x, **keywords),
@@ -339,5 +373,4 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
         assert is_taken(result) and not is_taken(truth) and ((result.status == INFEASIBLE) == ~has_point).all(), seed
         assert (result.bound <= truth.distance * (1 + 1e-8))[has_point].all(), seed
         assert (result.distance >= truth.distance * (1 - 1e-8))[has_point].all(), seed
-        ratios += (result.distance / truth.distance)[has_point].tolist()
-    assert np.median(ratios) < 1.001 and np.mean(ratios) < 1.03  # Repairs promise nothing for any one sample.
+        assert (result.distance <= truth.distance * 1.1)[has_point].all(), seed

@@ -69,11 +69,13 @@ class Pursuit:
                 work = min(_BLOCK_WORK[0], _BLOCK_WORK_A_SECOND * limits.seconds)
             samples = self._tools.samples(solver, self._batch)
             self._take(solver, samples, solver.blocks.solve(samples.at(0), self._budget, work))
+            if self._status == UNKNOWN:  # There may be no point, which the search is slow to prove.
+                self._solve_linear(solver, self._for_any_point())
         if is_searchable and not self._is_settled:
             self._search(share=1.0 if self._status == FEASIBLE else _BEFORE_ANY_POINT)
         elif is_provable and not self._is_settled:
             self._fall_back()
-        if self._status == UNKNOWN:
+        if self._status == UNKNOWN and solver.blocks is None:
             self._solve_linear(solver, self._for_any_point())
 
     def _forgive(self, solver: DiscreteSolver) -> None:

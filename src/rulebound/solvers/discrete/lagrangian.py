@@ -56,7 +56,11 @@ class BlockSolver:
             blocks.target[:] = sample.target if count % 3 else shifted
             if count > _LEAST_REPAIRS and count % 5 < 3:
                 blocks.target += rng.normal(size=len(shifted)) * self._usual_moves(found) * _SHAKES[count % 5]
+            is_stuck = count > _LEAST_REPAIRS and count % 5 >= 3 and not is_within(found.cost, found.bound, _WIDE_GAP)
+            barred = self._all_but_a_new_cell(blocks, found, rng) if is_stuck else np.zeros(0, int)
+            highs, blocks.cell_high[barred] = blocks.cell_high[barred], -np.inf
             budget.work += (steps + 2 * repair(space, sweeps, *schedule)) * self._sweep_work + 10_000
+            blocks.cell_high[barred] = highs
             blocks.target[:] = sample.target
             if (key := hash(blocks.cell.tobytes())) not in tried:
                 tried.add(key)
@@ -80,6 +84,17 @@ class BlockSolver:
                 break
         self._spaces.give_back(space)
         return found
+
+    def _all_but_a_new_cell(self, blocks: Blocks, found: Outcome, rng: np.random.Generator) -> np.ndarray:
+        """The cells to bar, so that one variable must move to a cell where the best point does not have it."""
+        is_new = self._parts.is_priced & (blocks.cell_low <= blocks.cell_high)
+        if found.x is not None:
+            is_new &= (found.x[self._owner] < blocks.cell_low) | (found.x[self._owner] > blocks.cell_high)
+        if not is_new.any():
+            return np.zeros(0, int)
+        cell = rng.choice(np.flatnonzero(is_new))
+        own = np.flatnonzero(self._owner == self._owner[cell])
+        return own[own != cell]
 
     def _usual_moves(self, found: Outcome) -> np.ndarray:
         """How far each variable is from its target, were the cost shared evenly."""

@@ -22,6 +22,10 @@ class LinearSamples(NamedTuple):
     def at(self, sample: int) -> "LinearSamples":
         return LinearSamples(*(field[sample] for field in self))
 
+    def some(self, samples: np.ndarray) -> "LinearSamples":
+        """A copy."""
+        return LinearSamples(*(field[samples] for field in self))
+
 
 class LinearForm:
     """Exact if `problem.is_linear`. Otherwise a linked variable's square is replaced by its absolute value."""
@@ -106,19 +110,19 @@ class LinearForm:
             best = np.where(low > high, np.clip(best, problem.cell_low, problem.cell_high), best)
         if len(linked):
             best[:, problem.is_linked[owner]] = 0.0  # They have columns of their own, and may have no best value.
-        in_cell = problem.costs(best, samples, owner)
+        lowest = problem.costs(best[:, self._first], samples)
         targets = samples.target[:, linked[self._measured]]
         if len(linked):
-            in_cell[:, problem.is_linked[owner]] = 0.0
+            lowest[:, linked] = 0.0
             columns, measured = slice(num_steps, num_steps + len(linked)), linked[self._measured]
             cost[:, columns], cost[:, columns.stop :] = samples.slope[:, linked], np.tile(self._prices(measured), 2)
             lower[:, columns], upper[:, columns] = samples.lower[:, linked], samples.upper[:, linked]
             room = np.hstack([samples.upper[:, measured] - targets, targets - samples.lower[:, measured]])
             upper[:, columns.stop : n] = np.maximum(room, 0.0)
-        cost[:, :num_steps] = in_cell[:, self._steps] - in_cell[:, self._steps - 1]
+        cost[:, :num_steps] = problem.rises(best[:, self._steps - 1], best[:, self._steps], samples, self._step_owner)
         sides = self._sides(samples.low, samples.high, targets) if self._sides_vary else self._constant_sides
         lower[:, n:], upper[:, n:] = sides
-        return LinearSamples(cost, in_cell[:, self._first].sum(axis=1) + samples.constant, lower, upper, best)
+        return LinearSamples(cost, lowest.sum(axis=1) + samples.constant, lower, upper, best)
 
     def _prices(self, variables: np.ndarray) -> np.ndarray:
         weight = self._problem.weight

@@ -108,6 +108,16 @@ class Problem:
         costs = self.weight[variables] * (np.abs(moves) if self.is_l1 else 0.5 * moves * moves)
         return costs + samples.slope[..., variables] * x if self.has_slope.any() else costs
 
+    def rises(self, low: np.ndarray, high: np.ndarray, samples: Samples, variables: np.ndarray) -> np.ndarray:
+        """The `costs` at `high` less those at `low`, in a form that a far target does not round away."""
+        target = samples.target[..., variables]
+        if self.is_l1:
+            rises = (low + high) - 2 * np.minimum(np.maximum(target, low), high)
+        else:
+            rises = (high - low) * (0.5 * (low + high) - target)
+        rises *= self.weight[variables]
+        return rises + samples.slope[..., variables] * (high - low) if self.has_slope.any() else rises
+
     def boxes(self, samples: Samples, cells: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """The ends of cells, within the samples' bounds. They cross where nothing of a cell is left."""
         low, high, owner = self.cell_low[cells], self.cell_high[cells], self.owner[cells]

@@ -57,7 +57,6 @@ class DiscreteSolver:
         """If `is_quick`: a batch's optimal points and cells, and which samples have them after little work."""
         linear = self._whole.form.load(samples)
         z, is_solved = self._whole.solve_quickly(linear, limits)
-        z[~is_solved] = 0.0
         return *self._whole.form.read(z, linear), is_solved & (samples.lower <= samples.upper).all(axis=1)
 
     def solve_linear(self, sample: Samples, budget: Budget) -> Outcome:

@@ -11,9 +11,10 @@ from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 from rulebound.solvers.discrete import tree
-from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits
+from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits, is_within
 from rulebound.solvers.discrete.linear import LinearForm, LinearSamples
 from rulebound.solvers.discrete.networks import NetworkForm
+from rulebound.solvers.discrete.outliers import regret, without_outliers
 from rulebound.solvers.discrete.problem import Outcome, Problem
 from rulebound.solvers.discrete.rounding import find_point, new_dive
 from rulebound.solvers.libraries.highs import Highs
@@ -51,6 +52,24 @@ class WholeSolver:
 
     def solve_quickly(self, samples: LinearSamples, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
         """The optima `[B, n]` that a flow or a small tree gives, and which samples have them."""
+        z, is_solved = self._solve_quickly_once(samples, limits)
+        z[~is_solved] = 0.0
+        which, finer = without_outliers(samples, z, self.form.integer)
+        if len(kept := np.flatnonzero(is_solved[which])):
+            z[which[kept]], is_solved[which[kept]] = self.solve_quickly(finer.some(kept), limits)
+        return z, is_solved
+
+    def solve(self, samples: LinearSamples, budget: Budget) -> Outcome:
+        """For a batch of one. An infinite bound, which says that there is no point, rests on two different searches."""
+        found = self._solve_once(samples, budget)
+        if found.x is None or not is_within(found.cost, found.bound):
+            return found
+        which, finer = without_outliers(samples, found.x[None], self.form.integer)
+        z = self.solve(finer, budget).x if len(which) else None
+        is_better = z is not None and regret(finer, z[None]) < regret(finer, found.x[None])
+        return found._replace(x=z) if is_better else found
+
+    def _solve_quickly_once(self, samples: LinearSamples, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
         if self._network is not None:
             return self._network.solve(samples.cost, *self.form.boxed(samples))
         (points, reports), work = self._results(samples), min(_SLICE, _SLICES_A_SECOND * limits.seconds)
@@ -66,8 +85,7 @@ class WholeSolver:
         run_batch(call, len(points), self._trees, self._new_tree, seconds=2e-7 * self.form.matrix.nnz)
         return points, (reports["status"] == tree.FINISHED) & (reports["cost"] < np.inf)
 
-    def solve(self, samples: LinearSamples, budget: Budget) -> Outcome:
-        """For a batch of one. An infinite bound, which says that there is no point, rests on two different searches."""
+    def _solve_once(self, samples: LinearSamples, budget: Budget) -> Outcome:
         (scaled, units), found, (m, n) = self._scaled(samples), Outcome(), self.form.matrix.shape
         sample, unit = scaled.at(0), float(units[0])
         if (sample.lower > sample.upper).any():
