@@ -420,3 +420,26 @@ def test_curved_rows_in_any_units(unit, power, price):
     cp.Problem(cp.Minimize(cost)).solve(**TIGHT)
     assert result.status == rb.Status.OPTIMAL
     np.testing.assert_allclose(result.y / unit, y.value, atol=1e-4)
+
+
+def padded_model():
+    model = rb.DisjunctiveModel(2)
+    rows = model.parameter("A", (2, 2)) @ model.outputs <= model.parameter("b", 2)
+    model.add(rows, name="rows")
+    model.add(rb.norm(model.outputs) <= 10)
+    return model
+
+
+def test_a_row_of_zeros_has_no_dual_and_no_gradient():
+    A = torch.tensor([[1.0, 1.0], [0.0, 0.0]], dtype=torch.float64, requires_grad=True)
+    result = rb.project(padded_model(), A.new_tensor([2.0, 2.0]), A=A, b=[1.0, 0.0])
+    result.y[0].backward()
+    np.testing.assert_allclose(result.dual("rows"), [-1.5, 0], atol=1e-9)
+    np.testing.assert_allclose(A.grad, [[-1, 0.5], [0, 0]], atol=1e-9)
+
+
+@pytest.mark.parametrize("as_prediction", [np.array, torch.tensor])
+@pytest.mark.parametrize("A", [sparse.csr_array(np.eye(2)), torch.eye(2).to_sparse()], ids=["scipy", "torch"])
+def test_a_parameter_may_come_as_a_sparse_matrix(A, as_prediction):
+    result = rb.project(padded_model(), as_prediction([2.0, 2.0]), A=A, b=[1.0, 3.0])
+    np.testing.assert_allclose(result.y, [1, 2], atol=1e-6)

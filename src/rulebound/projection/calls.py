@@ -72,7 +72,7 @@ def _any_tensor(values: Iterable[Any]) -> bool:
 
 def _as_array(value: Any, what: str) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
     except ValueError as error:
         raise ModelError(f"{what} is not a regular array: {error}") from None
     if array.dtype.kind not in "biuf":

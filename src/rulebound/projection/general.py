@@ -130,18 +130,27 @@ class ProgramRoute:
         batch = self._batch(predictions, features, found.faces[is_solved.argmax()])
         lowered = self._lowered(batch.is_single)
         theta = lowered.theta(*batch[:3])
-        groups = self._group(theta, is_solved)
+        groups, faces = self._group(theta, is_solved), self._without_empty_rows(theta, found.faces)
         if len(groups) == 1 and groups[0][1] is None:
-            return lowered.pull_back(theta, self._pull_back(batch, theta, groups[0][0], found.faces, gradients))
+            return lowered.pull_back(theta, self._pull_back(batch, theta, groups[0][0], faces, gradients))
         pulled = np.zeros(theta.shape)
         for levels, own in groups:
-            pulled[own] = self._pull_back(batch.some(own), theta[own], levels, found.faces[own], gradients[own])
+            pulled[own] = self._pull_back(batch.some(own), theta[own], levels, faces[own], gradients[own])
         return lowered.pull_back(np.where(is_solved[:, None], theta, 0.0), pulled)
 
     def duals(self, name: str, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
         """`[B, *shape]`, for the constraint of that name."""
         theta = self.lowered.theta(predictions, features, UNIFORM[DOUBLE])
-        return self.lowered.duals(name, theta, found.faces[:, self._cuts[0] : self._cuts[1]])
+        faces = self._without_empty_rows(theta, found.faces)
+        return self.lowered.duals(name, theta, faces[:, self._cuts[0] : self._cuts[1]])
+
+    def _without_empty_rows(self, theta: np.ndarray, faces: np.ndarray) -> np.ndarray:
+        """Any dual suits a row that reads `0 <= 0`, and an interior-point method leaves it one. Only zero is of use."""
+        if self._branches or (is_empty := self.lowered.empty_rows(theta)) is None:
+            return faces
+        faces, (n, rows, _, _) = faces.copy(), self._cuts
+        faces[:, n:rows][is_empty] = 0.0
+        return faces
 
     def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
         """`[B]`, on the distance, or on what is minimised in its place."""

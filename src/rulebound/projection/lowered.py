@@ -92,6 +92,21 @@ class Lowered:
                 values[:, k] *= np.where(values[:, k] == 0, 0.0, self._values(theta, self._rates[i]))
         return values.reshape(len(theta), *places.shape) + 0.0
 
+    def empty_rows(self, theta: np.ndarray) -> np.ndarray | None:
+        """`[B, m]`: the rows whose coefficients are parameters that are all zero, as in padding; None if none can be."""
+        if self._row_parameters is None or (theta[:, self._row_parameters[0]] != 0).all():
+            return None
+        _, is_varying, reads = self._row_parameters
+        return is_varying & ((reads @ np.abs(theta).T).T == 0)
+
+    @functools.cached_property
+    def _row_parameters(self) -> tuple[np.ndarray, np.ndarray, sparse.csr_array] | None:
+        """One parameter of each row with no constant coefficient, which rows those are, and all that each reads."""
+        entries, rows, m = self.program.entries, self.program.rows, self.program.shape[0]
+        reads = sparse.csr_array((np.abs(entries.slope), (rows[entries.index], entries.parameter)), (m, self.width))
+        is_varying = (np.diff(reads.indptr) > 0) & (np.bincount(rows, entries.base != 0, m) == 0)
+        return (reads.indices[reads.indptr[:-1][is_varying]], is_varying, reads) if is_varying.any() else None
+
     def pays_for(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
         """`[B]`: whether the columns of soft nonlinear rows cover their breaches. No check of the model sees that."""
         if self._breach_check is None:

@@ -59,12 +59,13 @@ class Outline(ParameterLayout):
 def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
     """The prediction, or the parameter of that name."""
     if isinstance(value, Tensor) and not value.dtype.is_complex:
-        return value
+        return value if value.layout == torch.strided else value.to_dense()
     what = "the prediction" if parameter is None else f'parameter "{parameter}"'
     if isinstance(value, Tensor):
         raise ModelError(f"{what} must hold real numbers, but is complex")
     if type(value) is float and torch.compiler.is_dynamo_compiling():  # `torch.tensor` needs a graph for each value.
         return torch.ones((), dtype=torch.float64) * value
+    value = value.toarray() if hasattr(value, "toarray") else value  # A parameter has every entry, even from SciPy.
     try:
         if parameter and not isinstance(value, _PLAIN_TYPES) and np.asarray(value).dtype in (np.float32, np.float16):
             return torch.tensor(np.array(value))  # Its dtype says how its conditions are judged.
