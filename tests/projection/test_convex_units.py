@@ -44,3 +44,13 @@ def cvxpy_spender(kind):
 @pytest.mark.parametrize(("kind", "budget"), [("inverse", 1e-2), ("inverse", 3e3), ("root", 1e6)])
 def test_lopsided_cones(kind, budget):
     assert_spends(cvxpy_spender(kind), kind, budget)
+
+
+@pytest.mark.parametrize(("kind", "budget"), [("inverse", 1e4), ("log", 1e8)])
+def test_a_flat_slope_on_a_large_member_is_not_taken_for_zero(kind, budget):
+    assert_spends(cvxpy_spender(kind), kind, budget)
+
+
+def test_a_cone_beyond_precision_is_refused():
+    with pytest.raises(rb.SolverError):
+        assert_spends(cvxpy_spender("inverse"), "inverse", 1e6)

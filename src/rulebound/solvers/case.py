@@ -8,7 +8,6 @@ import numpy as np
 
 from rulebound.programs.program import Answer
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
-from rulebound.solvers import optimality
 from rulebound.solvers.interface import DOUBTFUL, Solution, Solver
 from rulebound.solvers.task import Task
 
@@ -50,6 +49,9 @@ class Case:
         if status == INFEASIBLE or (status == UNBOUNDED and not task.is_relaxed):
             self.votes[status].append(solver.name)
         if status <= FEASIBLE:
+            is_unverified = status == OPTIMAL and task.program.cones and not solver.is_library
+            if is_unverified and not _error(task, self.theta, found.x[0], found.duals[0]) <= task.tolerance:
+                found = found._replace(status=np.array([DOUBTFUL]))  # The kernel's tolerances go by the whole point.
             self._offer(task, found)
             if not self.is_done and task.program.is_curved and (polished := _polished(task, self.theta, found)):
                 self._offer(task, polished)
@@ -85,7 +87,7 @@ class Case:
 
 
 def _error(task: Task, theta: np.ndarray, x: np.ndarray, duals: np.ndarray) -> float:
-    return optimality.instance_error(task.instance(theta, x, duals), x, duals)
+    return task.error(task.instance(theta, x, duals), x, duals)
 
 
 def _polished(task: Task, theta: np.ndarray, found: Solution) -> Solution | None:

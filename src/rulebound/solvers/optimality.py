@@ -12,6 +12,7 @@ from rulebound.programs.program import Instance
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 _DUAL_SHARE = 1e-4  # Dependent rows have huge duals that cancel, and excuse little more than their round-off.
 _NEAR, _WASTE_WEIGHT = 1e-6, 30.0  # A variable that near its bound may still add much to the cost, at a steep price.
+_LEAST_TOTAL = 1e-8  # Beside the steepest slope, a smaller objective is zero.
 _NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -26,6 +27,24 @@ def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> floa
     samples = (part[None] for part in (x, duals, levels, gradient, instance.entries, values))
     patterns = np.array([instance.rows, instance.columns], np.int64), np.array([first, second], np.int64)
     return float(errors(*patterns, lower, upper, *samples)[0])
+
+
+def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
+    """What an answer's reduced costs and rows leave of the duality gap, as a share of the objective's terms.
+
+    A cone's members have one unit, however they differ in size. So the slope of a large one, as of `log(x)` at a
+    million, is too flat for `instance_error` to see.
+    """
+    (m, n), (first, second, values) = instance.shape, instance.hessian or _NO_HESSIAN
+    gradient = instance.cost + np.bincount(first, values * x[second], n)
+    reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
+    levels = np.append(x, np.bincount(instance.rows, instance.entries * x[instance.columns], m))
+    prices = np.append(reduced, duals)
+    room = np.abs(levels - np.where(prices > 0, instance.lower, instance.upper))
+    room[:n] = np.minimum(room[:n], np.abs(x))
+    gap = np.abs(prices) @ np.where(room < np.inf, room, 0.0)
+    total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x) + _LEAST_TOTAL * np.abs(gradient).max(initial=0.0)
+    return float(gap / total) if total else 0.0
 
 
 def errors(

@@ -9,6 +9,7 @@ import numpy as np
 from rulebound.programs.program import NO_READOUT, Instance, Program, Readout
 from rulebound.programs.scaling import Scaling, curved_units, find_curved_scaling, find_scaling, units_by_curvature
 from rulebound.programs.sizes import find_sizes
+from rulebound.solvers import optimality
 
 if TYPE_CHECKING:
     from rulebound.solvers.barrier.batch import BatchNlp
@@ -77,6 +78,11 @@ class Task:
         if x is None or duals is None:
             return self.nlp.instance(self.nlp.starts(theta[None])[0])
         return self.nlp.instance(self.nlp.points(x[None], duals[None])[0])
+
+    def error(self, instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
+        """How far an answer is from optimal, given its `instance`."""
+        error = optimality.instance_error(instance, x, duals)
+        return max(error, optimality.gap_share(instance, x, duals)) if self.program.cones else error
 
     def instances(self, theta: np.ndarray) -> list[Instance]:
         """`instance` for each row of `theta`."""

@@ -7,7 +7,6 @@ import numpy as np
 from rulebound.programs.cones import are_on_same_parts
 from rulebound.programs.program import Answer, Instance
 from rulebound.programs.status import FEASIBLE, OPTIMAL
-from rulebound.solvers import optimality
 from rulebound.solvers.interface import DOUBTFUL, Solution
 from rulebound.solvers.task import Task
 
@@ -16,7 +15,7 @@ _NEWTON_STEPS, _SETTLED = 5, 1e-8  # After a step this short, the next would be 
 
 def verified(task: Task, answer: Answer, instance: Instance) -> Answer:
     """`answer`, which is DOUBTFUL unless its duals bear out that it is OPTIMAL."""
-    if answer.status == OPTIMAL and not optimality.instance_error(instance, *answer[1:3]) <= task.tolerance:
+    if answer.status == OPTIMAL and not task.error(instance, *answer[1:3]) <= task.tolerance:
         return answer._replace(status=DOUBTFUL)
     return answer
 
