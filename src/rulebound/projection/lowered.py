@@ -93,7 +93,7 @@ class Lowered:
         return values.reshape(len(theta), *places.shape) + 0.0
 
     def empty_rows(self, theta: np.ndarray) -> np.ndarray | None:
-        """`[B, m]`: the rows whose coefficients are parameters that are all zero, as in padding; None if none can be."""
+        """`[B, m]`: the rows whose coefficients are parameters that are all zero, as in padding; None if none is."""
         if self._row_parameters is None or (theta[:, self._row_parameters[0]] != 0).all():
             return None
         _, is_varying, reads = self._row_parameters
