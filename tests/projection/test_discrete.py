@@ -135,6 +135,20 @@ def test_a_mask_leaves_the_other_choices_optimal(monkeypatch, kind, goal, mask):
         assert y @ gain == pytest.approx(-best.fun, 1e-7)
 
 
+@pytest.mark.parametrize("most", [10, None])
+def test_a_huge_penalty_that_is_not_paid_changes_nothing(most):
+    rng, model = np.random.default_rng(1), rb.DisjunctiveModel(25 * 8)
+    model.set_bounds(0, 10)
+    y, is_open = model.outputs.reshape(25, 8), model.variable("is_open", 25, lower=0, upper=1, integer=True)
+    short = model.variable("short", 8, lower=0, upper=most)
+    cost = rng.uniform(5, 10, 25) @ is_open + (rng.uniform(0, 3, (25, 8)) * y).sum()
+    model.add([y.sum(0) + short == rng.uniform(1, 8, 8), y.sum(1) <= 11 * is_open])
+    model.minimize(cost + model.parameter("penalty") * short.sum())
+    result = rb.solve(model, penalty=10.0 ** np.arange(3, 17))
+    assert is_taken(result) and (result.status == OPTIMAL).all()
+    np.testing.assert_allclose([result.objective, result.bound], 31.398812986, 1e-9)
+
+
 def test_paths_follow_their_parameters_and_an_objective():
     rng, nodes = np.random.default_rng(0), 30
     tails, heads = np.nonzero(np.triu(rng.random((nodes, nodes)) < 0.25, 1))

@@ -6,6 +6,7 @@ from rulebound.solvers.discrete.linear import LinearSamples
 
 _DROWNING = 1e5  # A constant or a cost that is this many times what is at stake,
 _WORTH_IT = 100  # and would shrink by this factor, calls for another solve.
+_NO_MOVE = 1e-6  # For a continuous column, whose range is about one.
 
 
 def regret(samples: LinearSamples, z: np.ndarray) -> np.ndarray:
@@ -16,14 +17,14 @@ def regret(samples: LinearSamples, z: np.ndarray) -> np.ndarray:
 def without_outliers(samples: LinearSamples, z: np.ndarray, integer: np.ndarray) -> tuple[np.ndarray, LinearSamples]:
     """The samples whose points `z` were judged too coarsely, and programs for them that keep every better point.
 
-    A whole number that costs more to move than its point's whole regret is fixed. The cost becomes the regret.
+    A column is fixed if its least move would cost more than the point's whole regret. The cost becomes the regret.
     """
     stake, size = regret(samples, z), _size(samples)
     which = np.flatnonzero((stake > 0) & (size > _DROWNING * stake))
     if not len(which):
         return which, samples
     own, n = samples.some(which), len(integer)
-    cheapest, is_fixed = _cheapest(own), integer & (np.abs(own.cost) > 2 * stake[which, None])
+    cheapest, is_fixed = _cheapest(own), np.abs(own.cost) * np.where(integer, 0.5, _NO_MOVE) > stake[which, None]
     own.cost[is_fixed] = 0.0
     own.lower[:, :n][is_fixed] = own.upper[:, :n][is_fixed] = cheapest[is_fixed]
     own.offset[:] = -(own.cost * cheapest).sum(axis=1)

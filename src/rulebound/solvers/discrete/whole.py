@@ -11,7 +11,7 @@ from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL
 from rulebound.solvers.discrete import tree
-from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits, is_within
+from rulebound.solvers.discrete.budget import PROOF_GAP, Budget, Limits
 from rulebound.solvers.discrete.linear import LinearForm, LinearSamples
 from rulebound.solvers.discrete.networks import NetworkForm
 from rulebound.solvers.discrete.outliers import regret, without_outliers
@@ -62,12 +62,15 @@ class WholeSolver:
     def solve(self, samples: LinearSamples, budget: Budget) -> Outcome:
         """For a batch of one. An infinite bound, which says that there is no point, rests on two different searches."""
         found = self._solve_once(samples, budget)
-        if found.x is None or not is_within(found.cost, found.bound):
+        if found.x is None:
             return found
         which, finer = without_outliers(samples, found.x[None], self.form.integer)
-        z = self.solve(finer, budget).x if len(which) else None
-        is_better = z is not None and regret(finer, z[None]) < regret(finer, found.x[None])
-        return found._replace(x=z) if is_better else found
+        if not len(which):
+            return found
+        floor, other = found.cost - float(regret(samples, found.x[None])[0]), self.solve(finer, budget)
+        is_better = other.x is not None and other.cost < regret(finer, found.x[None])[0]
+        x, cost = (other.x, floor + other.cost) if is_better else (found.x, found.cost)
+        return Outcome(x, None, cost, min(floor + max(other.bound, 0.0), cost))
 
     def _solve_quickly_once(self, samples: LinearSamples, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
         if self._network is not None:
