@@ -16,6 +16,7 @@ from rulebound.projection.discrete_route import DiscreteRoute
 from rulebound.projection.discrete_tools import Tools
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.solvers.discrete import networks, whole
+from rulebound.solvers.discrete.problem import Outcome
 from tests.projection import casefiles, oracle
 
 OPTIMAL, FEASIBLE, INFEASIBLE = rb.Status.OPTIMAL, rb.Status.FEASIBLE, rb.Status.INFEASIBLE
@@ -330,6 +331,21 @@ def test_a_limit_that_leaves_no_time_still_gives_a_first_point():
         activity = result.y @ case.a.T
         assert (result.status == FEASIBLE).all() and (result.bound < result.distance).all()
         assert ((case.row_lower <= activity) & (activity <= case.row_upper)).all()
+
+
+@pytest.mark.parametrize(("spent", "status"), [(0, OPTIMAL), (90, rb.Status.UNKNOWN)])
+def test_the_general_route_starts_only_if_it_can_end_in_time(alone, monkeypatch, spent, status):
+    def find_nothing(self, samples, budget):
+        budget.start -= spent
+        return Outcome()
+
+    monkeypatch.setattr(whole, "_MOST_QUICK_ROWS", 0)
+    monkeypatch.setattr(whole.WholeSolver, "solve", find_nothing)
+    model, keywords = (
+        random_commitment(np.random.default_rng(0), True),
+        {"demand": np.full(4, 0.8), "before": np.zeros(3)},
+    )
+    assert rb.project(model, np.zeros(12), norm="l1", max_seconds=100, **keywords).status == status
 
 
 def test_the_search_keeps_the_models_that_it_is_quick_on(cases):

@@ -20,6 +20,7 @@ _SECOND_OPINION = 5e7  # Its work where it looks for a point that a strict margi
 _BLOCK_WORK = 3e7, 5e7  # Where the search follows, and by default otherwise.
 _BLOCK_WORK_A_SECOND = 4e8
 _BEFORE_ANY_POINT = 0.7  # The search's share of the time, if a linear program can still look for a point after it.
+_LEFT_FOR_GENERAL = 0.4  # Of the time. The general route takes half of it, however late it starts.
 _ANY_GAP = 0.2
 _LEAST_NOISE = 1e-13
 
@@ -90,7 +91,7 @@ class Pursuit:
         """The route that the model would have without the discrete solvers."""
         if self._tools.model.is_plain:
             self._search()
-        elif not self._budget.is_spent:
+        elif not self._budget.is_spent and self._budget.seconds_left >= _LEFT_FOR_GENERAL * self._budget.limits.seconds:
             other, _ = self._tools.general.solve(*self._batch)
             self._adopt(other, self._tools.general.lower_bounds(*self._batch[:2], other)[0])
 
