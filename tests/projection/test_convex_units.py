@@ -51,6 +51,26 @@ def test_a_flat_slope_on_a_large_member_is_not_taken_for_zero(kind, budget):
     assert_spends(cvxpy_spender(kind), kind, budget)
 
 
-def test_a_cone_beyond_precision_is_refused():
+@pytest.mark.parametrize("budget", [1e6, 1e9])
+def test_a_cone_for_a_product_of_very_different_factors(budget):
+    assert_spends(cvxpy_spender("inverse"), "inverse", budget)
+
+
+def test_a_sum_of_squares_under_a_large_variable():
+    model = rb.DisjunctiveModel(10)
+    y, c = model.outputs, torch.randn(3, 10, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    model.add(y @ y <= model.parameter("limit") + model.variable("less", upper=0), name="ball")
+    model.maximize(model.parameter("c", 10) @ y)
+    result = rb.solve(model, c=c, limit=1e8)
+    torch.testing.assert_close(result.y, 1e4 * c / c.norm(dim=1, keepdim=True), rtol=0, atol=0.1)
+    torch.testing.assert_close(result.dual("ball"), c.norm(dim=1) / 2e4, rtol=1e-4, atol=0)
+
+
+def test_an_objective_that_grows_along_a_curve_has_no_optimum():
+    cp = pytest.importorskip("cvxpy")
+    from rulebound.cvxpy import CvxpyLayer
+
+    x, least = cp.Variable(2), cp.Parameter()
+    layer = CvxpyLayer(cp.Problem(cp.Maximize(cp.sqrt(x[0])), [x >= least]), [least], [x])
     with pytest.raises(rb.SolverError):
-        assert_spends(cvxpy_spender("inverse"), "inverse", 1e6)
+        layer(torch.tensor(1.0, dtype=torch.float64))

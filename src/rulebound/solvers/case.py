@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from rulebound.programs.program import Answer
+from rulebound.programs.scaling import Scaling
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
+from rulebound.solvers import optimality
 from rulebound.solvers.interface import DOUBTFUL, Solution, Solver
 from rulebound.solvers.task import Task
 
@@ -37,6 +39,20 @@ class Case:
         case = Case(self.sample, self.theta, self._check, self._solution.take([self._place]), 0)
         case.has_been_answered = True
         return case
+
+    def adopt(self, other: "Case") -> None:
+        """Take over the answer of a case that began `afresh` and is done, if it leaves next to no duality gap.
+
+        Units that were made for a far larger point, as on the way along an endless curve, let any small point pass.
+        """
+        assert other.solver is not None
+        task, (units, objective) = other.solver.task, other.solver.task.scaling
+        _, (x,), (duals,), *_ = other._solution.in_units(Scaling(1 / units, 1 / objective))
+        if not optimality.gap_share(task.instance(self.theta, x, duals), x, duals, least=0.0) <= task.tolerance:
+            return
+        for field, new in zip(self._solution.arrays, other._solution.arrays, strict=True):
+            field[self._place] = new[0]
+        self.has_point, self.is_done, self.error, self.solver = True, True, other.error, other.solver
 
     def review(self, solver: Solver, found: Solution) -> int:
         """Take in one answer, in the solver's units, and return its status."""

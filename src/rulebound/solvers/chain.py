@@ -27,6 +27,7 @@ from rulebound.solvers.rescaling import Rounding, as_written, rescaled_tasks, wi
 from rulebound.solvers.task import Task
 
 _ALL = slice(None)
+_BOOSTS = 3
 _FAR_FROM_OPTIMAL = 1e-2  # Short of this error, a point that is not proved optimal is returned as FEASIBLE.
 
 
@@ -203,14 +204,14 @@ class Chain:
             return True
         return kind.name == self._name and not (self._options and case.attempts)  # They may hold a limit that it met.
 
-    def _try(self, case: Case, program: Program) -> int:
-        """The third step. Returns the verdict, or UNKNOWN."""
+    def _try(self, case: Case, program: Program, is_equivalent: bool = False) -> int:
+        """The third step. Returns the verdict, or UNKNOWN. Gradients may go through an equivalent `program`."""
         kinds, agreed = self._in_third_step, 0
         for task in rescaled_tasks(program, case.theta, self._readout, lambda: case.seen):
             for kind in (kind for kind in kinds if self._goes_on(case, kind) and kind.takes(program)):
                 solver, error = self._make(kind, task), case.error
                 status = case.review(solver, solver.solve(case.theta[None]))
-                if case.error < error and program is self.program:
+                if case.error < error and (is_equivalent or program is self.program):
                     case.solver = solver
                 if status == self._verdict(case):
                     agreed += 1
@@ -219,8 +220,27 @@ class Chain:
                 break
         return self._verdict(case, at_last=True) or UNKNOWN
 
+    def _try_boosted(self, case: Case) -> None:
+        """The third step again, with the cones rewritten to suit the last point that was seen, or any point."""
+        from rulebound.programs.boosting import boosted
+
+        if (point := case.seen) is None:
+            search = case.afresh()
+            self._try(search, self.program.without_objective())
+            point = search.seen
+        for _ in range(_BOOSTS):
+            if case.is_done or point is None or not (found := boosted(self.program, point, len(case.theta))):
+                return
+            trial = case.afresh()
+            self._try(trial, found[0], is_equivalent=True)
+            point = None if trial.seen is None else found[1] @ trial.seen
+            if trial.is_done:
+                case.adopt(trial)
+
     def _settle(self, case: Case, rounding: Callable[[int], Rounding | None] | None) -> None:
         status = INFEASIBLE if self._is_plainly_infeasible(case) else self._try(case, self.program)
+        if self.program.cones and status == UNKNOWN:
+            self._try_boosted(case)
         if case.has_point:
             if not case.is_done and (status == UNBOUNDED or self._has_ray(case.theta)):
                 case.fail(UNBOUNDED)

@@ -29,7 +29,7 @@ def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> floa
     return float(errors(*patterns, lower, upper, *samples)[0])
 
 
-def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
+def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray, least: float = _LEAST_TOTAL) -> float:
     """What an answer's reduced costs and rows leave of the duality gap, as a share of the objective's terms.
 
     A cone's members have one unit, however they differ in size. So the slope of a large one, as of `log(x)` at a
@@ -43,7 +43,7 @@ def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
     room = np.abs(levels - np.where(prices > 0, instance.lower, instance.upper))
     room[:n] = np.minimum(room[:n], np.abs(x))
     gap = np.abs(prices) @ np.where(room < np.inf, room, 0.0)
-    total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x) + _LEAST_TOTAL * np.abs(gradient).max(initial=0.0)
+    total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x) + least * np.abs(gradient).max(initial=0.0)
     return float(gap / total) if total else 0.0
 
 
