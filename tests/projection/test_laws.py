@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -67,3 +68,26 @@ def test_a_batch_equals_its_samples(seed, norm):
     _, problem, x, result = draw(seed, norm)
     model = problem.model()
     np.testing.assert_array_equal([rb.project(model, point, norm=norm).y for point in x[::-1]], result.y[::-1])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("kind", ["search", "l1", "dense", "long", "variable", "linear", "rules", "whole", "hull"])
+def test_no_zero_is_negative(kind, dtype):
+    n, rng = 60 if kind == "long" else 4, np.random.default_rng(0)
+    model = rb.DisjunctiveModel(n, integer=range(n) if kind == "whole" else ())
+    y, options = model.outputs, {"l1": {"norm": "l1"}, "hull": {"formulation": "cnf"}}.get(kind, {})
+    model.set_bounds(lower=[-0.0, *[-9] * (n - 1)], upper=9)
+    model.add([y[1:-1] >= 0, -y[-1] == 0])
+    if kind == "dense":
+        model.add(rng.normal(size=(30, n)) @ y <= 5)
+    if kind == "long":
+        model.add(y[:-2] <= y[1:-1] + 1)
+    if kind in ("variable", "linear"):
+        model.add(y.sum() == model.variable("total"))
+    if kind in ("rules", "hull"):
+        model.add((y[0] + y[1] <= 0) | (y[2] >= 1))
+    if kind == "linear":
+        model.minimize(model.parameter("c", n) @ y)
+    for yhat in (rng.normal(size=(20, n)).astype(dtype), np.full(n, -0.3, dtype)):
+        found = (rb.solve(model, c=-yhat) if kind == "linear" else rb.project(model, yhat, **options)).y
+        assert (found == 0).any() and not np.signbit(found[found == 0]).any()

@@ -90,7 +90,7 @@ def _unscale(
         for k in range(n + m):
             rest[k] = stiffness[b, k]  # It is zero or infinite.
         for j in range(len(own.lower)):
-            points[b, j] = face[j] = min(max(face[j], own.lower[j]), own.upper[j])
+            points[b, j] = face[j] = min(max(face[j], own.lower[j]), own.upper[j]) + 0.0  # Never -0.0.
         if rounded.shape[1]:
             is_short = dot(moves[b], moves[b], n) <= LONGEST_STEP**2 * dot(x[b], x[b], n)
             for j in range(len(own.lower)):

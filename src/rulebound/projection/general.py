@@ -348,7 +348,7 @@ class ProgramRoute:
         self._sign(batch, faces)
         if solution.rescaled:
             faces[list(solution.rescaled), -1] = 1.0
-        points = solution.x[:, : self.model.num_columns].copy()
+        points = solution.x[:, : self.model.num_columns] + 0.0  # Never -0.0.
         if self._keeps_obedient:
             self._keep_obedient(batch, points, statuses)
         if np.count_nonzero(statuses):
