@@ -140,3 +140,21 @@ def test_rounding_is_followed_through_functions_of_parameters():
 @pytest.mark.parametrize("seed", [10195, 11979, 16110, 16509, 18954])
 def test_strict_rows_on_rounded_data_agree_with_the_oracle(seed):
     assert set(disguises.verdicts(seed)) == {"right"}
+
+
+@pytest.mark.parametrize("number", [np.float32, torch.tensor], ids=["numpy", "torch"])
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros], ids=["array", "tensor"])
+def test_a_list_of_float32_scalars_is_judged_in_float32(number, zeros):
+    model = rb.DisjunctiveModel(1)
+    model.add(rb.implies(model.parameter("p", 2)[0] <= 0.1, model.outputs[0] >= 1))
+    assert number(0.1) <= 0.1 < float(number(0.1))
+    low, high = ([number(p), number(0.0)] for p in (0.1, 0.2))
+    assert rb.project(model, zeros(1), p=low).y.tolist() == [1]
+    assert rb.project(model, zeros((2, 1)), p=[low, high]).y.tolist() == [[1], [0]]
+
+
+def test_a_list_of_tensors_keeps_its_gradients():
+    model, first = rb.DisjunctiveModel(2), torch.tensor(2.0, requires_grad=True)
+    model.add(model.outputs >= model.parameter("least", 2))
+    rb.DisjunctiveProjectionLayer(model)(torch.zeros(3, 2), least=[first, 1.0]).sum().backward()
+    assert first.grad == 3

@@ -67,11 +67,22 @@ def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
         return torch.ones((), dtype=torch.float64) * value
     value = value.toarray() if hasattr(value, "toarray") else value  # A parameter has every entry, even from SciPy.
     try:
-        if parameter and not isinstance(value, _PLAIN_TYPES) and np.asarray(value).dtype in (np.float32, np.float16):
+        if isinstance(value, list | tuple) and _holds_tensor(value):  # `torch.tensor` would drop their gradients.
+            return torch.stack([as_tensor(item, parameter) for item in value])
+        if parameter and not _is_plain(value) and np.asarray(value).dtype in (np.float32, np.float16):
             return torch.tensor(np.array(value))  # Its dtype says how its conditions are judged.
         return torch.tensor(value, dtype=torch.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ModelError(f"{what} must hold real numbers: {error}") from None
+
+
+def _holds_tensor(value: Any) -> bool:
+    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is one of Python's own numbers, or a list that starts with one."""
+    return not value or _is_plain(value[0]) if isinstance(value, list | tuple) else isinstance(value, float | int)
 
 
 def are_doubles_plain(parameters: Mapping[str, Any]) -> bool:
