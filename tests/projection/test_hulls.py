@@ -38,7 +38,7 @@ def random_hull_problem(seed, *, bounded=False, generic=False):
             return problem, rng
 
 
-def lifted(problem, x, formulation, norm="l2", **weights):
+def lifted(problem, x, formulation, norm="l2", anchor=None, **weights):
     """The optimal point and value, or None. Written from the definition, in the outputs' scaled units."""
     rules = [formula for formula in problem.formulas if is_rule(formula)]
     always = [formula for formula in problem.formulas if not is_rule(formula)]
@@ -64,7 +64,7 @@ def lifted(problem, x, formulation, norm="l2", **weights):
             if np.isfinite(sides).any():
                 constraints.append((rows * scale)[np.isfinite(sides)] @ v[k] <= sides[np.isfinite(sides)] * gamma[k])
         if weights:
-            middle = cp.outer(gamma, (problem.lower + problem.upper) / 2 / scale)
+            middle = cp.outer(gamma, ((problem.lower + problem.upper) / 2 if anchor is None else anchor) / scale)
             objective += weights.get("ycopy_regularization", 0) * cp.sum_squares(v)
             objective += weights.get("gamma_regularization", 0) * cp.sum_squares(gamma)
             objective += weights.get("anchor_regularization", 0) * cp.sum_squares(v - middle)
@@ -116,6 +116,31 @@ def test_l1_hulls_match_cvxpy(seeds=range(24)):
         assert result.status == (rb.Status.OPTIMAL if expected else rb.Status.INFEASIBLE), seed
         if expected:
             np.testing.assert_allclose(result.y, expected[0], atol=1e-5, err_msg=str(seed))
+
+
+@pytest.mark.parametrize("count", [{}, {"num_dnf_rules": -1}], ids=str)
+def test_a_partial_dnf_expands_all_rules_by_default(count):
+    rules = [[([1, 0], 0.2), ([0, 1], 0.2)], [([-1, 0], -0.8), ([0, -1], -0.8)], [([1, 0], 0.1), ([-1, 0], -0.9)]]
+    formulas = [("count", 1, [oracle.row(np.array(a, float), "<=", b) for a, b in rule]) for rule in rules]
+    problem = oracle.Problem(np.zeros(2), np.ones(2), formulas, np.ones(2), np.zeros(2, bool))
+    x, model = np.array([0.05, 0.0]), problem.model()
+    expected = lifted(problem, x, "dnf")[0]
+    assert np.abs(expected - lifted(problem, x, "cnf")[0]).max() > 0.01
+    np.testing.assert_allclose(rb.project(model, x, formulation="partial_dnf", **count).y, expected, atol=1e-6)
+    assert rb.formulation_summary(model, formulation="partial_dnf", **count).combinations == 8
+    assert model.violation(rb.project(model, x, formulation="partial_dnf", norm="l1", **count).y) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+def test_an_open_box_has_an_anchor():
+    rules = [[([1, 1, 0], -1), ([-1, 0, -1], -2)], [([0, 1, -1], -1), ([0, -1, 1], -1.5)]]
+    formulas = [("count", 1, [oracle.row(np.array(a, float), "<=", b) for a, b in rule]) for rule in rules]
+    lower, upper = np.array([[-2, -np.inf, -np.inf], [np.inf, 1.5, np.inf]])
+    problem, x = oracle.Problem(lower, upper, formulas, np.array([2, 0.5, 3]), np.zeros(3, bool)), np.array([1, -1, 2])
+    expected = lifted(problem, x, "cnf", anchor=np.array([0, 1, 0]), anchor_regularization=0.3)[0]
+    result = rb.project(problem.model(), x, formulation="cnf", anchor_regularization=0.3)
+    np.testing.assert_allclose(result.y, expected, atol=1e-5)
+    assert np.abs(expected - x).max() > 0.1
 
 
 def test_l1_dnf_obeys_the_rules_in_a_tie():
@@ -273,9 +298,9 @@ def test_counting_a_dnf_matches_listing_it():
     [
         (40, {"formulation": "dnf"}, '1,099,511,627,776 combinations.*"exact".*"cnf".*"partial_dnf"'),
         (2000, {"formulation": "cnf"}, "coefficients"),
-        (3, {"formulation": "partial_dnf"}, "needs num_dnf_rules"),
+        (3, {"formulation": "partial_dnf", "norm": "l1", "rule_ordering": ["total"]}, "unknown rule 'total'"),
         (3, {"formulation": "partial_dnf", "num_dnf_rules": 4}, "only 3 rules"),
-        (3, {"formulation": "partial_dnf", "num_dnf_rules": -1}, "0 or more"),
+        (3, {"formulation": "partial_dnf", "num_dnf_rules": -2}, "-1 or more"),
         (3, {"formulation": "partial_dnf", "num_dnf_rules": 1, "rule_ordering": ["total"]}, "unknown rule 'total'"),
         (3, {"formulation": "partial_dnf", "num_dnf_rules": 1, "rule_ordering": ["split[0]"] * 2}, "repeats"),
         (3, {"formulation": "cnf", "gamma_regularization": -1e-4}, "0 or more"),
@@ -292,8 +317,6 @@ def test_wrong_options_are_refused(size, chosen, message):
 
 
 def test_models_that_have_no_such_hull_are_refused():
-    with pytest.raises(rb.ModelError, match="finite"):
-        rb.project(rb.DisjunctiveModel(1), [0], formulation="cnf", anchor_regularization=1e-4)
     with pytest.raises(rb.ModelError, match="whole"):
         rb.project(rb.DisjunctiveModel(1, integer=True), [0], formulation="cnf")
     model = rb.DisjunctiveModel(50)

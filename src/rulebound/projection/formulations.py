@@ -6,8 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from rulebound.errors import ModelError
 from rulebound.programs.table import TableBuilder
 from rulebound.programs.tree import Node
@@ -16,7 +14,7 @@ from rulebound.projection.convex import convex_route
 from rulebound.projection.dense import dense_route
 from rulebound.projection.discrete import discrete_route
 from rulebound.projection.general import general_route
-from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, outline_blocks
+from rulebound.projection.hulls.blocks import HullBlock, expand_blocks, group_rules, outline_blocks
 from rulebound.projection.hulls.direct import add_directly, copy_closed
 from rulebound.projection.limits import limited_search
 from rulebound.projection.numeric import NumericModel
@@ -70,13 +68,13 @@ def make_solver(model: NumericModel, options: Options) -> tuple[Route, Projectio
     for offer in (dense_route, discrete_route, convex_route, general_route):
         if (route := offer(model, options)) is not None:
             return route, ProjectionProblem(model, options)
+    if options.rule_ordering:
+        group_rules(model, options)  # Wrong names are refused even where no hull is built.
     blocks = [] if options.searches else outline_blocks(model, options)
     if model.units.integer.any() and not options.searches:
         raise ModelError(
             f'a convex hull cannot keep outputs whole; use formulation="exact", not "{options.formulation}"'
         )
-    if options.anchor_regularization and not np.isfinite([model.lower, model.upper]).all():
-        raise ModelError("anchor_regularization pulls towards the middle of the box, so every bound must be finite")
     copied = [*itertools.islice(itertools.chain(*(block.outputs for block in blocks)), model.num_outputs + 1)]
     # Where no two blocks meet, every vertex of the L1 program is a point of one disjunct, as with the DNF.
     if options.searches or (options.norm == "l1" and len(set(copied)) == len(copied)):

@@ -31,12 +31,14 @@ class Options:
         max_nodes: the exact search's limit, for each independent part of each sample.
         max_seconds: the time that each sample may take. With neither of these two, the limit is a few seconds' work.
         max_gap: a sample ends once its distance is proved to be within this share of the least.
-        num_dnf_rules: how many rules, from the start of `rule_ordering`, "partial_dnf" expands together.
+        num_dnf_rules: how many rules, from the start of `rule_ordering`, "partial_dnf" expands together. None
+            and -1 mean all.
         rule_ordering: names of rules. Those not listed follow in the order that they were added.
         y_regularization: a hull's objective gains this times `‖y‖²`,
         ycopy_regularization: this times `Σ‖v‖²` over the disjuncts' copies,
         gamma_regularization: this times `Σγ²` over their weights,
-        anchor_regularization: and this times `Σ‖v − γ·m‖²`, where m is the middle of the box.
+        anchor_regularization: and this times `Σ‖v − γ·m‖²`, where m is the middle of the box. For an output with
+            one bound it is one `scale` inside that, and with none it is zero.
     """
 
     __module__ = "rulebound"
@@ -64,7 +66,7 @@ class Options:
             ("max_nodes", numbers.Integral | None, 1, math.inf),
             ("max_seconds", numbers.Real | None, _LEAST_SECONDS, math.inf),
             ("max_gap", numbers.Real | None, 0, 1),
-            ("num_dnf_rules", numbers.Integral | None, 0, math.inf),
+            ("num_dnf_rules", numbers.Integral | None, -1, math.inf),
             *[(name, numbers.Real, 0, math.inf) for name in REGULARISERS],
         ]:
             value: Any = getattr(self, name)
@@ -81,9 +83,14 @@ class Options:
         self._refuse_what_has_no_effect()
 
     @property
+    def expands_all(self) -> bool:
+        """Whether the formulation is the DNF, under either name."""
+        return self.formulation == "dnf" or (self.formulation == "partial_dnf" and self.num_dnf_rules in (None, -1))
+
+    @property
     def searches(self) -> bool:
         """Whether the answer is the nearest point that obeys the rules. With L1, the DNF's vertices are such points."""
-        return self.formulation == "exact" or (self.formulation == "dnf" and self.norm == "l1")
+        return self.formulation == "exact" or (self.expands_all and self.norm == "l1")
 
     @property
     def regularises_copies(self) -> bool:
@@ -95,8 +102,6 @@ class Options:
 
     def _refuse_what_has_no_effect(self) -> None:
         is_partial, where = self.formulation == "partial_dnf", f'formulation="{self.formulation}", norm="{self.norm}"'
-        if is_partial and self.num_dnf_rules is None:
-            raise ModelError('formulation="partial_dnf" needs num_dnf_rules, the number of rules to expand together')
         for name in ("num_dnf_rules", "rule_ordering"):
             if not is_partial and getattr(self, name) is not None:
                 raise ModelError(f'{name} applies only to formulation="partial_dnf", and would be ignored by {where}')

@@ -45,7 +45,7 @@ def group_rules(model: NumericModel, options: Options) -> list[list[str]]:
         if name in listed[:position]:
             raise ModelError(f"rule_ordering repeats the rule {name!r}")
     names = list(dict.fromkeys([*listed, *model.rules]))
-    together = {"dnf": len(names), "cnf": 0}.get(options.formulation, options.num_dnf_rules or 0)
+    together = len(names) if options.expands_all else options.num_dnf_rules or 0
     if together > len(names):
         raise ModelError(f"num_dnf_rules is {together}, but the model has only {len(names)} rules")
     return [names[:together]] * (together > 0) + [[name] for name in names[together:]]

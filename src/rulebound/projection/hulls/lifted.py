@@ -24,6 +24,13 @@ _NUDGE = 1e-6
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
+def _middle(lower: float, upper: float, scale: float) -> float:
+    """Where `anchor_regularization` pulls an output. The cases with infinite bounds are DisjunctiveNet's."""
+    if math.isfinite(lower):
+        return (lower + upper) / 2 if math.isfinite(upper) else lower + scale
+    return upper - scale if math.isfinite(upper) else 0.0
+
+
 class Lifter:
     """Builds the program. Columns are in group 0, or for piece k in group 2k + 1 (its copy) and 2k + 2 (its weight)."""
 
@@ -163,7 +170,7 @@ class Lifter:
         if options.gamma_regularization:
             self._hessian[weight, weight] += share * options.gamma_regularization
         for i, column in copy.items():
-            middle = (model.lower[i] + model.upper[i]) / 2 if options.anchor_regularization else 0.0
+            middle = _middle(float(model.lower[i]), float(model.upper[i]), self._scale[i])
             for strength, centre in ((options.ycopy_regularization, 0.0), (options.anchor_regularization, middle)):
                 offset = (centre - self.origin[i]) / self._scale[i]  # The term is strength·(v − γ·offset)².
                 if strength:
