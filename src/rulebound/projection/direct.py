@@ -124,19 +124,3 @@ def _scale(
         rest = faces[b, n + m :]
         for k in range(n + m):
             stiffness[b, k] = np.inf if rest[k] > own.stiffness_units[k] else 0.0
-
-
-@kernel(_nrt=False)
-def are_usual(theta: np.ndarray, inverses: np.ndarray, starts: np.ndarray, least: float, most: float) -> bool:
-    """Whether in each sample, each input's largest entry is in that range. Input k begins at `starts[k]`, and entries
-    are measured by `inverses`."""
-    for b in range(len(theta)):
-        for k in range(len(starts)):
-            part = slice(starts[k], starts[k + 1] if k + 1 < len(starts) else len(inverses))
-            values, factors, enough, within = theta[b, part], inverses[part], 0, 0
-            for j in range(len(values)):
-                enough += abs(values[j]) * factors[j] >= least
-                within += abs(values[j]) * factors[j] < most
-            if not enough or within < len(values):
-                return False
-    return len(theta) > 0

@@ -13,6 +13,7 @@ from rulebound.modeling.features import Features
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.linear_program import Places
 from rulebound.modeling.precision import DOUBLE, data_rounding
+from rulebound.modeling.rounding import shares_of_functions
 from rulebound.modeling.terms import FUNCTIONS, Apply, Term
 from rulebound.modeling.text import format_term, shorten
 from rulebound.programs.program import Program, Rules
@@ -82,6 +83,19 @@ class Lowered:
         if model.parameters.width > self.num_given:
             to_features = np.pad(to_features, ((0, 0), (0, model.parameters.width - self.num_given)))
         return to_predictions if to_predictions.shape[1] else np.zeros((len(theta), model.num_outputs)), to_features
+
+    def rounding(self, theta: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """`[width]`: the share of itself by which each entry of one θ may be off, given the features' `noise`."""
+        shares, own, inputs = np.zeros(self.width), theta[None], self.num_inputs
+        shares[: self.num_given] = noise[: self.num_given] / 2
+
+        def pull_back(gradient: np.ndarray) -> np.ndarray:
+            return self.pull_back(own, np.pad(gradient, ((0, 0), (inputs, 0))))[1][:, : self.num_given]
+
+        if shares.any() and self._functions is not None:
+            errors = (np.abs(own) * shares)[:, : self.num_given]
+            shares[inputs:] = shares_of_functions(own[:, inputs:], errors, pull_back)[0]
+        return shares
 
     def duals(self, name: str, theta: np.ndarray, duals: np.ndarray) -> np.ndarray:
         """`[B, *shape]`: the rise of the objective, as written, for a unit more on the right of a constraint."""
