@@ -3,14 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rulebound.errors import ModelError
+from rulebound.projection.calls import uncompiled
+from rulebound.projection.failures import warn_if_unproved
 from rulebound.projection.optimization import OptimizationLayer
 
 try:
-    from rulebound.projection.from_cvxpy import read_problem
+    from rulebound.projection.from_cvxpy import Wanted, read_problem
 except ImportError as error:
     raise ImportError(f'rulebound.cvxpy needs a recent CVXPY: pip install "rulebound[cvxpy]" ({error})') from error
 
@@ -22,6 +25,7 @@ class CvxpyLayer(nn.Module):
 
     The problem may have linear, quadratic, second-order, exponential and power cones; or integer variables, where the
     rest is linear or quadratic. With `gp=True` it is a geometric program. `options` are those of `rb.Options`.
+    Among the `variables` may be `constraint.dual_variables[0]`, for a constraint written with <=, >= or ==.
 
     `solver`, `verbose`, `canon_backend`, `solver_args` and `warm_start` are taken so that calls written for cvxpylayers
     run as they are. They have no effect: the solver follows from the problem, and solves to full accuracy.
@@ -46,9 +50,9 @@ class CvxpyLayer(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        model, self._firsts, self._is_logged = read_problem(problem, parameters, variables, gp)
+        model, self._wanted, self._is_logged = read_problem(problem, parameters, variables, gp)
         self.layer, self._gp = OptimizationLayer(model, **options), gp
-        self._names, self._shapes = list(model.parameters), [tuple(own.shape) for own in variables]
+        self._names = list(model.parameters)
 
     def forward(
         self, *params: Tensor, solver_args: Mapping[str, Any] | None = None, warm_start: bool = False
@@ -61,9 +65,27 @@ class CvxpyLayer(nn.Module):
         values = [
             torch.log(value) if is_logged else value for value, is_logged in zip(params, self._is_logged, strict=True)
         ]
-        x = self.layer(**dict(zip(self._names, values, strict=True)))
-        parts = [_unpacked(x, first, shape) for first, shape in zip(self._firsts, self._shapes, strict=True)]
-        return tuple(part.exp() for part in parts) if self._gp else tuple(parts)
+        given = dict(zip(self._names, values, strict=True))
+        if any(own.name for own in self._wanted):
+            return self._with_duals(given)
+        x = self.layer(**given)
+        return tuple(self._primal(x, own) for own in self._wanted)
+
+    def _primal(self, x: Tensor, own: Wanted) -> Tensor:
+        part = _unpacked(x, own.first, own.shape)
+        return part.exp() if self._gp else part
+
+    @uncompiled
+    def _with_duals(self, given: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        result = self.layer.solve(**given)
+        if self.layer.options.max_gap is None:
+            warn_if_unproved(np.array(torch.as_tensor(result.status).tolist()))
+        return tuple(
+            _unpacked(result.dual(own.name).reshape(*result.y.shape[:-1], -1), 0, own.shape).to(result.y.dtype)
+            if own.name
+            else self._primal(result.y, own)
+            for own in self._wanted
+        )
 
 
 def _unpacked(x: Tensor, first: int, shape: tuple[int, ...]) -> Tensor:

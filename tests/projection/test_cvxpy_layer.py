@@ -72,6 +72,21 @@ def test_a_batch_matches_cvxpylayers(kind):
     torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("has_entropy", [False, True])
+def test_dual_variables(sense, has_entropy):
+    rows = [M >= 0.01, cp.sum(M, axis=0) == 1, cp.norm(M[0]) <= r, cp.NonNeg(0.9 - M[1, 0])]
+    cost = cp.sum_squares(M - T) - (cp.sum(cp.entr(M)) / 9 if has_entropy else 0)
+    problem = cp.Problem(cp.Minimize(cost) if sense > 0 else cp.Maximize(-cost), rows)
+    layer = CvxpyLayer(problem, [T, r], [*(row.dual_variables[0] for row in rows), M])
+    T.value, r.value = np.array([[-1.0, 2, 1], [1, 0, 0.5]]), 1.1
+    problem.solve(**TIGHT)
+    answers = layer(torch.tensor(T.value).expand(2, 2, 3), torch.tensor(r.value))
+    for answer, value in zip(answers, [*(row.dual_value for row in rows), M.value], strict=True):
+        np.testing.assert_allclose(answer[1], value, atol=1e-4)
+    check_gradients(lambda *both: torch.cat([own.flatten() for own in layer(*both)]), T.value, r.value, tolerance=1e-3)
+
+
 @pytest.mark.parametrize("is_quadratic", [False, True])
 def test_integer_variables(is_quadratic):
     k, z = cp.Variable(2, integer=True), cp.Variable(boolean=True)
@@ -91,12 +106,13 @@ def test_a_copy_and_a_pickle_keep_the_cones():
 
 
 def test_what_cannot_be_solved_is_named():
-    k = cp.Variable(3, integer=True)
+    k, cone = cp.Variable(3, integer=True), cp.SOC(r, x)
     for objective, rows, parameters, variables, message in [
         (cp.lambda_max(S) + r * cp.sum_squares(S), [], [r], [S], "semidefinite cone"),
         (r * r * cp.sum(x), [x >= 0], [r], [x], "must be DPP"),
         (c @ x, [x >= r], [c], [x], "each parameter"),
         (c @ x, [x >= 0], [c], [k], "not a variable"),
+        (c @ x, [cone], [c, r], cone.dual_variables, "kind SOC"),
         (c @ k, [cp.norm(k) <= 2], [c], [k], "second-order cones"),
         (c @ k + cp.sum(cp.exp(k)), [], [c], [k], "exponential cone"),
     ]:

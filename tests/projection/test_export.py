@@ -172,6 +172,9 @@ def test_any_number_of_layers_compile_whatever_their_parameters_are_called():
         model.add(model.outputs.sum() <= model.parameter(name))
         compiled = torch.compile(rb.DisjunctiveProjectionLayer(model), fullgraph=True, backend="eager")
         assert compiled(torch.ones(2), **{name: torch.tensor(1.0)}).tolist() == pytest.approx([0.5, 0.5])
+        model.minimize((model.outputs - 1) @ (model.outputs - 1))
+        compiled = torch.compile(rb.OptimizationLayer(model), fullgraph=True, backend="eager")
+        assert compiled(**{name: torch.tensor(1.0)}).tolist() == pytest.approx([0.5, 0.5])
 
 
 def test_a_compiled_layer_takes_arrays_and_floats_that_change():

@@ -1,8 +1,6 @@
 """The projection and `violation` as torch operators. The kernels run on the CPU in float64, whatever comes in."""
 
 import functools
-import secrets
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +13,7 @@ from rulebound.errors import ModelError
 from rulebound.programs.status import Status
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import Projector
+from rulebound.projection.readings import read
 from rulebound.projection.results import ProjectionResult
 from rulebound.projection.tensors import (
     Outline,
@@ -25,36 +24,9 @@ from rulebound.projection.tensors import (
     as_tensor,
     like,
 )
+from rulebound.projection.tickets import PLAIN, WARN, Ticket, subject_of
 from rulebound.solvers.search.breach import pull_breach
 from rulebound.solvers.search.solver import Projections
-
-# A ticket's last bits: whether to warn of unproved answers, and whether the float64 parameters were Python's numbers.
-WARN, PLAIN, FLAG_BITS = 1, 2, 2
-_traced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
-
-class Ticket(int):
-    """An operator's static argument, which holds a projector or a model.
-
-    Eager calls pass it as it is, so a backward pass can outlive the layer. Torch's dispatcher keeps only its number,
-    which is random, since torch caches graphs on disk by their arguments.
-    """
-
-    subject: Any
-
-    @staticmethod
-    def of(subject: Any, flags: int) -> "Ticket":
-        if (serial := _serials.get(subject)) is None:
-            serial = _serials[subject] = secrets.randbits(60)
-            _traced[serial] = subject
-        ticket = Ticket(serial << FLAG_BITS | flags)
-        ticket.subject = subject
-        return ticket
-
-
-def subject_of(ticket: int) -> Any:
-    return ticket.subject if type(ticket) is Ticket else _traced[int(ticket) >> FLAG_BITS]
 
 
 def project_forward(inputs: Sequence[Tensor], ticket: int) -> list[Tensor]:
@@ -130,12 +102,13 @@ def _prepare(subject: Any, model: NumericModel, y: Tensor, parameters: Mapping[s
 def project(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> ProjectionResult:
     yhat = as_tensor(yhat)
     inputs, ticket = _prepare(projector, projector.model, yhat, parameters)
-    y, statuses, *found = project_op(inputs, ticket)
-    y, statuses = y.reshape(*yhat.shape[:-1], y.shape[1]), statuses.reshape(yhat.shape[:-1]).to(y.device)
-    is_one = not statuses.ndim and not torch._C._are_functorch_transforms_active()
-    kept = [value.detach().clone() for value in inputs]
-    arrays = functools.partial(_result_arrays, projector.model, found, kept, ticket)
-    return ProjectionResult(y, Status(int(statuses)) if is_one else statuses, projector, arrays)
+    y, *found = project_op(inputs, ticket)
+    y, statuses = y.reshape(*yhat.shape[:-1], y.shape[1]), found[0].reshape(yhat.shape[:-1]).to(y.device)
+    is_transformed, kept = torch._C._are_functorch_transforms_active(), [value.clone() for value in inputs]
+    arrays = functools.partial(_result_arrays, projector.model, found[1:], kept, ticket)
+    status = statuses if statuses.ndim or is_transformed else Status(int(statuses))
+    reader = functools.partial(read, projector, [*kept, *found], ticket & PLAIN)
+    return ProjectionResult(y, status, projector, arrays, reader if y.requires_grad or is_transformed else None)
 
 
 def _result_arrays(

@@ -19,13 +19,13 @@ from torch import Tensor
 from rulebound._runtime import ops
 from rulebound.errors import ModelError
 from rulebound.projection import autograd
-from rulebound.projection.autograd import PLAIN, WARN, Ticket
 from rulebound.projection.export.operator import stored_layer
 from rulebound.projection.export.text import write_text
 from rulebound.projection.projector import Projector
 from rulebound.projection.results import ProjectionResult
 from rulebound.projection.single import project_one
-from rulebound.projection.tensors import Outline, are_doubles_plain, as_tensor, like
+from rulebound.projection.tensors import Outline, are_doubles_plain, as_tensor, like, no_prediction
+from rulebound.projection.tickets import PLAIN, WARN, Ticket, subject_of
 
 _HANDLE = 3  # Tensors after an operator's inputs: the ticket, and empty ones that are shaped like a point and a face.
 
@@ -74,11 +74,14 @@ class Binding:
         y = self._forward_one(yhat, parameters)
         return self.forward_batch(yhat, parameters) if y is None else y
 
-    def own_forward(self) -> Callable[..., Tensor]:
-        """`forward`, in a function that only layers with the same graph share. Torch allows a function eight graphs."""
+    def optimise(self, /, **parameters: Any) -> Tensor:
+        return self.forward(no_prediction(self.outline(), parameters), **parameters)
+
+    def own_forward(self, method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`method`, in a function that only layers with the same graph share. Torch allows a function eight graphs."""
         empties = [*self._handle, self._like_prediction, *self._like_parameters.values()]
         kinds = [(empty.dtype, *(min(size, 2) for size in empty.shape)) for empty in empties]
-        return MethodType(_copy_of_forward(tuple(self._like_parameters), *kinds), self)
+        return MethodType(_copy_of(method, tuple(self._like_parameters), *kinds), self)
 
     def forward_batch(self, yhat: Any, parameters: Mapping[str, Any]) -> Tensor:
         yhat = as_tensor(yhat)
@@ -117,11 +120,12 @@ class Binding:
 
 
 @functools.cache
-def _copy_of_forward(names: tuple[str, ...], *kinds: Hashable) -> FunctionType:
+def _copy_of(method: Callable[..., Tensor], names: tuple[str, ...], *kinds: Hashable) -> FunctionType:
     """Its signature names the parameters if Python can, since `dynamic_shapes` cannot describe `**parameters`."""
-    function: Any = FunctionType(Binding.forward.__code__.replace(), globals())
+    code = method.__code__
+    function: Any = FunctionType(code.replace(), globals())
     with contextlib.suppress(ValueError):
-        listed = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "yhat")]
+        listed = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in code.co_varnames[: code.co_argcount]]
         function.__signature__ = Signature([*listed, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in names)])
     return function
 
@@ -161,7 +165,7 @@ _apply_one = ops.eager_apply(_One)
 
 
 def _text(number: int) -> str:
-    return write_text(autograd.subject_of(number))
+    return write_text(subject_of(number))
 
 
 # This is all that `torch.compiler.assume_constant_result` does, apart from taking seconds to import dynamo.

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -22,6 +22,7 @@ from rulebound.projection.model import DisjunctiveModel
 
 _SYMMETRIC = ("symmetric", "PSD", "NSD")
 _PACKED = (*_SYMMETRIC, "diag", "sparsity")  # CVXPY keeps only some entries of such a leaf.
+_COMPARISONS = (kinds.Equality, kinds.Inequality, kinds.Zero, kinds.NonNeg)
 
 
 class _Reader(CLARABEL):
@@ -39,10 +40,18 @@ class _Reader(CLARABEL):
         return {cp.settings.PARAM_PROB: problem}, {}
 
 
+class Wanted(NamedTuple):
+    """Where a variable's entries are: among the outputs from `first` on, or in the duals of the constraint `name`."""
+
+    shape: tuple[int, ...]
+    first: int = 0
+    name: str | None = None
+
+
 def read_problem(
     problem: cp.Problem, parameters: Sequence[cp.Parameter], variables: Sequence[cp.Variable], gp: bool
-) -> tuple[DisjunctiveModel, list[int], list[bool]]:
-    """The model, the first output of each of `variables`, and which of its parameters are logarithms.
+) -> tuple[DisjunctiveModel, list[Wanted], list[bool]]:
+    """The model, where each of `variables` is, and which of its parameters are logarithms.
 
     With `gp`, all of its outputs are logarithms.
     """
@@ -58,10 +67,22 @@ def read_problem(
             "this problem needs a semidefinite cone (PSD, as from >>, log_det, lambda_max or a matrix norm). The cones "
             "that rulebound solves are linear, second-order, exponential and power cones."
         )
-    model = _model(program, parameters, places)
-    wanted = [twins.get(v.id, v) for v in variables]
-    firsts = [program.var_id_to_col[columns.get(v.id, [v.id])[0]] for v in wanted]
-    return model, firsts, [gp and p.id in places for p in parameters]
+    owners = _owners(problem)
+    names = {
+        owners[v.id].id: shorten(str(owners[v.id]), 60) + f" ({owners[v.id].id})" for v in variables if v.id in owners
+    }
+    wanted = [
+        Wanted(v.shape, name=names[owners[v.id].id])
+        if v.id in owners
+        else Wanted(v.shape, program.var_id_to_col[columns.get(v.id, [v.id])[0]])
+        for v in (twins.get(v.id, v) for v in variables)
+    ]
+    return _model(program, parameters, places, names), wanted, [gp and p.id in places for p in parameters]
+
+
+def _owners(problem: cp.Problem) -> dict[int, Any]:
+    """The constraint of each dual variable."""
+    return {dual.id: constraint for constraint in problem.constraints for dual in constraint.dual_variables}
 
 
 def _has(leaf: Any, attributes: Sequence[str]) -> bool:
@@ -77,16 +98,24 @@ def _check(problem: cp.Problem, parameters: Sequence[Any], variables: Sequence[A
     if sorted(getattr(p, "id", -1) for p in parameters) != sorted(p.id for p in problem.parameters()):
         known = shorten(", ".join(p.name() for p in problem.parameters())) or "none"
         raise ModelError(f"`parameters` must list each parameter of the problem once; they are: {known}")
-    own = {v.id for v in problem.variables()}
+    own, owners = {v.id for v in problem.variables()}, _owners(problem)
     for variable in variables:
-        if getattr(variable, "id", None) not in own:
-            raise ModelError(f"{variable} is not a variable of the problem. Dual variables cannot be returned.")
+        if (key := getattr(variable, "id", -1)) not in own and key not in owners:
+            raise ModelError(f"{variable} is not a variable of the problem, nor the dual of one of its constraints")
+        if key in owners and not isinstance(owners[key], _COMPARISONS):
+            raise ModelError(
+                f"the dual of a constraint of the kind {type(owners[key]).__name__} cannot be returned. Write it with "
+                "<=, >= or ==, as in cp.norm(x) <= t."
+            )
     for leaf in (*problem.parameters(), *problem.variables()):
         if leaf.is_complex():
             raise ModelError(f"{leaf.name()} is complex; write its real and imaginary parts apart")
 
 
-def _model(program: Any, parameters: Sequence[cp.Parameter], places: dict[int, list[int]]) -> DisjunctiveModel:
+def _model(
+    program: Any, parameters: Sequence[cp.Parameter], places: dict[int, list[int]], names: dict[int, str]
+) -> DisjunctiveModel:
+    """The constraints that have `names`, by their ids, are kept apart for their duals."""
     n, dims = program.x.size, program.cone_dims
     binary, whole = (
         [int(np.ravel(index)[0]) for index in own] for own in (program.x.boolean_idx, program.x.integer_idx)
@@ -103,13 +132,21 @@ def _model(program: Any, parameters: Sequence[cp.Parameter], places: dict[int, l
         cost += weighted_sum([0.5] * n, products)
     model.minimize(Expression(cost))
 
-    remaining = iter(rows)
-    model.add([Row(term, "==") for term in itertools.islice(remaining, dims.zero)], name="equalities")
+    linear = [Row(term, "==") for term in rows[: dims.zero]]
+    linear += [Row(-term, "<=", flipped=True) for term in rows[dims.zero : dims.zero + dims.nonneg]]
+    remaining, others, start = iter(rows[len(linear) :]), [], 0
+    for constraint in program.constraints:
+        own, start = linear[start : start + constraint.size], start + constraint.size
+        if constraint.id in names:
+            model.add(own, name=names[constraint.id])
+        else:
+            others += own
+    model.add([row for row in others if row.sense == "=="], name="equalities")
     lower, upper = np.full((2, n), [[-np.inf], [np.inf]])
     lower[binary], upper[binary] = 0.0, 1.0
-    limits = [term for term in itertools.islice(remaining, dims.nonneg) if not _narrows(term, lower, upper)]
+    limits = [row for row in others if row.sense == "<=" and not _narrows(-row.term, lower, upper)]
     model.set_bounds(lower, upper)
-    model.add([Row(-term, "<=", flipped=True) for term in limits], name="inequalities")
+    model.add(limits, name="inequalities")
     balls = [list(itertools.islice(remaining, size)) for size in dims.soc]
     model.add([Row(apply("norm", *entries) - tip, "<=") for tip, *entries in balls], name="second-order cones")
     for kind, power in [(EXPONENTIAL, 0.0)] * dims.exp + [(POWER, float(alpha)) for alpha in dims.p3d]:

@@ -51,8 +51,7 @@ def solve(model: DisjunctiveModel, /, **keywords: Any) -> ProjectionResult:
     options, parameters = split_keywords(keywords)
     projector = model.projector(options, has_objective=True)
     if any(hasattr(value, "detach") for value in parameters.values()):
-        from rulebound.projection.optimization import no_prediction
-        from rulebound.projection.tensors import Outline
+        from rulebound.projection.tensors import Outline, no_prediction
 
         outline = Outline(model.num_outputs, projector.model.parameters.shapes)
         return project_with(projector, no_prediction(outline, parameters), parameters)

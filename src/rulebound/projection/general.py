@@ -109,6 +109,21 @@ class ProgramRoute:
         faces = self._without_empty_rows(theta, found.faces)
         return self.lowered.duals(name, theta, faces[:, self._faces.duals])
 
+    def pull_back_duals(
+        self, name: str, batch: ProjectionBatch, found: Projections, gradients: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `pull_back`, from a gradient `[B, rows]` in a constraint's duals. The model must have no choices."""
+        is_solved = has_point(found.statuses)
+        batch = self._faces.batch(batch.predictions, batch.features, found.faces[is_solved.argmax()])
+        lowered = self._lowered(batch.is_single)
+        theta = np.where(is_solved[:, None], lowered.theta(*batch[:3]), 0.0)
+        faces, pulled = self._without_empty_rows(theta, found.faces), np.zeros(theta.shape)
+        for levels, samples in self._magnitudes.group(theta, is_solved):
+            own, chain = np.arange(len(theta)) if samples is None else samples, self._chain(levels, batch.is_single)
+            seed, pulled[own] = lowered.pull_back_duals(name, theta[own], faces[own, self._faces.duals], gradients[own])
+            pulled[own] += self._through(chain.pull_back_duals, chain, batch.some(own), theta[own], faces[own], seed)
+        return lowered.pull_back(theta, pulled)
+
     def _without_empty_rows(self, theta: np.ndarray, faces: np.ndarray) -> np.ndarray:
         """Any dual suits a row that reads `0 <= 0`, and an interior-point method leaves it one. Only zero is of use."""
         if self._branches or (is_empty := self.lowered.empty_rows(theta)) is None:
@@ -245,14 +260,16 @@ class ProgramRoute:
         chain = self._chain(levels, batch.is_single)
         if (direct := self._directs.get(chain)) is not None and not faces[:, OWN_UNITS].any():
             return direct.pull_back(theta, faces, gradients)
-        solution, pull_back = self._faces.unpack(faces), chain.pull_back_to_parameters
-        cotangent = np.zeros(solution.x.shape)
+        cotangent = np.zeros((len(theta), self._faces.x.stop))
         cotangent[:, : gradients.shape[1]] = gradients
-        if not self._branches:
-            pull_back = functools.partial(pull_back, refines=True)
-        pulled = pull_back(theta, solution, cotangent)
-        if len(
-            own := np.flatnonzero(solution.status)
-        ):  # Their units were not kept; they are rare enough to solve again.
-            pulled[own] = pull_back(theta[own], self._run(batch.some(own), theta[own], chain), cotangent[own])
+        pull_back = functools.partial(chain.pull_back_to_parameters, **({} if self._branches else {"refines": True}))
+        return self._through(pull_back, chain, batch, theta, faces, cotangent)
+
+    def _through(
+        self, pull_back: Any, chain: Any, batch: ProjectionBatch, theta: np.ndarray, faces: np.ndarray, seed: np.ndarray
+    ) -> np.ndarray:
+        """Call one of a chain's backward passes. Samples whose units were not kept are rare enough to solve again."""
+        pulled = pull_back(theta, self._faces.unpack(faces), seed)
+        if len(own := np.flatnonzero(faces[:, OWN_UNITS])):
+            pulled[own] = pull_back(theta[own], self._run(batch.some(own), theta[own], chain), seed[own])
         return pulled

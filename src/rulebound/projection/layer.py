@@ -47,8 +47,13 @@ class DisjunctiveProjectionLayer(nn.Module):
     def _attach(self, projector: Projector) -> None:
         self.model, self.options = projector.model, projector.options
         self._binding = Binding(projector)
-        if type(self).forward is DisjunctiveProjectionLayer.forward:
-            vars(self).setdefault("forward", self._binding.own_forward())
+        if forward := self._own_forward():
+            vars(self).setdefault("forward", forward)
+
+    def _own_forward(self) -> Callable[..., Tensor] | None:
+        """None if a subclass has its own."""
+        is_plain = type(self).forward is DisjunctiveProjectionLayer.forward
+        return self._binding.own_forward(Binding.forward) if is_plain else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A module's usual state, and under "projection" the model and the options as versioned plain data."""

@@ -44,6 +44,7 @@ class Lowered:
         self.model, self.form = model, compile_form(model, norm, is_single)
         self.num_given, self.num_inputs = model.parameters.num_given, len(self.form.parameters)
         self._rates: dict[int, Term] = {}
+        self._factors_by_name: dict[str, Features] = {}
         self.program = (None if by_barrier else self._conic()) or self._smooth()
         if self.form.rules:
             compiler = Compiler(self._places)
@@ -99,12 +100,33 @@ class Lowered:
 
     def duals(self, name: str, theta: np.ndarray, duals: np.ndarray) -> np.ndarray:
         """`[B, *shape]`: the rise of the objective, as written, for a unit more on the right of a constraint."""
-        places, sign = self.form.constraints[name], -1.0 if self.model.statement.maximizes else 1.0
-        values = duals[:, places.ravel()] * [-sign if self.form.rows[i].flipped else sign for i in places.flat]
-        for k, i in enumerate(places.ravel().tolist()):
-            if i in self._rates:
-                values[:, k] *= np.where(values[:, k] == 0, 0.0, self._values(theta, self._rates[i]))
+        places = self.form.constraints[name]
+        own = duals[:, places.ravel()]
+        values = own * np.where(own == 0, 0.0, self._dual_factors(name).evaluate(theta[:, : self.num_inputs]))
         return values.reshape(len(theta), *places.shape) + 0.0
+
+    def pull_back_duals(
+        self, name: str, theta: np.ndarray, duals: np.ndarray, gradients: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From a gradient `[B, rows]` in a constraint's duals, those in the program's duals and directly in θ."""
+        rows, inputs, factors = (
+            self.form.constraints[name].ravel(),
+            theta[:, : self.num_inputs],
+            self._dual_factors(name),
+        )
+        to_duals, to_theta = np.zeros(duals.shape), np.zeros(theta.shape)
+        to_duals[:, rows] = gradients * np.nan_to_num(factors.evaluate(inputs), posinf=0.0, neginf=0.0)
+        to_theta[:, : self.num_inputs] = factors.pull_back(inputs, gradients * duals[:, rows])
+        return to_duals, to_theta
+
+    def _dual_factors(self, name: str) -> Features:
+        """What the program's duals are multiplied by, to be those of a constraint as it was written."""
+        if name not in self._factors_by_name:
+            sign, one = -1.0 if self.model.statement.maximizes else 1.0, Term({}, 1.0)
+            rows = self.form.constraints[name].ravel().tolist()
+            terms = [self._rates.get(i, one) * (-sign if self.form.rows[i].flipped else sign) for i in rows]
+            self._factors_by_name[name] = Features(self.form.parameters, terms)
+        return self._factors_by_name[name]
 
     def empty_rows(self, theta: np.ndarray) -> np.ndarray | None:
         """`[B, m]`: the rows whose coefficients are parameters that are all zero, as in padding; None if none is."""

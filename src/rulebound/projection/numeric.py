@@ -111,6 +111,21 @@ class NumericModel:
             values += distances if norm == "l1" else distances**2 / 2
         return np.where(np.isnan(points[:, 0]), np.nan, values)
 
+    def objective_slopes(
+        self, points: np.ndarray, predictions: np.ndarray, features: np.ndarray, norm: str
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The partial derivatives of `objective` in its three arrays."""
+        columns, given, n = list(self.statement.outputs.values()), self.parameters.num_given, self.num_outputs
+        slopes = self._priced.pull_back(np.hstack([points[:, columns], features[:, :given]]), np.ones((len(points), 1)))
+        to_points, to_predictions, to_features = (np.zeros(own.shape) for own in (points, predictions, features))
+        np.add.at(to_points.T, columns, slopes[:, : len(columns)].T)
+        to_features[:, :given] = slopes[:, len(columns) :]
+        if self.statement.objective is None:
+            moves = (predictions - points[:, :n]) / self.units.scale[:n]
+            to_predictions = (np.sign(moves) if norm == "l1" else moves) / self.units.scale[:n]
+            to_points[:, :n] -= to_predictions
+        return to_points, to_predictions, to_features
+
     @functools.cached_property
     def _priced(self) -> Features:
         written, weights, terms = self.statement, [1.0], [self.statement.objective or Term({})]

@@ -1,15 +1,15 @@
 """A model with an objective as a module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rulebound.projection.binding import Binding
 from rulebound.projection.calls import uncompiled
 from rulebound.projection.layer import DisjunctiveProjectionLayer
 from rulebound.projection.results import ProjectionResult
-from rulebound.projection.tensors import Outline
+from rulebound.projection.tensors import no_prediction
 
 
 class OptimizationLayer(DisjunctiveProjectionLayer):
@@ -29,19 +29,12 @@ class OptimizationLayer(DisjunctiveProjectionLayer):
     _has_objective = True
 
     def forward(self, /, **parameters: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(no_prediction(self._binding.outline(), parameters), **parameters)
+        return self._binding.optimise(**parameters)
+
+    def _own_forward(self) -> Callable[..., Tensor] | None:
+        return self._binding.own_forward(Binding.optimise) if type(self).forward is OptimizationLayer.forward else None
 
     @uncompiled
     def solve(self, /, **parameters: Any) -> ProjectionResult:
         """As calling the layer, but returns each sample's status, objective and duals too, and does not warn."""
         return self.project(no_prediction(self._binding.outline(), parameters), **parameters)
-
-
-def no_prediction(outline: Outline, parameters: Mapping[str, Any]) -> Tensor:
-    """Zeros with the batch, the dtype and the device that the parameters imply."""
-    outline.check_names(parameters)
-    tensors = [value for value in parameters.values() if isinstance(value, Tensor)]
-    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-    dtype = torch.float32 if dtypes and torch.float64 not in dtypes else torch.float64
-    shape = (*outline.batch_of(parameters), outline.num_outputs)
-    return torch.zeros(shape, dtype=dtype, device=tensors[0].device if tensors else None)

@@ -67,12 +67,16 @@ class Projector:
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradients in the predictions, with `leak`, and in the features; zero where a sample has no point."""
-        pulled = self.solver.pull_back(self._shrink(predictions), features, found, gradients, to_features)
-        result, leak = self._shrink(pulled[0]), self.options.leak
-        if leak:
+        result, to_parameters = self.pull_back_exactly(predictions, features, found, gradients, to_features)
+        if leak := self.options.leak:
             result = (1 - leak) * result + leak * gradients[:, : result.shape[1]]
             result[~has_point(found.statuses)] = 0.0
-        return result, pulled[1]
+        return result, to_parameters
+
+    def pull_back_exactly(self, predictions: np.ndarray, features: np.ndarray, *rest: Any) -> tuple[np.ndarray, ...]:
+        """`pull_back` without `leak`."""
+        pulled = self.solver.pull_back(self._shrink(predictions), features, *rest)
+        return self._shrink(pulled[0]), pulled[1]
 
     def _shrink(self, values: np.ndarray) -> np.ndarray:
         """Adding `r‖y‖²` to `‖y − ŷ‖²` is the same as projecting `ŷ / (1 + r)`."""

@@ -27,7 +27,7 @@ class ProjectionResult:
         status: `[...]`, values of `Status`; for one sample, the `Status` itself.
         distance: `[...]`, the norm of `(y − ŷ) / scale`, before any rounding to float32.
         objective: `[...]`, the model's objective, or else half the squared distance (with L1, the distance), with the
-            prices of soft constraints.
+            prices of soft constraints. A tensor carries gradients.
         bound: `[...]`, a proved limit on how good the distance, or after `solve` the objective, can be.
         choices: `[..., rules]`, for each rule the first disjunct that holds at `y`, or -1 if none does.
         model: the numeric problem that was solved; print it.
@@ -39,6 +39,7 @@ class ProjectionResult:
     status: Any | Status
     _projector: Projector
     _arrays: tuple[Any, ...] | Callable[[], tuple[Any, ...]]  # Points, predictions, features, precision and faces.
+    _reader: Callable[[str | None], Any] | None = None  # Of duals by name, or of the objective, with gradients.
 
     @functools.cached_property
     def y(self) -> Any:
@@ -61,9 +62,9 @@ class ProjectionResult:
     def dual(self, name: str) -> Any:
         """`[..., *shape]`, the objective's rise for a unit more on the right of each row of that constraint.
 
-        Rules and whole numbers keep the choices that they made.
+        Rules and whole numbers keep the choices that they made. A tensor carries gradients.
         """
-        return self._like_y(self._duals.of(name))
+        return self._like_y(self._reader(name) if self._reader else self._duals.of(name))
 
     @functools.cached_property
     def distance(self) -> Any:
@@ -73,7 +74,7 @@ class ProjectionResult:
 
     @functools.cached_property
     def objective(self) -> Any:
-        return self._like_y(self._objectives())
+        return self._like_y(self._reader(None) if self._reader else self._objectives())
 
     @functools.cached_property
     def bound(self) -> Any:
@@ -118,11 +119,13 @@ class ProjectionResult:
         points, predictions, features = self._read()[:3]
         return self._projector.model.objective(points, predictions, features, self._projector.options.norm)
 
-    def _like_y(self, values: np.ndarray) -> Any:
-        values = values.reshape(tuple(self.y.shape[:-1]) + values.shape[1:])
-        if isinstance(self.y, np.ndarray):
-            return values[()]
-        return sys.modules["torch"].from_numpy(values).to(self.y.device)
+    def _like_y(self, values: Any) -> Any:
+        shape = (*self._columns.shape[:-1], *values.shape[1:])
+        if isinstance(self._columns, np.ndarray):
+            return values.reshape(shape)[()]
+        torch = sys.modules["torch"]
+        with torch.enable_grad():  # A field that is first read in `no_grad`, to log it, is kept for later.
+            return torch.as_tensor(values).reshape(shape).to(self._columns.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -56,6 +56,16 @@ class Outline(ParameterLayout):
             )
 
 
+def no_prediction(outline: Outline, parameters: Mapping[str, Any]) -> Tensor:
+    """Zeros with the batch, the dtype and the device that the parameters imply."""
+    outline.check_names(parameters)
+    tensors = [value for value in parameters.values() if isinstance(value, Tensor)]
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    dtype = torch.float32 if dtypes and torch.float64 not in dtypes else torch.float64
+    shape = (*outline.batch_of(parameters), outline.num_outputs)
+    return torch.zeros(shape, dtype=dtype, device=tensors[0].device if tensors else None)
+
+
 def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
     """The prediction, or the parameter of that name."""
     if isinstance(value, Tensor) and not value.dtype.is_complex:

@@ -112,10 +112,28 @@ class Chain:
                 gradient[samples] = total
         return gradient
 
+    def pull_back_duals(self, theta: np.ndarray, solution: Solution, weights: np.ndarray) -> np.ndarray:
+        """`[B, p]`: the gradient of `weights · duals` in θ."""
+        gradient, n = np.zeros(theta.shape), self.program.shape[1]
+        for solver, samples, scaled in self._in_units(solution):
+            units, objective = solver.task.scaling
+            bounds, cost, _ = solver.pull_back_duals(theta[samples], scaled, weights[samples] * (objective / units[n:]))
+            gradient[samples] = solver.task.program.pull_back(scaled.x, scaled.duals, bounds, cost, gradient[samples])
+        return gradient
+
     def _pull_back_in_units(
         self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, refines: bool = False
     ) -> Iterator[tuple[Solver, Any, Solution, Adjoint]]:
-        """For each solver that has units of its own: its samples that have points, and their answers and adjoint."""
+        """`_in_units`, with the adjoint."""
+        for solver, samples, scaled in self._in_units(solution):
+            weights = cotangent[samples] * solver.task.scaling.units[: self.program.shape[1]]
+            adjoint = solver.pull_back(theta[samples], scaled, weights)
+            if refines:
+                solver.refine(adjoint, theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights)
+            yield solver, samples, scaled, adjoint
+
+    def _in_units(self, solution: Solution) -> Iterator[tuple[Solver, Any, Solution]]:
+        """For each solver that has units of its own: its samples that have points, and their answers in those units."""
         is_usual = solution.status <= FEASIBLE
         groups: list[tuple[Solver, Any]] = [(own, [b]) for b, own in solution.rescaled.items() if is_usual[b]]
         is_usual[list(solution.rescaled)] = False
@@ -123,12 +141,7 @@ class Chain:
         for solver, samples in groups:
             units, objective = solver.task.scaling
             own = solution if samples is _ALL else solution.take(samples)
-            scaled = own.in_units(Scaling(1 / units, 1 / objective))
-            weights = cotangent[samples] * units[: self.program.shape[1]]
-            adjoint = solver.pull_back(theta[samples], scaled, weights)
-            if refines:
-                solver.refine(adjoint, theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights)
-            yield solver, samples, scaled, adjoint
+            yield solver, samples, own.in_units(Scaling(1 / units, 1 / objective))
 
     @functools.cached_property
     def _kinds(self) -> list[type[Solver]]:

@@ -88,6 +88,16 @@ class Solver(ABC):
 
         return Adjoint(*pull_back(self.task, theta, solution.x, solution.duals, solution.stiffness, cotangent))
 
+    def pull_back_duals(self, theta: np.ndarray, solution: Solution, weights: np.ndarray) -> Adjoint:
+        """The gradient of `weights · duals`, for samples that have points. It is NaN where there is none."""
+        from rulebound.solvers.pivoting import solve_adjoint_of_duals
+
+        bounds, cost = np.full(solution.stiffness.shape, np.nan), np.full(solution.x.shape, np.nan)
+        for b, (x, duals, stiffness) in enumerate(zip(*solution[1:4], strict=True)):
+            if found := solve_adjoint_of_duals(self.task.instance(theta[b], x, duals), stiffness, weights[b]):
+                bounds[b], cost[b] = found
+        return Adjoint(bounds, cost)
+
     def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray) -> None:
         """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents."""
         if adjoint.is_rough is None or not np.count_nonzero(adjoint.is_rough):

@@ -6,20 +6,43 @@ answer is far from one, as that of `1 / x` soon is.
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import lsmr, splu
 
 from rulebound.programs.program import Instance
 
-_BALANCINGS, _REFINEMENTS = 12, 12
+_BALANCINGS, _REFINEMENTS, _MOST_SWEEPS = 12, 12, 10
 _PROXIMAL = 1e-13
 _EXACT, _SOLVED = 1e-14, 1e-5  # Residuals, as shares of the right side.
 
 
+def solve_adjoint_of_duals(
+    instance: Instance, stiffness: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """As `solve_adjoint`, for `weights · duals`.
+
+    The duals of rows that depend on one another are not unique. Only that part of `weights` counts which is blind to
+    the choice among them.
+    """
+    (m, n), none = instance.shape, np.zeros(0, np.int64)
+    instance = instance._replace(hessian=instance.hessian or (none, none, np.zeros(0)))
+    held = (stiffness > 1) | (instance.lower == instance.upper)
+    gaps = np.append(np.zeros(n), -weights) * held
+    if found := solve_adjoint(instance, stiffness, np.zeros(n), gaps):
+        return found
+    rows = sparse.csr_array((instance.entries, (instance.rows, instance.columns)), (m, n))
+    normals = sparse.vstack([sparse.eye_array(n), rows], format="csr")[held]
+    gaps[held] = normals @ lsmr(normals, gaps[held], atol=_EXACT, btol=_EXACT, maxiter=_MOST_SWEEPS * n)[0]
+    return solve_adjoint(instance, stiffness, np.zeros(n), gaps)
+
+
 @np.errstate(all="ignore")
 def solve_adjoint(
-    instance: Instance, stiffness: np.ndarray, cotangent: np.ndarray
+    instance: Instance, stiffness: np.ndarray, cotangent: np.ndarray, gaps: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The gradients in the bounds and in the cost. None if the answer is not unique, and so has no derivative."""
+    """The gradients in the bounds and in the cost. None if the answer is not unique, and so has no derivative.
+
+    The response moves the variables and rows that are held by their `gaps` `[n + m]`, which are zero by default.
+    """
     if instance.hessian is None:
         return None
     stiffness = np.where(instance.lower < instance.upper, stiffness, np.inf)
@@ -47,12 +70,12 @@ def solve_adjoint(
         factors = splu(sparse.csc_array(matrix + sparse.diags(np.where(np.arange(size) < n, _PROXIMAL, -_PROXIMAL))))
     except RuntimeError:  # It met an exact zero.
         return None
-    residual = right = np.append(cotangent, np.zeros(size - n)) * units
+    residual = right = np.append(cotangent, np.zeros(size - n) if gaps is None else rate * gaps[held]) * units
     solution, least, best = np.zeros(size), np.abs(right).max() * _SOLVED, None
     for _ in range(_REFINEMENTS):
         solution = solution + factors.solve(residual)
         residual = right - matrix @ solution
-        if (error := np.abs(residual).max()) < least:
+        if (error := np.abs(residual).max()) <= least:
             least, best = error, solution * units
         if error <= _EXACT * np.abs(right).max():
             break

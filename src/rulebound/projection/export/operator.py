@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rulebound.projection.autograd import PLAIN, WARN, Ticket, project_backward, project_forward
+from rulebound.projection.autograd import project_backward, project_forward
 from rulebound.projection.export.text import read_text
 from rulebound.projection.tensors import Outline
+from rulebound.projection.tickets import PLAIN, WARN, Ticket
 
 _library = torch.library.Library("rulebound", "FRAGMENT")
 _library.define("layer(Tensor[] inputs, str model, bool is_plain) -> Tensor")

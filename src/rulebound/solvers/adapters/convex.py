@@ -64,6 +64,16 @@ class ConvexSolver(Solver):
         self._method(theta).pull_back(theta, *arrays, *parts)  # It reads no side, so none is moved.
         return Adjoint(*parts)
 
+    def pull_back_duals(self, theta: np.ndarray, solution: Solution, weights: np.ndarray) -> Adjoint:
+        parts = np.zeros(solution.stiffness.shape), np.empty(solution.x.shape), np.zeros(len(theta), bool)
+        arrays = (np.ascontiguousarray(array, float) for array in (self._extended(theta), *solution[1:4], weights))
+        self._sparse.pull_back_duals(*arrays, *parts)
+        if len(rough := np.flatnonzero(parts[2])):
+            parts[0][rough], parts[1][rough], _ = super().pull_back_duals(
+                theta[rough], solution.take(rough), weights[rough]
+            )
+        return Adjoint(*parts[:2])
+
     def _extended(self, theta: np.ndarray) -> np.ndarray:
         return self._balance.extend(theta) if self._balance else theta
 

@@ -1,4 +1,4 @@
-"""The sparse method's kernels: samples into lanes, through its phases, and back."""
+"""The sparse method's forward kernel: samples into lanes, through its phases, and back."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.simd import where
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex import cones, interior
-from rulebound.solvers.convex.crossover import cross_over, least_price, solve_adjoint, step_inside
+from rulebound.solvers.convex.crossover import cross_over, least_price, step_inside
 from rulebound.solvers.convex.lanes import bits_of, get, get_lane, mask_of, number, put, put_lane, smaller, width_of
 from rulebound.solvers.convex.layout import ABSENT, UNPROVED
 from rulebound.solvers.convex.ldl import subtract_product
@@ -19,7 +19,7 @@ _GAPS = (3e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lan
 
 
 @step
-def _load(system: System, theta: np.ndarray, first: int, used: int) -> None:
+def load(system: System, theta: np.ndarray, first: int, used: int) -> None:
     """Fill the lanes with the samples from `first` on, repeating the last."""
     source, zero = system.source, number(system.side, 0.0)
     for j in range(theta.shape[1]):
@@ -107,7 +107,7 @@ def solve_batch(
     width, own, n = width_of(system.side), system.cones, x.shape[1]
     for first in range(0, len(theta), width):
         used = min(width, len(theta) - first)
-        _load(system, theta, first, used)
+        load(system, theta, first, used)
         found, proved = _minimise(system)
         done = bits_of(found) & (1 << used) - 1
         if bits_of(~found):  # The interior-point method has had the residuals since.
@@ -131,68 +131,3 @@ def solve_batch(
             for j in range(n):
                 for lane in range(used):
                     moves[first + lane, j] = get_lane(system.move, system.variables[j], lane)
-
-
-@step(forceinline=True)
-def _stiff_lanes(stiffness: np.ndarray, first: int, used: int, place: int) -> int:
-    bits = 0
-    for lane in range(used):
-        bits |= int(stiffness[first + lane, place] > 1) << lane
-    return bits
-
-
-@step
-def _load_face(system: System, first: int, used: int, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray) -> None:
-    limits, sides, own = system.limits, system.sides, system.cones
-    for v in range(len(sides.nodes)):
-        bits = 0
-        for q in range(sides.start[v], sides.start[v + 1]):
-            sides.is_active[q] = _stiff_lanes(stiffness, first, used, limits.place[q]) & ~bits
-            bits |= sides.is_active[q]
-        system.is_held[sides.nodes[v]] = bits
-    for c in range(len(own.row)):
-        own.on_surface[c] = _stiff_lanes(stiffness, first, used, own.place[c])
-        own.at_tip[c] = _stiff_lanes(stiffness, first, used, own.member_place[own.start[c]])
-        for lane in range(used):
-            put_lane(system.face, own.row[c], lane, -duals[first + lane, own.place[c] - x.shape[1]])
-            for i in range(own.start[c], own.start[c + 1]):
-                put_lane(system.face, own.member[i], lane, x[first + lane, own.member_place[i]])
-    cones.touch(system)
-
-
-@kernel(_nrt=False)
-def pull_batch(
-    system: System,
-    theta: np.ndarray,
-    x: np.ndarray,
-    duals: np.ndarray,
-    stiffness: np.ndarray,
-    cotangent: np.ndarray,
-    to_bounds: np.ndarray,
-    to_cost: np.ndarray,
-    is_rough: np.ndarray,
-) -> None:
-    """Fill in an `Adjoint`. `to_bounds` comes as zeros. This overwrites the system's cost, which `_load` sets anew."""
-    width, limits = width_of(system.side), system.limits
-    for first in range(0, len(theta), width):
-        used = min(width, len(theta) - first)
-        _load(system, theta, first, used)
-        _load_face(system, first, used, x, duals, stiffness)
-        for k in range(len(system.is_held)):
-            put(system.side, k, number(system.side, 0.0))
-        for j in range(x.shape[1]):
-            for lane in range(used):
-                put_lane(system.side, system.variables[j], lane, cotangent[first + lane, j])
-        rough = bits_of(solve_adjoint(system, mask_of(system.side, EVERY_LANE)))
-        for lane in range(used):
-            is_rough[first + lane] = rough >> lane & 1
-        for j in range(x.shape[1]):
-            for lane in range(used):
-                to_cost[first + lane, j] = -get_lane(system.face, system.variables[j], lane)
-        for q in range(len(limits.node)):
-            bits = system.sides.is_active[q] if q < limits.inequalities else EVERY_LANE
-            if bits:
-                put(system.move, 0, multiplier_of(system, limits.node[q]) * limits.gain[q])
-                for lane in range(used):
-                    if bits >> lane & 1:
-                        to_bounds[first + lane, limits.place[q]] = get_lane(system.move, 0, lane)

@@ -15,6 +15,7 @@ from rulebound.solvers.convex import cones
 from rulebound.solvers.convex.lanes import add_to, bits_of, get, larger, mask_of, number, put, put_where, smaller
 from rulebound.solvers.convex.ldl import factorise, solve, subtract_product
 from rulebound.solvers.convex.system import (
+    EVERY_LANE,
     FLATTEST,
     LENGTH,
     PROXIMAL,
@@ -72,7 +73,7 @@ def _solve_on_face(system: System, is_new: bool) -> None:
 
 
 @step
-def _measure(system: System) -> tuple[Any, Any, Any, Any]:
+def measure(system: System) -> tuple[Any, Any, Any, Any]:
     """Set `residual`, and in `move` the part of it that should be zero. Returns the largest of that in the rows and in
     the variables, and the largest variable and multiplier."""
     subtract_product(system.factor, system.curvature, system.face, system.side, system.residual)
@@ -142,10 +143,10 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
         if bits_of(has_changed):
             _hold(system)
             cones.touch(system)
-            _measure(system)
+            measure(system)
         lanes = _step(system, lanes, bits_of(has_changed) != 0 or is_bent)
         cones.touch(system)
-        rows, columns, size, price = _measure(system)
+        rows, columns, size, price = measure(system)
         size, price = (
             larger(get(system.measures, LENGTH), _OUTLIER * size),
             larger(get(system.measures, STEEPEST), _OUTLIER * price),
@@ -201,20 +202,16 @@ def step_inside(system: System) -> bool:
 
 
 @step
-def solve_adjoint(system: System, lanes: Any) -> Any:
-    """From zero, bring `face` to the solution of `K · face = side` with the nodes that are held at zero.
+def solve_adjoint(system: System, size: Any) -> Any:
+    """Bring `face` to the solution of `K · face = side`, leaving the variables that are held where they are.
 
-    Returns the lanes that have not come there.
+    `move` has the residual, and `size` is that of the data. Returns the lanes that have not come there.
     """
-    size = response = error = zero = number(system.side, 0.0)
-    for k in range(len(system.is_held)):
-        put(system.face, k, zero)
-        put(system.move, k, get(system.side, k))
-        size = larger(size, abs(get(system.side, k)))
-    last = zero + np.inf
+    response = error = zero = number(system.side, 0.0)
+    last, lanes = zero + np.inf, mask_of(system.side, EVERY_LANE)
     for count in range(_ADJOINT_STEPS):
         _step(system, lanes, count == 0)
-        rows, columns, length, price = _measure(system)
+        rows, columns, length, price = measure(system)
         error, response = larger(rows, columns), larger(length, price)
         lanes, last = lanes & (error > _ADJOINT_EXACT * size) & (error < 0.9 * last), error
         if not bits_of(lanes):

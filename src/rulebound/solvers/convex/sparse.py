@@ -10,7 +10,8 @@ from scipy import sparse
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.programs.cones import Cone
-from rulebound.solvers.convex.batch import pull_batch, solve_batch
+from rulebound.solvers.convex.adjoint import pull_batch, pull_duals_batch
+from rulebound.solvers.convex.batch import solve_batch
 from rulebound.solvers.convex.lanes import LANES, new_lanes
 from rulebound.solvers.convex.layout import Layout, Limits, split_data
 from rulebound.solvers.convex.ldl import new_factor
@@ -84,6 +85,10 @@ class SparseMethod:
     def pull_back(self, *arrays: np.ndarray) -> None:
         """The arguments of `pull_batch`."""
         self._run(pull_batch, arrays)
+
+    def pull_back_duals(self, *arrays: np.ndarray) -> None:
+        """The arguments of `pull_duals_batch`."""
+        self._run(pull_duals_batch, arrays)
 
     def _run(self, kernel: Callable[..., None], arrays: Sequence[np.ndarray]) -> None:
         count = len(arrays[0])
