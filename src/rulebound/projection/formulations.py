@@ -21,6 +21,7 @@ from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.projection.routes import Route
+from rulebound.projection.shortcuts import shortcut_route
 
 _PRINTED_PIECES = 40
 
@@ -65,7 +66,7 @@ class ProjectionProblem:
 
 
 def make_solver(model: NumericModel, options: Options) -> tuple[Route, ProjectionProblem]:
-    for offer in (dense_route, discrete_route, convex_route, general_route):
+    for offer in (dense_route, shortcut_route, discrete_route, convex_route, general_route):
         if (route := offer(model, options)) is not None:
             return route, ProjectionProblem(model, options)
     if options.rule_ordering:
