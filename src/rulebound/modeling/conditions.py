@@ -12,6 +12,7 @@ from rulebound.modeling.terms import (
     atoms_of,
     has_decisions,
     has_functions,
+    is_plain_sum,
     weighted_sum,
 )
 
@@ -40,6 +41,8 @@ class Resolver:
         if isinstance(formula, Row):
             return self._row(formula, in_rule)
         assert isinstance(formula, AtLeast)
+        if formula.depth == 1 and all([is_plain_sum(row.term) for row in formula.rows()]):
+            return formula
         in_rule = in_rule or formula.count != len(formula.children)
         children = [self(child, in_rule=in_rule) for child in formula.children]
         is_same = all([new is old for new, old in zip(children, formula.children, strict=True)])

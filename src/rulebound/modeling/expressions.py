@@ -29,10 +29,20 @@ _STRUCTURAL = {np.concatenate, np.stack, np.hstack, np.vstack, np.diff, np.cumsu
 _STRUCTURAL |= {np.reshape, np.ravel, np.transpose, np.repeat, np.tile, np.dot, np.outer, np.sum, np.mean, np.prod}
 
 _NO_NAMES: dict[str, int] = {}
+_NUMBERS = frozenset([float, int, np.float64])
+
+
+def _scalar(value: Any) -> Term | None:
+    """The term of the commonest operands, which take a quick way."""
+    if type(value) is Expression:
+        return value._value if isinstance(value._value, Term) else None
+    return Term({}, float(value)) if type(value) in _NUMBERS and value == value else None
 
 
 def _operator(function: Callable[[Term, Term], Any], *, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Expression, other: Any) -> Expression:
+        if isinstance(own := self._value, Term) and (scalar := _scalar(other)):
+            return Expression(function(scalar, own) if reflected else function(own, scalar))
         return elementwise(function, other, self) if reflected else elementwise(function, self, other)
 
     return method
@@ -49,6 +59,8 @@ def _power(base: Term, exponent: Term) -> Term:
 
 def _comparison(function: Callable[[Term, Term], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Expression, other: Any) -> Condition:
+        if isinstance(own := self._value, Term) and (scalar := _scalar(other)):
+            return function(own, scalar)
         rows = _broadcast(function, (self, other))
         return Comparisons(rows) if isinstance(rows, np.ndarray) else rows
 
@@ -71,12 +83,23 @@ class Expression:
     """
 
     __module__ = "rulebound"
-    __slots__ = ("_positions", "terms")
+    __slots__ = ("_positions", "_value")
     __pandas_priority__ = 5000  # Above pandas' own types, so that they leave operators to this class.
 
     def __init__(self, terms: np.ndarray | Term, names: Sequence[str] = ()) -> None:
-        self.terms: np.ndarray = np.asarray(terms, dtype=object)
+        # A scalar is kept as its term, since most expressions are scalars and an array takes longer to make.
+        self._value = terms if isinstance(terms, Term) else np.asarray(terms, dtype=object)[()]
         self._positions = {name: position for position, name in enumerate(names)} if names else _NO_NAMES
+
+    @property
+    def terms(self) -> np.ndarray:
+        return np.asarray(self._value, dtype=object)
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"terms": self.terms, "_positions": self._positions}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self._value, self._positions = state[1]["terms"][()], state[1]["_positions"]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,6 +151,8 @@ class Expression:
         return map(Expression, self.terms)
 
     def __getitem__(self, index: Any) -> Expression:
+        if type(index) is int and type(self._value) is np.ndarray:
+            return Expression(self._value[index])
         if isinstance(index, str):
             index = self._position(index)
         elif isinstance(index, list):
@@ -291,13 +316,7 @@ def _check_labels(values: Sequence[Any]) -> None:
 
 def _broadcast(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """`function` of the values' terms, entry by entry: an object array, or one result if all are scalars."""
-    scalars = []
-    for value in values:  # The commonest operands take a quick way.
-        if type(value) is Expression and not value.terms.ndim:
-            scalars.append(value.terms.item())
-        elif type(value) in (int, float, np.float64) and value == value:
-            scalars.append(Term({}, float(value)))
-    if len(scalars) == len(values):
+    if all(scalars := list(map(_scalar, values))):
         return function(*scalars)
     _check_labels(values)
     arrays = [as_expression(value).terms for value in values]

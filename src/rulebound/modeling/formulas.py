@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -68,9 +69,9 @@ class Formula(Condition):
 
     __slots__ = ("_negation", "depth", "size")
 
-    def __init__(self, depth: int, size: int) -> None:
-        self.depth, self.size = depth, size
-        self._negation: Formula | None = None
+    depth: int
+    size: int
+    _negation: Formula | None
 
     def __invert__(self) -> Formula:
         if self._negation is None:
@@ -96,11 +97,12 @@ class Row(Formula):
     __slots__ = ("flipped", "sense", "term")
 
     def __init__(self, term: Term, sense: str, flipped: bool = False) -> None:
-        if math.isnan(term.constant) or not all(map(math.isfinite, term.coefficients.values())):
-            raise ModelError(f"{shorten(format_term(term))} holds NaN or an infinite coefficient; check its data")
-        super().__init__(0, 1)
-        self.term = Term({}, term.constant) if math.isinf(term.constant) else term
-        self.sense, self.flipped = sense, flipped
+        if not math.isfinite(sum(term.coefficients.values(), term.constant)):
+            if math.isnan(term.constant) or not all(map(math.isfinite, term.coefficients.values())):
+                raise ModelError(f"{shorten(format_term(term))} holds NaN or an infinite coefficient; check its data")
+            term = Term({}, term.constant) if math.isinf(term.constant) else term
+        self.term, self.sense, self.flipped = term, sense, flipped
+        self.depth, self.size, self._negation = 0, 1, None
 
     def _negate(self) -> Formula:
         if self.sense == "==":
@@ -129,8 +131,10 @@ class AtLeast(Formula):
         self.count, self.children = count, tuple(children)
         depth = size = 0
         for child in self.children:
-            depth, size = max(depth, child.depth), size + (child.size or 1)
-        super().__init__(depth + 1, size)
+            size += child.size or 1
+            if child.depth > depth:
+                depth = child.depth
+        self.depth, self.size, self._negation = depth + 1, size, None
         if self.depth > MAX_DEPTH or self.size > MAX_ROWS:
             raise ModelError(
                 f"a rule may nest {MAX_DEPTH} levels deep and hold {MAX_ROWS:,} rows, but this one has {self.depth} "
@@ -141,8 +145,9 @@ class AtLeast(Formula):
         return AtLeast(len(self.children) - self.count + 1, [~child for child in self.children])
 
     def rows(self) -> Iterator[Row]:
-        for child in self.children:
-            yield from child.rows()
+        if self.depth == 1:
+            return iter(self.children)  # type: ignore[arg-type]
+        return itertools.chain.from_iterable(child.rows() for child in self.children)
 
 
 class Comparisons(Condition):
@@ -201,6 +206,8 @@ def conjuncts(formula: Formula) -> Iterator[Formula]:
 
 def _join(left: Any, right: Any, *, disjunction: bool) -> Condition:
     """`left | right` or `left & right`, flattening chains. The result is a vector if an operand is."""
+    if type(left) is Row and type(right) is Row:
+        return AtLeast(1 if disjunction else 2, (left, right))
     children: list[Formula] = []
     for side in map(as_formula, (left, right)):
         if isinstance(side, AtLeast) and side.count == (1 if disjunction else len(side.children)):

@@ -85,10 +85,10 @@ class Term:
         return not self.coefficients
 
     def __add__(self, other: Term | float) -> Term:
-        return weighted_sum((1.0, 1.0), (self, as_term(other)))
+        return _plus(self, 1.0, other if isinstance(other, Term) else as_term(other))
 
     def __sub__(self, other: Term | float) -> Term:
-        return weighted_sum((1.0, -1.0), (self, as_term(other)))
+        return _plus(self, -1.0, other if isinstance(other, Term) else as_term(other))
 
     def __neg__(self) -> Term:
         return self * -1.0
@@ -160,6 +160,14 @@ def has_decisions(term: Term) -> bool:
     return False
 
 
+def is_plain_sum(term: Term) -> bool:
+    """Whether `term` is a constant plus multiples of one or more decisions, as most rows are."""
+    for atom in term.coefficients:
+        if type(atom) is not Symbol or not atom.degree:
+            return False
+    return bool(term.coefficients)
+
+
 def has_functions(term: Term) -> bool:
     """Whether `term` is more than a sum of symbols. It takes no step in Python for each of them."""
     return not _ONLY_SYMBOLS.issuperset(map(type, term.coefficients))
@@ -167,6 +175,19 @@ def has_functions(term: Term) -> bool:
 
 def as_term(value: Term | float) -> Term:
     return value if isinstance(value, Term) else Term({}, float(value))
+
+
+def _plus(left: Term, sign: float, right: Term) -> Term:
+    """`left + sign · right`. Most of writing a model is this, with a number or a few new symbols on the right."""
+    ours, theirs, constant = left.coefficients, right.coefficients, left.constant + sign * right.constant + 0.0
+    if not theirs:
+        return Term(ours, constant)
+    coefficients = ours.copy()
+    for atom, value in theirs.items():
+        if atom in ours or len(theirs) > _LONG:
+            return weighted_sum((1.0, sign), (left, right))
+        coefficients[atom] = sign * value
+    return Term(coefficients, constant)
 
 
 def weighted_sum(weights: Iterable[float], terms: Iterable[Term]) -> Term:

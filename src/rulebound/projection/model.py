@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import gc
 import itertools
 import numbers
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -154,20 +156,21 @@ class DisjunctiveModel:
             self._add_soft(read_constraint(condition, as_formula(members), name, soft))
             return
         is_list, written = is_collection(condition), members
-        members = [as_cases(member) for member in written]
+        is_plain = self._are_plain(written)
+        members = written if is_plain else [as_cases(member) for member in written]
         if not is_list and members[0] is not written[0] and not _is_choice(written[0]):
             members = list(map(as_cases, conjuncts(written[0])))  # As in `abs(y) >= 1`, each entry is a rule.
             is_list = not isinstance(written[0], Row)
         if not is_list:
             is_rule = _is_choice(members[0])
-            (name,) = self._include([(name, members[0], is_rule)])
+            (name,) = self._include([(name, members[0], is_rule)], is_plain)
             if not is_rule and isinstance(condition, Comparisons) and condition.items.ndim > 1:
                 self._shapes[name] = read_constraint(condition, members[0], name, None).shape
             return
         choices = list(map(_is_choice, members))
         plain = [member for member, is_choice in zip(members, choices, strict=True) if not is_choice]
         rules = [(name and f"{name}[{i}]", member, True) for i, member in enumerate(members) if choices[i]]
-        self._include([(name, as_formula(plain), False), *rules] if plain else rules)
+        self._include([(name, as_formula(plain), False), *rules] if plain else rules, is_plain)
 
     def minimize(self, cost: Any) -> None:
         """Put `cost` in place of the distance, and of any earlier objective. `rb.solve` then solves the model."""
@@ -252,7 +255,8 @@ class DisjunctiveModel:
                 raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
             if len(self._projectors) == _CACHED_PROJECTORS:
                 del self._projectors[next(iter(self._projectors))]
-            projector = self._projectors[options] = Projector(self.numeric(), options or Options(on_failure="nan"))
+            with _no_collections():
+                projector = self._projectors[options] = Projector(self.numeric(), options or Options(on_failure="nan"))
         return projector
 
     def __getstate__(self) -> dict[str, Any]:
@@ -304,15 +308,18 @@ class DisjunctiveModel:
     def _add_soft(self, constraint: Constraint) -> None:
         assert constraint.prices is not None
         formula = constraint.parts[0] if not constraint.shape else AtLeast(len(constraint.parts), constraint.parts)
-        self._check(constraint.name, formula, is_rule=False)
+        self._check_name(constraint.name)
+        self._check_rows(formula, is_rule=False)
         name = self._name(constraint.name, "constraint", len(self.constraints) + len(self._soft))
         self._soft[name], self._shapes[name] = (formula, constraint.prices), constraint.shape
         self._forget()
 
-    def _include(self, statements: Sequence[tuple[str | None, Formula, bool]]) -> list[str]:
+    def _include(self, statements: Sequence[tuple[str | None, Formula, bool]], are_plain: bool = False) -> list[str]:
         """Add formulas, each a rule or not, and return their names. If one is refused, none is added."""
         for name, formula, is_rule in statements:
-            self._check(name, formula, is_rule)
+            self._check_name(name)
+            if not are_plain:
+                self._check_rows(formula, is_rule)
         names = []
         for name, formula, is_rule in statements:
             kind, home = ("rule", self.rules) if is_rule else ("constraint", self.constraints)
@@ -329,9 +336,18 @@ class DisjunctiveModel:
             name, number = f"{kind}_{number}", number + 1
         return name
 
-    def _check(self, name: str | None, formula: Formula, is_rule: bool) -> None:
+    def _check_name(self, name: str | None) -> None:
         if name is not None and (not isinstance(name, str) or self._is_taken(name)):
             raise ModelError(f"the name {name!r} is already taken, or is not a string; each needs its own")
+
+    def _are_plain(self, formulas: Iterable[Formula]) -> bool:
+        """Whether all rows are sums of this model's own symbols, which need no closer look."""
+        rows = [row for formula in formulas for row in formula.rows()]
+        atoms = itertools.chain.from_iterable([row.term.coefficients for row in rows])
+        others = itertools.filterfalse(self._output_symbols.__contains__, atoms)
+        return all(map(self._parameter_symbols.__contains__, others)) and {Row}.issuperset(map(type, rows))
+
+    def _check_rows(self, formula: Formula, is_rule: bool) -> None:
         for row in formula.rows():
             if isinstance(row, LinearConstraint) and row.width != self.num_outputs:
                 raise ModelError(f"a LinearConstraint has {row.width} coefficients, for {self.num_outputs} outputs")
@@ -386,8 +402,22 @@ class DisjunctiveModel:
         return mask
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Compiling makes many small objects and no garbage in circles. Looking for that would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _is_choice(formula: Formula) -> bool:
-    return not all(isinstance(part, Row) for part in conjuncts(formula))
+    return isinstance(formula, AtLeast) and (
+        formula.count != len(formula.children) or (formula.depth > 1 and any(map(_is_choice, formula.children)))
+    )
 
 
 def _output_names(outputs: Any) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ from rulebound.modeling.terms import (
     atoms_of,
     has_decisions,
     has_functions,
+    is_plain_sum,
     weighted_sum,
 )
 from rulebound.modeling.text import format_term
@@ -237,6 +238,9 @@ class Compiler:
             in_rule = in_rule or formula.count != len(formula.children)
             return counting(formula.count, [self.node(child, in_rule) for child in formula.children])
         assert isinstance(formula, Row)
+        if is_plain_sum(term := formula.term):
+            columns = {atom.index: weight for atom, weight in term.coefficients.items()}  # type: ignore[union-attr]
+            return Node([self.builder.add((columns, -1.0 * term.constant), _SENSES[formula.sense])])
         resolved = self._resolver(formula, in_rule=in_rule)
         if isinstance(resolved, AtLeast):
             return counting(resolved.count, [Node(self._rows(row)) for row in resolved.rows()])
