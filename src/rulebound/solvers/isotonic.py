@@ -71,7 +71,7 @@ def new_chains(table: Table, order: np.ndarray, scale: np.ndarray) -> Chains:
     assert successors is not None
     start = np.append(0, np.flatnonzero(successors[order] < 0) + 1)
     lower, upper = [-np.inf] * size, [np.inf] * size
-    for output, low, high in filter(None, map(table.interval, np.flatnonzero(np.diff(table.start) == 1))):
+    for output, low, high in filter(None, map(table.interval, np.flatnonzero(np.diff(table.start) == 1).tolist())):
         lower[output], upper[output] = max(lower[output], low + 0.0), min(upper[output], high + 0.0)
     links = [(output, larger) for output, larger in zip(order, successors[order].tolist(), strict=True) if larger >= 0]
     for output, larger in links:
@@ -140,8 +140,8 @@ def _project_chain(own: Chains, start: int, stop: int, prediction: np.ndarray, p
         if count > _WORTH_A_PASS * before:
             break
     for k in range(_pool_on_stack(own, count, stop)):
-        for i in range(np.uint64(pools.first[k]), np.uint64(pools.first[k + 1])):
-            point[i] = pools.value[k]
+        for member in range(np.uint64(pools.first[k]), np.uint64(pools.first[k + 1])):
+            point[member] = pools.value[k]
 
 
 @kernel(_nrt=False)
@@ -171,11 +171,8 @@ def _pull_chain(
     while first < stop:
         end, total, weight, is_moved = first, 0.0, 0.0, False
         while end < stop and point[end] == point[first]:
-            total, weight, is_moved = (
-                total + seed[end],
-                weight + own.weight[end],
-                is_moved | (point[end] != prediction[end]),
-            )
+            total, weight = total + seed[end], weight + own.weight[end]
+            is_moved |= point[end] != prediction[end]
             end += 1
         rate = total / weight if own.lower[end - 1] < point[first] < own.upper[first] else 0.0
         for i in range(np.uint64(first), np.uint64(end)):
