@@ -12,12 +12,12 @@ import daqp
 import numpy as np
 import torch
 from common import best_time, report
-from projection_cases import LARGE, SMALL, batch_of, big_m, casefiles, forward_backward, load, resident
+from projection_cases import LARGE, SMALL, batch_of, big_m, casefiles, compare, forward_backward, load, resident
 
 import rulebound as rb
 
 BATCH = 1024
-DAQP_CAP = 0.3  # Seconds a sample. A capped sample counts as this long, so the ratio is a lower bound.
+DAQP_CAP = 0.3  # Seconds a sample. A case in which any sample takes this long has no ratio.
 DAQP_BUDGET = 1.5  # Seconds a case.
 
 
@@ -44,7 +44,7 @@ def time_daqp(case, inputs, keywords, distances):
             print(f"DAQP's distance is {np.linalg.norm(y[:n] - x)}, ours {distance}")
         if sum(times) > DAQP_BUDGET:
             break
-    return np.mean(times), f"{capped} of {len(times)} capped" if capped else ""
+    return np.mean(times), f"{capped} of {len(times)} samples stopped at {DAQP_CAP} s" if capped else ""
 
 
 def print_memory():
@@ -75,13 +75,8 @@ def main():
             torch.set_num_threads(threads)
             seconds[threads] = best_time(forward_backward(layer, inputs, keywords), 0.2) / BATCH
         peer, capped = time_daqp(case, inputs, keywords, result.distance)
-        note = f"{seconds[1] * 1e6:.2f} against {peer * 1e6:,.1f} us a sample {capped}"
-        report(
-            f"exact projection, {name}: against DAQP",
-            peer / seconds[1],
-            "x",
-            at_least=10 if name in SMALL else 100,
-            note=note,
+        compare(
+            f"exact projection, {name}: against DAQP", seconds[1], peer, 10 if name in SMALL else 100, capped=capped
         )
         report(f"exact projection, {name}: two threads", seconds[2] * 1e6, "us")
         single = best_time(forward_backward(layer, *batch_of(case, 1)), 0.1)

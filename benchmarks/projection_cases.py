@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import torch
-from common import CASES, ROOT
+from common import CASES, ROOT, report
 
 sys.path.append(str(ROOT))
 casefiles = importlib.import_module("tests.projection.casefiles")
@@ -43,6 +43,19 @@ def forward_backward(layer, inputs, keywords):
         layer(x, **parameters).backward(weights)
 
     return call
+
+
+def compare(name, ours, peer, at_least=2, unit="us", capped="", note=""):
+    """Report how many times quicker we are. If the peer was `capped` there is no ratio: our own time is reported,
+    and its target is the share of the time that the peer took at least."""
+    ours, peer = (seconds * {"us": 1e6, "ms": 1e3}[unit] for seconds in (ours, peer))
+    note = f"; {note}" * bool(note)
+    if capped:
+        note = f"the peer took over {peer:,.0f} {unit}: {capped}{note}"
+        report(name, ours, unit, at_most=float(f"{peer / at_least:.3g}"), note=note)
+    else:
+        times = (f"{time:,.0f}" if time >= 100 else f"{time:.3g}" for time in (ours, peer))
+        report(name, peer / ours, "x", at_least=at_least, note=f"{' against '.join(times)} {unit}{note}")
 
 
 def big_m(case, parameters):

@@ -1,8 +1,9 @@
-"""The hulls against Moreau and cvxpylayers on the same lifted problem, and L1 against a HiGHS MILP.
+"""The hulls against Moreau, PIQP and cvxpylayers on the same lifted problem, and L1 against a HiGHS MILP.
 
-One thread, forward plus backward, batch 256. The peers get the lifted problem after our own reductions, with empty
-combinations dropped. They solve as many of the inputs as fit in about half a second, and the faster of Moreau's two
-methods counts. `--quick` leaves out cvxpylayers.
+One thread. Everyone solves the lifted problem after our own reductions, with empty combinations dropped. Moreau and
+cvxpylayers are compared forward plus backward, and PIQP forward alone. Each peer solves as many of the inputs as fit
+in about half a second, and the faster of its two methods counts. Where the layer would turn a hull into facets, that
+route has a row of its own. `--quick` leaves out cvxpylayers.
 """
 
 import os
@@ -12,23 +13,27 @@ os.environ["RAYON_NUM_THREADS"] = "1"  # Moreau's threads.
 import sys
 import time
 import timeit
+from unittest import mock
 
 import cvxpy as cp
 import moreau
 import numpy as np
+import piqp
 import torch
-from common import best_time, report
+from common import best_time
 from cvxpylayers.torch import CvxpyLayer
 from moreau.torch import Solver
-from projection_cases import LARGE, SMALL, batch_of, big_m, casefiles, forward_backward, load
+from projection_cases import LARGE, SMALL, batch_of, big_m, casefiles, compare, forward_backward, load
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 import rulebound as rb
 from rulebound.programs.table import EQUAL
+from rulebound.projection import formulations
 from rulebound.projection.hulls.lifted import Lifter
 
-BATCH, PEER_SECONDS = 256, 0.5
+BATCH, LARGE_BATCH, PEER_SECONDS = 256, 64, 0.5
+DENSE = 150  # Variables. Past this, the peers' dense methods are not tried.
 REGULARISED = dict.fromkeys(
     ["y_regularization", "ycopy_regularization", "gamma_regularization", "anchor_regularization"], 1e-4
 )
@@ -103,29 +108,72 @@ def cvxpylayers_call(hessian, matrix, side, equalities, width):
     return lambda count: lambda values: layer(values)[0][:, :width]
 
 
-def compare_hull(name, options, target):
-    case = load(name)
-    inputs, keywords = batch_of(case, BATCH)
-    keywords = {key: values[:1].repeat(BATCH, 0) for key, values in keywords.items()}  # The peer's matrix is shared.
-    rb.project(casefiles.build(case), inputs[0], **options, **{key: values[0] for key, values in keywords.items()})
+def time_piqp(hessian, matrix, side, equalities, shrink, inputs, expected, is_dense):
+    """Seconds a sample, set up once and with rows on one variable as bounds; infinite if it is wrong."""
+    size, width = matrix.shape[1], inputs.shape[1]
+    rows, limits = matrix[equalities:], side[equalities:]
+    is_bound = np.diff(rows.indptr) == 1
+    single, (lower, upper) = rows[is_bound], np.full((2, size), [[-np.inf], [np.inf]])
+    ends, is_upper = limits[is_bound] / single.data, single.data > 0
+    np.minimum.at(upper, single.indices[is_upper], ends[is_upper])
+    np.maximum.at(lower, single.indices[~is_upper], ends[~is_upper])
+    convert = (lambda m: m.toarray(order="F")) if is_dense else sparse.csc_matrix
+    p, a, g = map(convert, (hessian, matrix[:equalities], rows[~is_bound]))
+    solver, times = piqp.DenseSolver() if is_dense else piqp.SparseSolver(), []
+    solver.setup(p, np.zeros(size), a, side[:equalities], g, None, limits[~is_bound], lower, upper)
+    for cost, y in zip(np.pad(-inputs / shrink, ((0, 0), (0, size - width))), expected, strict=True):
+        start = time.perf_counter()
+        solver.update(c=cost)
+        solver.solve()
+        times.append(time.perf_counter() - start)
+        if not np.abs(solver.result.x[:width] - y).max() < 1e-2 * np.abs(expected).max():
+            return np.inf
+        if sum(times) > PEER_SECONDS:
+            break
+    return np.mean(times)
+
+
+def built(case, options, inputs, keywords):
+    """The layer, and a note of how long it takes to build once its kernels are loaded."""
+    x, given = inputs[:1], {key: values[:1] for key, values in keywords.items()}
+    forward_backward(rb.DisjunctiveProjectionLayer(casefiles.build(case), **options), x, given)()
     model, start = casefiles.build(case), time.perf_counter()
     layer = rb.DisjunctiveProjectionLayer(model, **options)
-    build = time.perf_counter() - start
-    call = forward_backward(layer, inputs, keywords)
-    ours = (best_time(call, 0.05) if name in SMALL else timeit.timeit(call, number=1)) / BATCH
-    if name in LARGE:  # The peer gets through only a few.
-        inputs, keywords = inputs[:16], {key: values[:16] for key, values in keywords.items()}
-    result = layer.project(inputs, **keywords)
-    problem = lifted_problem(result.model, keywords["p"][0] if keywords else [])
-    shrink = 1 + options.get("y_regularization", 0)
-    methods = ["ipm", "active_set"] if problem[1].shape[1] <= 150 else ["ipm"]
-    peer = min(time_peer(moreau_call(*problem, shrink, method), inputs, result.y) for method in methods)
-    broken = (model.violation(result.y, **keywords) > 1e-6 * casefiles.unit(case)).mean()
-    note = f"{ours * 1e6:,.1f} against {peer * 1e6:,.0f} us; build {build * 1e3:.0f} ms; {broken:.0%} break a rule"
-    if name in SMALL and shrink == 1 and "--quick" not in sys.argv:
-        note += f"; cvxpylayers {time_peer(cvxpylayers_call(*problem, case['n']), inputs[:8], result.y) * 1e6:,.0f} us"
-    label = f"{options['formulation']}{', regularised' * (shrink > 1)}, {name}: against Moreau"
-    report(label, peer / ours, "x", at_least=target, note=note)
+    return layer, f"build {(time.perf_counter() - start) * 1e3:.0f} ms"
+
+
+def compare_hull(name, options):
+    case, is_small = load(name), name in SMALL
+    inputs, keywords = batch_of(case, BATCH if is_small else LARGE_BATCH)
+    keywords = {key: values[:1].repeat(len(inputs), 0) for key, values in keywords.items()}  # Peers share a matrix.
+
+    def seconds(call):
+        return (best_time(call, 0.05) if is_small else timeit.timeit(call, number=1)) / len(inputs)
+
+    with mock.patch.object(formulations, "add_directly", return_value=None):
+        layer, build = built(case, options, inputs, keywords)
+    results, shrink = [], 1 + options.get("y_regularization", 0)
+    both = seconds(forward_backward(layer, inputs, keywords))
+    forward = seconds(lambda: results.append(layer.project(inputs, **keywords)))
+    y, problem = results[0].y, lifted_problem(results[0].model, keywords["p"][0] if keywords else [])
+    tries_dense = problem[1].shape[1] <= DENSE
+    methods = ["ipm", "active_set"][: 1 + tries_dense]
+    by_moreau = min(time_peer(moreau_call(*problem, shrink, method), inputs, y) for method in methods)
+    by_piqp = min(time_piqp(*problem, shrink, inputs, y, is_dense) for is_dense in {False, tries_dense})
+    assert max(by_moreau, by_piqp) < np.inf, "a peer failed, or has another answer"
+    broken = (casefiles.build(case).violation(y, **keywords) > 1e-6 * casefiles.unit(case)).mean()
+    note = f"{build}; {broken:.0%} break a rule"
+    if is_small and shrink == 1 and "--quick" not in sys.argv:
+        note += f"; cvxpylayers {time_peer(cvxpylayers_call(*problem, case['n']), inputs[:8], y) * 1e6:,.0f} us"
+    label = f"{options['formulation']}{', regularised' * (shrink > 1)}, {name}"
+    compare(f"{label}, lifted: against Moreau", both, by_moreau, note=note)
+    compare(f"{label}, lifted, forward: against PIQP", forward, by_piqp)
+    if is_small and shrink == 1:
+        layer, build = built(case, options, inputs, keywords)
+        result = layer.project(inputs, **keywords)
+        assert None not in result.model.facets and np.allclose(result.y, y, atol=1e-6)
+        as_facets = seconds(forward_backward(layer, inputs, keywords))
+        compare(f"{label}, as facets: against lifted Moreau", as_facets, by_moreau, 20, note=build)
 
 
 def compare_l1(name):
@@ -152,8 +200,8 @@ def compare_l1(name):
         assert not found.success or abs(found.fun - distance) <= 2e-4 * distance + 1e-5
         if sum(times) > PEER_SECONDS and k:
             break
-    note = f"{ours * 1e6:,.1f} against {np.mean(times) * 1e6:,.0f} us" + f"; {capped} capped at 1 s" * bool(capped)
-    report(f"exact L1, {name}: against a HiGHS MILP", np.mean(times) / ours, "x", at_least=10, note=note)
+    stopped = f"{capped} of {len(times)} samples stopped at 1 s" * bool(capped)
+    compare(f"exact L1, {name}: against a HiGHS MILP", ours, np.mean(times), 10, capped=stopped)
 
 
 def main():
@@ -161,11 +209,11 @@ def main():
     for name in SMALL:
         for formulation in ("cnf", "partial_dnf", "dnf"):
             options = {"formulation": formulation} | ({"num_dnf_rules": 2} if formulation == "partial_dnf" else {})
-            compare_hull(name, options, 20)
-        compare_hull(name, {"formulation": "cnf"} | REGULARISED, 2)
+            compare_hull(name, options)
+        compare_hull(name, {"formulation": "cnf"} | REGULARISED)
     for name in LARGE:
-        compare_hull(name, {"formulation": "cnf"}, 2)
-        compare_hull(name, {"formulation": "cnf"} | REGULARISED, 2)
+        compare_hull(name, {"formulation": "cnf"})
+        compare_hull(name, {"formulation": "cnf"} | REGULARISED)
     for name in SMALL + LARGE:
         compare_l1(name)
 

@@ -1,4 +1,4 @@
-"""The projection's other interfaces, each beside a peer, on small and large inputs. One thread."""
+"""The projection's other interfaces and its simplest models, each beside a peer, small and large. One thread."""
 
 import daqp
 import numpy as np
@@ -6,18 +6,16 @@ import pyscipopt
 import torch
 from common import best_time, report
 from projection import time_daqp
-from projection_cases import SMALL, batch_of, casefiles, forward_backward, load
+from projection_cases import SMALL, batch_of, casefiles, compare, forward_backward, load
+from scipy.optimize import isotonic_regression
 
 import rulebound as rb
 
-
-def compare(name, ours, peer, unit="us"):
-    factor = {"us": 1e6, "ms": 1e3}[unit]
-    report(name, peer / ours, "x", at_least=1, note=f"{ours * factor:,.1f} against {peer * factor:,.1f} {unit}")
+BATCH = 256
 
 
 def building(count):
-    """Rules `(y[i] <= a) | (y[i] + y[i + 1] >= b)`, written down in each library; then our compiling."""
+    """Rules `(y[i] <= a) | (y[i] + y[i + 1] >= b)`, written down in each library; and then made ready to solve."""
 
     def ours():
         model = rb.DisjunctiveModel(count + 1)
@@ -33,14 +31,19 @@ def building(count):
             z = model.addVar(vtype="B")
             model.addConsIndicator(y[i] <= 0.25, z)
             model.addConsIndicator(y[i] + y[i + 1] >= 0.75, z, activeone=False)
+        return model
 
-    writing = best_time(ours, 0.1)
-    compare(f"writing {count:,} rules: against PySCIPOpt", writing, best_time(peer, 0.1), "ms")
-    report(
-        f"compiling {count:,} rules",
-        (best_time(lambda: rb.DisjunctiveProjectionLayer(ours()), 0.1) - writing) * 1e3,
-        "ms",
-    )
+    def prepared():
+        model = peer()
+        model.hideOutput()
+        model.setParam("presolving/maxrounds", 0)  # It then only transforms the problem.
+        model.presolve()
+
+    ways = ours, lambda: rb.DisjunctiveProjectionLayer(ours()), peer, prepared
+    writing, compiling, peer_writing, peer_preparing = (best_time(way, 0.1 + count / 2000) for way in ways)
+    compare(f"writing {count:,} rules: against PySCIPOpt", writing, peer_writing, unit="ms")
+    compare(f"with compiling, {count:,} rules: against its writing alone", compiling, peer_writing, unit="ms")
+    compare(f"with compiling, {count:,} rules: against it with transforming", compiling, peer_preparing, unit="ms")
 
 
 def one_sample(name):
@@ -65,20 +68,65 @@ def coefficients(size, rows):
     report(f"parameters in coefficients, {rows} x {size}: with backward", both / 256 * 1e6, "us")
 
 
+def beside_torch(name, model, peer, formula):
+    """Forward and backward, on standard normal predictions."""
+    x, layer = np.random.default_rng(0).normal(size=(BATCH, model.num_outputs)), rb.DisjunctiveProjectionLayer(model)
+    torch.testing.assert_close(layer(torch.tensor(x)), formula(torch.tensor(x)), atol=1e-9, rtol=0)
+    ours, theirs = (best_time(forward_backward(function, x, {}), 0.1) / BATCH for function in (layer, formula))
+    compare(f"{name} of {model.num_outputs:,} outputs: against {peer}", ours, theirs)
+
+
 def simplex(size):
-    model = rb.DisjunctiveModel(size)
+    model, counts = rb.DisjunctiveModel(size), torch.arange(1, size + 1)
     model.set_bounds(lower=0)
     model.add(model.outputs.sum() == 1)
 
     def by_sorting(x):
-        shift = ((x.sort(descending=True)[0].cumsum(1) - 1) / torch.arange(1, size + 1)).amax(1, keepdim=True)
-        return (x - shift).relu()
+        return (x - ((x.sort(descending=True)[0].cumsum(1) - 1) / counts).amax(1, keepdim=True)).relu()
 
-    x = np.random.default_rng(0).normal(size=(256, size))
-    ours, peer = (
-        best_time(forward_backward(f, x, {}), 0.1) for f in (rb.DisjunctiveProjectionLayer(model), by_sorting)
-    )
-    compare(f"the simplex of {size:,} outputs: against torch.sort", ours / 256, peer / 256)
+    beside_torch("a simplex", model, "torch.sort", by_sorting)
+
+
+def top_k(size):
+    """A capped simplex. The peer sorts the kinks with no gradient, and then takes the shift from the free outputs."""
+    model, k = rb.DisjunctiveModel(size), size // 5
+    model.set_bounds(0, 1)
+    model.add(model.outputs.sum() == k)
+
+    def by_sorting(x):
+        with torch.no_grad():
+            kinks, places = torch.cat([x, x - 1], 1).sort(descending=True)
+            heights = (torch.where(places < size, 1, -1).cumsum(1)[:, :-1] * -kinks.diff()).cumsum(1)
+            last = (heights < k).sum(1, keepdim=True)
+            between = (kinks.gather(1, last) + kinks.gather(1, last + 1)) / 2
+            is_full = x - 1 > between
+            is_free = (x > between) & ~is_full
+        total = (x * is_free).sum(1, keepdim=True) + is_full.sum(1, keepdim=True)
+        return (x - (total - k) / is_free.sum(1, keepdim=True)).clamp(0, 1)
+
+    beside_torch("top-k", model, "torch.sort", by_sorting)
+
+
+def box(size):
+    model = rb.DisjunctiveModel(size)
+    model.set_bounds(0, 1)
+    beside_torch("a box", model, "torch.clamp", lambda x: x.clamp(0, 1))
+
+
+def halfspace(size):
+    model, normal = rb.DisjunctiveModel(size), torch.tensor(np.random.default_rng(1).normal(size=size))
+    model.add(normal @ model.outputs <= 1)
+    step = normal / (normal @ normal)
+    beside_torch("a halfspace", model, "its formula", lambda x: x - (x @ normal - 1).relu()[:, None] * step)
+
+
+def order(size):
+    """Forward alone, since SciPy has no backward pass, on a noisy trend. It takes one sample a call."""
+    model, x = rb.DisjunctiveModel(size), np.random.default_rng(0).normal(np.linspace(0, 5, size), 1, (BATCH, size))
+    model.add(np.diff(model.outputs) >= 0)
+    ways = lambda: rb.project(model, x).y, lambda: [isotonic_regression(row).x for row in x]
+    np.testing.assert_allclose(*(way() for way in ways), atol=1e-12)
+    compare(f"an order of {size:,} outputs: against SciPy", *(best_time(way, 0.1) / BATCH for way in ways))
 
 
 if __name__ == "__main__":
@@ -89,5 +137,6 @@ if __name__ == "__main__":
         one_sample(name)
     for shape in ((4, 3), (40, 30)):
         coefficients(*shape)
-    for size in (10, 100, 3000):
-        simplex(size)
+    for kind in (simplex, top_k, box, halfspace, order):
+        for size in (10, 100, 3000):
+            kind(size)

@@ -11,7 +11,7 @@ import numpy as np
 import pyscipopt
 import torch
 from common import CASES, ROOT, best_time, report
-from projection_cases import batch_of, casefiles, forward_backward, load, resident
+from projection_cases import batch_of, casefiles, compare, forward_backward, load, resident
 
 import rulebound as rb
 from rulebound.problems import dispatch
@@ -81,9 +81,9 @@ def portfolios():
                 check_portfolio(result.distance[k], weights, x[k], previous[k])
             times, capped = [*times, seconds], capped + (weights is None)
         proved = (result.status == rb.Status.OPTIMAL).sum()
-        note = f"{ours * 1e3:.2f} against {np.mean(times) * 1e3:.0f} ms ({capped} of {len(times)} capped)"
-        note += f"; {proved} of {len(x)} proved nearest"
-        report(f"portfolio, {name} network: against SCIP", np.mean(times) / ours, "x", at_least=100, note=note)
+        stopped = f"{capped} of {len(times)} samples stopped at {SCIP_SECONDS:g} s" * bool(capped)
+        note = f"{proved} of {len(x)} proved nearest"
+        compare(f"portfolio, {name} network: against SCIP", ours, np.mean(times), 100, "ms", stopped, note)
         if name == "untrained":
             portfolio.train(net, 100)
 
