@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 FIELD = ROOT.parent / "shared" / "cases" / "projection" / "field" / "convex"
 NAMES = "control dense_small doubly_stochastic flow label_order power_flow_dense power_flow_large power_flow_small"
 
+pytestmark = pytest.mark.usefixtures("no_shortcuts")
+
 
 @pytest.fixture
 def no_second_attempts(monkeypatch):

@@ -15,6 +15,12 @@ from torch import nn
 import rulebound as rb
 from rulebound.projection.export import text
 
+# Trying out vector instructions and precompiling headers take most of a first build, and concern only torch's own code.
+QUICK_BUILD = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 NEW_PROCESS = """
 import sys, torch
 import rulebound.operators
@@ -95,7 +101,8 @@ def test_programs_and_packages_run_in_a_new_process(tmp_path):
     for name in ("exact", "objective", *["package"] * bool(shutil.which("g++"))):
         module, given = Outer(LAYERS.get(name, LAYERS["exact"])()), inputs(6)
         if name == "package":
-            torch._inductor.aoti_compile_and_package(export(module), package_path=str(tmp_path / "package.pt2"))
+            path = str(tmp_path / "package.pt2")
+            torch._inductor.aoti_compile_and_package(export(module), package_path=path, inductor_configs=QUICK_BUILD)
         else:
             torch.export.save(export(module), tmp_path / f"{name}.pt2")
         cases[name] = *given, module(*given[0], **given[1]).detach()

@@ -6,6 +6,7 @@ import torch
 
 import rulebound as rb
 from tests.projection import casefiles, oracle
+from tests.projection.search_workout import generic_model, parametric_model
 
 
 def check(layer, x, tolerance=1e-6, **parameters):
@@ -21,11 +22,7 @@ def check(layer, x, tolerance=1e-6, **parameters):
 def test_random_models_match_finite_differences(norm):
     checked = 0
     for seed in range(120):
-        rng = np.random.default_rng(seed)
-        problem = (
-            oracle.random_fleet(rng) if seed % 4 == 0 and norm == "l2" else oracle.random_problem(rng, generic=True)
-        )
-        model, x = problem.model(), rng.normal(size=(2, problem.n))
+        model, x = generic_model(seed, norm)
         if rb.project(model, x[0]).status == rb.Status.OPTIMAL:
             check(rb.DisjunctiveProjectionLayer(model, norm=norm), x)
             checked += 1
@@ -42,16 +39,7 @@ def test_cases_match_finite_differences(cases, name):
 @pytest.mark.parametrize("norm", ["l2", "l1"])
 @pytest.mark.parametrize("scale", [1.0, [0.5, 2, 1, 3]])
 def test_parameters_match_finite_differences(norm, scale):
-    model = rb.DisjunctiveModel(4, scale=scale)
-    model.set_bounds(-2, 2)
-    y, t, a, c = model.outputs, model.parameter("t"), model.parameter("a", (2, 4)), model.parameter("c", 4)
-    model.add(a[0] @ y == rb.sin(t))
-    model.add((a[1] @ y >= t**2) | ((y[0] * rb.exp(t) <= c[0]) & (y[1] == c[1] / 2)))
-    model.add((y[2] <= c[2] - 0.3) | (y[2] / (2 + t) >= c[2] + 0.3))
-    model.add(rb.implies(t > 0, abs(y - c) @ [1, 2, 1.5, 0.7] + rb.maximum(t * y[0], y[3], 0.1) <= 3 + t))
-    rng = np.random.default_rng(0)
-    values = {"t": rng.uniform(-1, 1, 24), "a": rng.normal(size=(24, 2, 4)), "c": rng.normal(size=(24, 4)) / 2}
-    x = rng.normal(size=(24, 4))
+    model, x, values = parametric_model(scale)
     ok = rb.project(model, x, **values).status == rb.Status.OPTIMAL
     assert ok.sum() > 15
     for k in np.flatnonzero(ok):

@@ -157,9 +157,8 @@ def train_on_rank(rank, address, net, x, demand):
 
 def test_two_ranks_give_one_process_gradient(model, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.syspath_prepend(__file__.rsplit("tests", 1)[0])
     net = rb.constrained_model(nn.Linear(3, 3).double(), model)
-    torch.multiprocessing.spawn(train_on_rank, (tmp_path / "store", net, *inputs(8)), nprocs=2)
+    torch.multiprocessing.start_processes(train_on_rank, (tmp_path / "store", net, *inputs(8)), 2, start_method="fork")
 
 
 def test_constrained_model_from_an_example():

@@ -7,6 +7,8 @@ import torch
 import rulebound as rb
 from tests.projection import disguises
 
+pytestmark = pytest.mark.usefixtures("either_route")
+
 
 def simplex(size):
     model = rb.DisjunctiveModel(size)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 
 import rulebound as rb
 from rulebound.solvers.search import solver
-from tests.projection import casefiles, oracle
+from tests.conftest import CASES
+from tests.projection import casefiles, oracle, search_workout
 
 
 @pytest.mark.parametrize("folder", ["bench", "hard"])
@@ -34,16 +36,7 @@ def test_known_distances(cases, folder):
 
 
 @pytest.mark.parametrize("plain_nodes", [0, solver.PLAIN_NODES], ids=["priced", "plain"])
-@pytest.mark.parametrize(
-    ("make", "norm", "count"),
-    [
-        (oracle.random_problem, "l2", 250),
-        (oracle.random_fleet, "l2", 120),
-        (oracle.random_modes, "l2", 120),
-        (oracle.random_problem, "l1", 20),
-        (oracle.random_fleet, "l1", 6),
-    ],
-)
+@pytest.mark.parametrize(("make", "norm", "count"), search_workout.RANDOM_MODELS)
 def test_random_models_match_enumeration(make, norm, count, plain_nodes, monkeypatch):
     monkeypatch.setattr(solver, "PLAIN_NODES", plain_nodes)
     for seed in range(count):
@@ -53,12 +46,11 @@ def test_random_models_match_enumeration(make, norm, count, plain_nodes, monkeyp
 
 
 def test_no_index_is_out_of_bounds(tmp_path):
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    chosen = "known_distances or match_enumeration or finite_differences"
-    folder = os.path.dirname(__file__)
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", chosen, __file__, f"{folder}/test_gradients.py"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
+    """The kernels are compiled anew, without the optimiser, which would take longer than it saves."""
+    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", search_workout.__name__, CASES]
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def test_a_search_deeper_than_its_snapshots_gives_the_same_answers(cases, monkeypatch):
@@ -77,7 +69,7 @@ def test_sparse_vectors_keep_their_largest_entries():
 
 
 @pytest.mark.parametrize("size", [3, 40, 3000])
-def test_simplex_matches_sorting(size):
+def test_simplex_matches_sorting(size, either_route):
     model = rb.DisjunctiveModel(size)
     model.set_bounds(lower=0)
     model.add(model.outputs.sum() == 1)
