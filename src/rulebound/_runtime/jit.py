@@ -8,7 +8,7 @@ import numba
 from numba.core import types
 
 from rulebound._runtime.cache import attach_cache
-from rulebound._runtime.linking import KERNEL_PIPELINE, STEP_PIPELINE
+from rulebound._runtime.linking import KERNEL_PIPELINE, LIGHT_PIPELINE, STEP_PIPELINE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,16 +22,18 @@ def _refuse_to_interpret(*arguments: Any, **keywords: Any) -> NoReturn:
     )
 
 
-def kernel(function: F | None = None, **options: Any) -> Any:
+def kernel(function: F | None = None, *, is_light: bool = False, **options: Any) -> Any:
     """Compile a function that Python calls: cached on disk, free of the GIL, with IEEE division.
 
-    Use as `@kernel` or with Numba's options, as in `@kernel(fastmath=True)`.
+    Use as `@kernel` or with Numba's options, as in `@kernel(fastmath=True)`. A kernel that `is_light` has only
+    short loops: they are not vectorised, which halves the time that LLVM takes.
     """
     if function is None:
-        return functools.partial(kernel, **options)
+        return functools.partial(kernel, is_light=is_light, **options)
     if numba.config.DISABLE_JIT:
         return _refuse_to_interpret
-    dispatcher = numba.njit(function, nogil=True, pipeline_class=KERNEL_PIPELINE, **_SHARED_OPTIONS, **options)
+    pipeline = LIGHT_PIPELINE if is_light else KERNEL_PIPELINE
+    dispatcher = numba.njit(function, nogil=True, pipeline_class=pipeline, **_SHARED_OPTIONS, **options)
     attach_cache(dispatcher)
     return dispatcher
 
@@ -41,13 +43,12 @@ def step(function: F | None = None, **options: Any) -> Any:
 
     It has no Python wrapper, which shortens compilation, and counts no references, so that passing it a `NamedTuple`
     of arrays costs no atomic operations. It may slice arrays, but not create or return them, nor assign one slice to
-    another.
+    another, unless it is given `_nrt=True`.
     """
     if function is None:
         return functools.partial(step, **options)
-    dispatcher = numba.njit(
-        function, no_cpython_wrapper=True, _nrt=False, pipeline_class=STEP_PIPELINE, **_SHARED_OPTIONS, **options
-    )
+    options = _SHARED_OPTIONS | {"_nrt": False} | options
+    dispatcher = numba.njit(function, no_cpython_wrapper=True, pipeline_class=STEP_PIPELINE, **options)
     if not numba.config.DISABLE_JIT:  # Numba would compile it again for each constant that it is called with.
         resolve = dispatcher.get_call_template
         dispatcher.get_call_template = lambda args, keywords: resolve(tuple(map(types.unliteral, args)), keywords)

@@ -140,7 +140,7 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
     """A step and all that it calls, in a module where it alone is visible, under that name."""
     step.compile(arguments)
     compiled = step.overloads[arguments]
-    with global_compiler_lock, contextlib.suppress(RuntimeError):  # Links in what it calls, unless that was done.
+    with global_compiler_lock, contextlib.suppress(RuntimeError):  # Numba's own library links what it calls here.
         compiled.library.finalize()
     attributes = "nounwind" + f' "target-features"="{features}"' * bool(features)  # llvmlite has no call for this.
     module = _retarget(_DEFINITION.sub(rf"\g<0> {attributes}", compiled.library.get_llvm_str()), target)

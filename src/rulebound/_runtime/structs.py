@@ -4,6 +4,8 @@ Numba passes a tuple by value, seven machine words for each array in it, and che
 from Python. For a search whose steps take nanoseconds, that costs more than the work.
 """
 
+import enum
+import functools
 import operator
 import struct
 import zlib
@@ -27,9 +29,17 @@ from numba.extending import (
     unbox,
 )
 from numba.np import arrayobj
+from numba.np.numpy_support import as_dtype
 
 _WORD = ir.IntType(64)
 _SCALARS = {bool: (types.boolean, "?7x"), int: (types.int64, "q"), float: (types.float64, "d")}
+
+
+class Flag(enum.IntEnum):
+    """A field whose value is part of the record's type, so that `if record.flag:` compiles only the branch it takes."""
+
+    OFF = 0
+    ON = 1
 
 
 class Struct:
@@ -52,6 +62,9 @@ class _StructType(types.Type):
         self.fields = fields  # Each with its type, and its position in words.
         super().__init__(f"{name}_{zlib.crc32(repr(fields).encode()):x}")
 
+    def field_type(self, name: str) -> Any:
+        return self.fields[name][0] if name in self.fields else None
+
 
 class _Span(types.Array):
     """An array whose indices are never negative."""
@@ -73,6 +86,8 @@ def _lay_out(record: Any, memory: bytearray) -> _StructType:
             assert value.flags.c_contiguous, name
             kind = _Span(from_dtype(value.dtype), value.ndim)
             memory += struct.pack(f"{1 + value.ndim}Q", value.ctypes.data, *value.shape)
+        elif isinstance(value, Flag):
+            kind = types.literal(bool(value))
         else:
             kind, code = _SCALARS[type(value)]
             memory += struct.pack(code, value)
@@ -102,7 +117,7 @@ class _Fields(AttributeTemplate):
     key = _StructType
 
     def generic_resolve(self, kind: _StructType, name: str) -> Any:
-        return kind.fields[name][0] if name in kind.fields else None
+        return kind.field_type(name)
 
 
 def _address(builder: Any, pointer: Any, position: int, of: Any) -> Any:
@@ -114,6 +129,8 @@ def _get(context: Any, builder: Any, kind: _StructType, pointer: Any, name: str)
     field, position = kind.fields[name]
     if isinstance(field, _StructType):
         return _address(builder, pointer, position, _WORD)
+    if isinstance(field, types.BooleanLiteral):
+        return cgutils.true_bit if field.literal_value else cgutils.false_bit
     if not isinstance(field, _Span):
         return context.unpack_value(builder, field, _address(builder, pointer, position, context.get_data_type(field)))
 
@@ -122,13 +139,22 @@ def _get(context: Any, builder: Any, kind: _StructType, pointer: Any, name: str)
         loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
         return loaded
 
-    array, item = context.make_array(field)(context, builder), context.get_data_type(field.dtype)
+    model, item = context.data_model_manager[field], context.get_data_type(field.dtype)
     shape = [constant(1 + axis, _WORD) for axis in range(field.ndim)]
-    strides = [_WORD(context.get_abi_sizeof(item))]
+    strides = [_WORD(as_dtype(field.dtype).itemsize)]
     for size in shape[:0:-1]:
         strides.insert(0, builder.mul(strides[0], size))
-    arrayobj.populate_array(array, constant(0, item.as_pointer()), shape, strides, strides[-1], meminfo=None)
-    return array._getvalue()
+    members = {
+        "nitems": functools.reduce(builder.mul, shape),
+        "itemsize": strides[-1],
+        "data": constant(0, item.as_pointer()),
+        "shape": cgutils.pack_array(builder, shape),
+        "strides": cgutils.pack_array(builder, strides),
+    }
+    array = model.get_value_type()(None)  # Built as a value: a helper of Numba's would take four times the code.
+    for member, value in members.items():
+        array = model.set(builder, array, value, member)
+    return array
 
 
 @lower_setattr_generic(_StructType)
@@ -150,6 +176,13 @@ def _as_unsigned(lower: Any) -> Any:
             return lower(context, builder, signature, args)
         unsigned = types.UniTuple(types.uintp, len(kinds))
         parts = [context.cast(builder, part, kind, types.intp) for part, kind in zip(parts, kinds, strict=True)]
+        if array.ndim == len(parts) == 1 and array.layout == "C" and not context.enable_boundscheck:  # Short code.
+            data = context.data_model_manager[array].get(builder, args[0], "data")
+            place = builder.gep(data, parts, inbounds=True)
+            if not value:
+                return arrayobj.load_item(context, builder, array, place)
+            arrayobj.store_item(context, builder, array, context.cast(builder, args[2], value[0], array.dtype), place)
+            return context.get_dummy_value()
         indices = context.make_tuple(builder, unsigned, parts)
         return lower(context, builder, signature.return_type(array, unsigned, *value), [args[0], indices, *args[2:]])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
-from rulebound._runtime.structs import Struct
+from rulebound._runtime.structs import Flag, Struct
 from rulebound.modeling.allowances import spread
 from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.features import load_precisions
@@ -47,6 +47,7 @@ class Checklist(NamedTuple):
     upper: np.ndarray
     whole: np.ndarray  # The decisions that are whole numbers.
     has_nonlinear: bool
+    has_functions: Flag  # Whether the recipe may have operations.
 
 
 class Check:
@@ -149,8 +150,9 @@ def _write_checklist(
         products += [(r, places[parameter], places[decision], weight) for parameter, decision, weight in own]
         may_vanish[r] = rows[r].term.degree == 1 and not any(map(_has_own_coefficient, terms[r].coefficients))
     table = np.array(sorted(products, key=lambda product: product[0]), np.float64).reshape(-1, 4)
+    recipe = write_recipe(places, num_given, terms)[0]
     return Checklist(
-        recipe=write_recipe(places, num_given, terms)[0],
+        recipe=recipe,
         sense=np.array([_SENSES[row.sense] for row in rows], np.int8),
         is_nonlinear=is_nonlinear,
         may_vanish=may_vanish,
@@ -165,6 +167,7 @@ def _write_checklist(
         upper=np.array(upper, np.float64),
         whole=np.flatnonzero(integer),
         has_nonlinear=bool(is_nonlinear.any()),
+        has_functions=Flag(len(recipe.operation) > 0),
     )
 
 
@@ -366,7 +369,7 @@ def _judge(
     _allow(checklist, lanes, sizes, rounding, tolerance, lanes.allowed)
     if checklist.has_nonlinear:
         _allow(checklist, lanes, sizes, rounding, nonlinear_tolerance, lanes.loose)
-    if len(checklist.recipe.operation):
+    if checklist.has_functions and len(checklist.recipe.operation):
         _apply_functions(checklist, lanes, sizes, tolerance, nonlinear_tolerance, used)
     _judge_rows(checklist, lanes, tolerance, nonlinear_tolerance, used)
     _judge_nodes(checklist, lanes)
@@ -399,8 +402,8 @@ def _culprit(checklist: Checklist, lanes: Lanes, lane: int) -> int:
     return NOTHING
 
 
-@kernel
-def check_batch(
+@step(_nrt=True)
+def check_points(
     checklist: Checklist,
     points: np.ndarray,
     parameters: np.ndarray,
@@ -440,3 +443,6 @@ def check_batch(
             if len(culprits):
                 culprits[first + lane] = _culprit(checklist, lanes, lane) if in_domain >> lane & 1 else DOMAIN
     return failures
+
+
+check_batch = kernel(check_points.py_func)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rulebound._runtime.jit import kernel
-from rulebound.modeling.check import TOLERANCE, Check, Checklist, check_batch
+from rulebound.modeling.check import TOLERANCE, Check, Checklist, check_points
 from rulebound.modeling.formulas import Formula, Row, conjuncts
 from rulebound.modeling.terms import has_decisions
 from rulebound.programs.status import FEASIBLE, UNKNOWN
@@ -72,7 +72,7 @@ def _mark(
     statuses: np.ndarray,
 ) -> int:
     passes, count = np.empty(len(points), np.bool_), 0
-    check_batch(
+    check_points(
         checklist, points, features, sizes, precision, rounding, tolerance, tolerance, passes, np.empty(0, np.int64)
     )
     for b in range(len(points)):

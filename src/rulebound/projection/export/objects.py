@@ -7,7 +7,7 @@ import numpy as np
 from rulebound._runtime.files import PathLike, check_writable, write_file
 from rulebound._runtime.names import export_name
 from rulebound._runtime.objects import write_object
-from rulebound._runtime.structs import Struct
+from rulebound._runtime.structs import Flag, Struct
 from rulebound._runtime.targets import find_target
 from rulebound.errors import ModelError
 from rulebound.modeling.check import new_lanes
@@ -90,7 +90,7 @@ def _deployment(projector: Projector, search: CheckedSearch) -> sample.Deploymen
         polytope = new_polytope(TableBuilder().build(), [], np.ones(1))
         first = Filter(polytope, write_screen(checklist), np.ones(1), 0.0, 0.0, np.ones(1), np.ones(1))
     return sample.Deployment(
-        worker=search.solver.new_worker(UNLIMITED),
+        worker=search.solver.new_worker(UNLIMITED, has_extras=True),
         attempts=np.array(attempts, _ATTEMPT),
         first_margin=len(changes),
         least_floor=search.solver.least_floor,
@@ -104,7 +104,7 @@ def _deployment(projector: Projector, search: CheckedSearch) -> sample.Deploymen
         precisions=np.full(registers, DOUBLE, np.int8),
         num_given=layout.num_given,
         limits=open_limits(layout),
-        checklist=checklist,
+        checklist=checklist._replace(has_functions=Flag.ON),
         lanes=new_lanes(checklist),
         sizes=np.array([lenient_sizes, close_sizes, np.zeros(size)]),
         shares=np.array([[0.0, lenient, lenient], [0.0, close, close], [LAST_DIGITS, 0.0, 0.0]]),

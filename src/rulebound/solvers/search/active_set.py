@@ -186,9 +186,11 @@ def _enter_row(face: ActiveSet, rows: Rows, row: int) -> float:
     is_below = rows.low[row] > -np.inf and activity(rows, row, face.point)[0] < rows.low[row]
     load_normal(face, rows, row, -1.0 if is_below else 1.0)
     limit = -rows.low[row] if is_below else rows.high[row]
-    if rows.stop[row] > row + 1:
+    if rows.has_extras and rows.stop[row] > row + 1:
         limit -= add_maxima(rows, row, face.point, face.normal)[0]
-    multiplier = _solve_knapsack(face, limit) if _suits_knapsack(face) and not face.basis.rank else 0.0
+    multiplier = 0.0
+    if rows.has_extras and _suits_knapsack(face) and not face.basis.rank:
+        multiplier = _solve_knapsack(face, limit)
     multiplier, length = _raise_multiplier(face, rows, limit, multiplier, np.inf)
     if length:
         j = face.basis.rank

@@ -10,7 +10,7 @@ from rulebound._runtime.structs import fetch_add
 from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, INVALID_INPUT, OPTIMAL, UNKNOWN
 from rulebound.programs.table import BELOW, FIRST_PIECE, fill, full_residual
-from rulebound.solvers.outputs import MAX_INPUT, is_valid  # noqa: F401
+from rulebound.solvers.outputs import is_valid
 from rulebound.solvers.search import domains, lagrangian
 from rulebound.solvers.search.answer import SampleAnswer, record_single
 from rulebound.solvers.search.branching import obeys_part
@@ -152,7 +152,7 @@ def _search_part(worker: Worker, answer: SampleAnswer, part: np.void, is_dualise
     search, state = worker.search, worker.search.state
     search.is_dualised = state.uses_symmetry = is_dualised
     state.face.num_enforced = 0
-    if is_dualised:
+    if search.has_extras and is_dualised:
         for i in range(part["size"]):
             state.next_in_orbit[LOWER, i] = state.next_in_orbit[UPPER, i] = -1
         lagrangian.begin(state, search.dual)
@@ -174,7 +174,7 @@ def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
     state.is_complete, state.has_sharp_rules = True, part["has_sharp_rules"] > 0
     search.is_doubtful = state.face.is_ill_conditioned = False
     _search_part(worker, answer, part, False, worker.plain_nodes if part["is_dualised"] else UNLIMITED)
-    if part["is_dualised"] and not state.is_complete:
+    if search.has_extras and part["is_dualised"] and not state.is_complete:
         _search_part(worker, answer, part, True, UNLIMITED)
     is_spared = search.max_gap > 0 and search.num_nodes > 1 and search.cutoff < np.inf
     if search.cutoff < np.inf and (is_spared or search.is_doubtful or not state.is_complete):
@@ -276,13 +276,13 @@ def project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -
     status, flags = INVALID_INPUT, 0
     if is_valid(answer.prediction) and is_valid(features):
         worker.is_doubtful, has_values = False, _load(worker, features)
-        if not len(worker.plan.strict_rows):
-            status = _project_parts(worker, answer) if has_values else INFEASIBLE
-        else:
+        if worker.search.has_extras and len(worker.plan.strict_rows):
             status = _project_safely(worker, answer, features) if has_values else INFEASIBLE
             flags = IN_MARGIN * _is_in_margin(worker, answer.prediction)
             tolerances = worker.search.state.sample.tolerances
             worker.is_loaded, tolerances.extent = tolerances.extent == 1, 1.0
+        else:
+            status = _project_parts(worker, answer) if has_values else INFEASIBLE
         flags += DOUBTFUL * worker.is_doubtful
     if status > FEASIBLE:
         for output in range(len(answer.point)):
@@ -322,7 +322,7 @@ def set_tolerances(
     worker.is_loaded = False
 
 
-configure = kernel(set_tolerances.py_func, _nrt=False)
+configure = kernel(set_tolerances.py_func, is_light=True, _nrt=False)
 
 
 @kernel(_nrt=False)
@@ -380,3 +380,6 @@ def project_batch(
                 statuses[b] = status
         first = fetch_add(queue, chunk) if len(queue) else len(predictions)
     return True
+
+
+project_small_batch = kernel(project_batch.py_func, is_light=True, _nrt=False)  # For workers with no extras.

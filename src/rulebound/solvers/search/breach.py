@@ -56,7 +56,7 @@ def _score(
                 scores[node], blame[node] = breach, row
 
 
-@kernel
+@kernel(is_light=True)
 def measure(
     table: Table,
     tree: RuleTree,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound._runtime.structs import Flag
 from rulebound.solvers.search.active_set import SOLVED, STALLED, solve
 from rulebound.solvers.search.answer import SampleAnswer, record_part
 from rulebound.solvers.search.branching import Scan, choose, commit, worst_rule
@@ -37,6 +38,7 @@ class Search:
     store: np.ndarray  # Snapshots of the pending moves' parents, for as many as fit.
     max_work: np.ndarray  # [1], for one sample. A search that has no point by then may take as much again.
     max_gap: float  # A node must promise this share of the distance.
+    has_extras: Flag  # Whether long and strict rows, maxima and Lagrangian bounds are compiled in: half the code.
     first_work: int = 0  # The count when this sample began.
     best: float = math.inf  # The objective at the best point so far,
     lowest: float = math.inf  # the least bound of any node that was given up,
@@ -56,12 +58,15 @@ class Search:
 
 @step
 def _accept(search: Search, answer: SampleAnswer) -> None:
-    face, squared = search.state.face, 0.0
+    face = search.state.face
+    squared = moved = 0.0  # A variable at its origin adds no rounding to the value, however far off its target is.
     for i in range(face.basis.size):
-        squared += (face.point[i] - face.target[i]) ** 2
-    distance = math.sqrt(squared)
-    if not proves_optimal(face, search.state.sample.rows, distance):
+        square = (face.point[i] - face.target[i]) ** 2
+        squared += square
+        moved += square if face.point[i] != face.origin[i] else 0.0
+    if not proves_optimal(face, search.state.sample.rows, math.sqrt(squared)):
         search.is_doubtful = True
+    distance = math.sqrt(moved)
     search.margin = distance * (_OPTIMALITY_GAP * min(distance, face.length) + _ROUNDING * face.length)
     if face.kink:  # The Euclidean term only breaks ties within a node, and is not worth a search.
         search.margin += 0.5 * squared + _OPTIMALITY_GAP * face.value + _ROUNDING * face.kink * face.length
@@ -150,14 +155,15 @@ def _visit(search: Search, answer: SampleAnswer) -> bool:
             search.is_doubtful, search.lowest = True, min(search.lowest, search.node_bound)
         return False
     search.node_bound = max(search.node_bound, state.face.value)
-    if search.is_dualised:
+    if search.has_extras and search.is_dualised:
         adopt_rows(state, search.dual)
     first, second = choose(state, search.scan)
     if first.kind == NO_MOVE:
         _accept(search, answer)
     if first.bound >= search.cutoff or first.kind == NO_MOVE:
         return False
-    if search.is_dualised and not search.is_guessing and search.num_nodes >= search.next_dualised:
+    is_due = not search.is_guessing and search.num_nodes >= search.next_dualised
+    if search.has_extras and search.is_dualised and is_due:
         return _branch_by_multipliers(search, first, second)
     _postpone(search, second)
     return play(state, first)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.jit import step
+from rulebound._runtime.structs import Flag
 from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING, compiled_strict_margin
 from rulebound.programs.table import BELOW, EQUAL, NEXT_PIECE, Table, holds_at_zero
 
@@ -37,6 +38,7 @@ class Rows(NamedTuple):
     high: np.ndarray
     leeway: np.ndarray  # The most that a row may be off, however large the rest of the point is.
     run: np.ndarray  # For a long row of consecutive columns, which vector instructions can take, the first; else -1.
+    has_extras: Flag = Flag.ON  # As for the `Search`.
 
 
 class Units(NamedTuple):
@@ -88,7 +90,7 @@ class Sample(NamedTuple):
     scratch: np.ndarray  # Zero between uses.
 
 
-def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
+def new_sample(table: Table, units: Units, column: np.ndarray, has_extras: bool = True) -> Sample:
     count = table.num_rows
     breaks = np.cumsum(np.diff(column.astype(np.int64), prepend=0) != 1)
     run, is_long = np.full(count, -1), np.diff(table.start) >= _LONG_ROW
@@ -104,6 +106,7 @@ def new_sample(table: Table, units: Units, column: np.ndarray) -> Sample:
         high=np.zeros(count),
         leeway=np.zeros(count),
         run=run,
+        has_extras=Flag(has_extras),
     )
     return Sample(
         table=table,
@@ -267,9 +270,9 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
         if tolerances.is_tight:
             allowed = FIRST_TOLERANCE * abs(limit) + ROW_TOLERANCE * _reach(sample, row, sample.units.close_floor)
             leeway = min(leeway, _TIGHT * allowed)
-        if rival_accuracy(sample):
+        if rows.has_extras and rival_accuracy(sample):
             leeway = min(leeway, rival_accuracy(sample) * _finest_term(sample, row))
-        if sense == BELOW:
+        if rows.has_extras and sense == BELOW:
             limit -= margin_for(sample, row, terms)
         elif tolerances.forgiveness:
             give = _give(sample, row)
@@ -317,7 +320,7 @@ def _dense_product(rows: Rows, row: int, point: np.ndarray) -> tuple[float, floa
 
 @step(forceinline=True)
 def _product(rows: Rows, row: int, point: np.ndarray) -> tuple[float, float]:
-    if rows.run[row] >= 0:
+    if rows.has_extras and rows.run[row] >= 0:
         return _dense_product(rows, row, point)
     value = size = 0.0
     for entry in range(rows.start[row], rows.start[row + 1]):
@@ -360,7 +363,7 @@ def add_maxima(rows: Rows, row: int, point: np.ndarray, normal: np.ndarray) -> t
 def activity(rows: Rows, row: int, point: np.ndarray) -> tuple[float, float]:
     """The row's left side at `point`, and the sum of its terms' sizes."""
     value, size = _product(rows, row, point)
-    if rows.stop[row] > row + 1:
+    if rows.has_extras and rows.stop[row] > row + 1:
         extra, extra_size = add_maxima(rows, row, point, point[:0])
         return value + extra, size + extra_size
     return value, size

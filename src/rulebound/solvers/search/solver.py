@@ -11,13 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound._runtime.batches import run_batch
-from rulebound._runtime.structs import Struct
+from rulebound._runtime.structs import Flag, Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
 from rulebound.errors import ModelError
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNKNOWN
-from rulebound.programs.table import Table
+from rulebound.programs.table import FIRST_PIECE, Table
 from rulebound.programs.tree import Node
-from rulebound.solvers.search.batch import UNFINISHED, UNLIMITED, Worker, configure, load_sample, project_batch
+from rulebound.solvers.search.batch import (
+    UNFINISHED,
+    UNLIMITED,
+    Worker,
+    configure,
+    load_sample,
+    project_batch,
+    project_small_batch,
+)
 from rulebound.solvers.search.branching import new_scan
 from rulebound.solvers.search.domains import new_domains
 from rulebound.solvers.search.face import new_face
@@ -34,6 +42,7 @@ MAX_FACTOR_BYTES = 2**31  # For one thread's dense factorisation.
 DEFAULT_MAX_NODES = 100_000
 DEFAULT_MAX_WORK = 2_000_000_000
 PLAIN_NODES = 40  # They cost about as much as one Lagrangian bound.
+_SMALL_PART, _SMALL_TABLE = 4, 64  # Outputs and rows. Up to here, a kernel that compiles quickly is as fast.
 _SNAPSHOT_NUMBERS = 2**21  # 16 MB a thread, touched only as far as a search is deep.
 _SPLITS_PER_INTEGER = 64  # Room on one path; a search that needs more reports that it did not finish.
 
@@ -96,6 +105,10 @@ class ExactSolver:
                 f"{self._size:,} outputs are coupled by {self._rank:,} rows or more, whose factorisation would take "
                 f"{needed / 2**30:.1f} GB a thread; the limit is {MAX_FACTOR_BYTES / 2**30:.0f} GB. Split the model."
             )
+        is_small = self._size <= _SMALL_PART and table.num_rows <= _SMALL_TABLE
+        is_plain = not (len(self._plan.strict_rows) or (table.sense >= FIRST_PIECE).any())
+        self._has_extras = not (is_small and is_plain) or bool(self._plan.parts["is_dualised"].any())
+        self._project = project_batch if self._has_extras else project_small_batch
         self.face_shape, self.face_dtype = (2, len(units.scale)), np.int32
         self.least_floor = float((units.floor / units.scale).min())
         self._threads: Spares[_SearchThread] = Spares()
@@ -120,7 +133,7 @@ class ExactSolver:
         found = Projections(points, rounded, faces, statuses)
         if self._deadline < math.inf:
             self._solve_by_deadline(first, predictions, features, found)
-        elif not project_batch(first.worker, predictions, features, *found, _NO_QUEUE, count, patience):
+        elif not self._project(first.worker, predictions, features, *found, _NO_QUEUE, count, patience):
             self._finish_on_pool(first, predictions, features, found, attempt)
         if self.shortfalls is not None:
             self.shortfalls.append(float(first.shortfall[0]))
@@ -136,7 +149,7 @@ class ExactSolver:
             first.allowance[0] = -1
 
         def work(_: int) -> None:
-            project_batch(first.worker, predictions, features, *found, _NO_QUEUE, 1, UNLIMITED)
+            self._project(first.worker, predictions, features, *found, _NO_QUEUE, 1, UNLIMITED)
 
         seconds = self._deadline - time.perf_counter()
         first.allowance[0], timer = UNLIMITED if seconds > 0 else 0, threading.Timer(max(seconds, 0.0), stop)
@@ -164,7 +177,7 @@ class ExactSolver:
                 thread.allowance[0] = work
 
         def work(k: int) -> None:
-            project_batch(threads[k].worker, predictions, features, *found, queue, chunk, UNLIMITED)
+            self._project(threads[k].worker, predictions, features, *found, queue, chunk, UNLIMITED)
 
         allow(UNLIMITED)
         run_threads(work, count, cancel=lambda: allow(-1))
@@ -263,9 +276,9 @@ class ExactSolver:
         return thread
 
     def _new_thread(self) -> _SearchThread:
-        return _SearchThread(self.new_worker(_WORK_ON_CALLER))
+        return _SearchThread(self.new_worker(_WORK_ON_CALLER, self._has_extras))
 
-    def new_worker(self, work: int) -> Worker:
+    def new_worker(self, work: int, has_extras: bool) -> Worker:
         """All that one thread needs. A kernel call gives up after so much `work`."""
         plan, table, units, size = self._plan, self._table, self._units, self._size
         domains = new_domains(plan.clauses, (units.scale * units.integer)[plan.order])
@@ -274,7 +287,7 @@ class ExactSolver:
         has_branches = plan.tree.need.any() or plan.parts["num_gapped"].any()
         longest_path += _SPLITS_PER_INTEGER * (16 + int(units.integer.sum())) * bool(units.integer.any())
         state = NodeState(
-            sample=new_sample(table, units, plan.column),
+            sample=new_sample(table, units, plan.column, has_extras),
             tree=plan.tree,
             domains=domains,
             face=new_face(size, self._rank, table.num_rows, allowance),
@@ -297,6 +310,7 @@ class ExactSolver:
             store=np.zeros(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank)) * has_branches),
             max_work=np.full(1, self._max_work),
             max_gap=float(self._max_gap),
+            has_extras=Flag(has_extras),
         )
         families = plan.families._replace(member=plan.families.member.copy())  # Sorted in place for each sample.
         return Worker(
