@@ -1,7 +1,7 @@
 """`python -m rulebound`: learn to dispatch a fleet of generators, with and without the projection layer."""
 
 import argparse
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from rulebound.problems import dispatch
 
 SAMPLES, STEPS = 600, 1500
 _BATCH, _WIDTH, _LEARNING_RATE, _LEAK, _PENALTY = 32, 128, 5e-3, 0.5, 0.01
+_TIMINGS = 10  # The fastest counts, since the first calls wake threads and fill caches.
 _TOLERANCE = 0.01  # MW. Adding up thousands of MW in float32 is no more exact than this.
 
 Method = Callable[[Tensor, Tensor], Tensor]
@@ -66,6 +67,8 @@ def train(
     network: Network, data: Data, loss: Callable[[Tensor, Tensor, Tensor], Tensor], steps: int, title: str
 ) -> None:
     """Minimise `loss(prediction, demand, best)`."""
+    first = slice(_BATCH)  # Kernels are compiled before the bar starts, or it would expect each step to take as long.
+    loss(network(data.demand[first], data.prices[first]), data.demand[first], data.best[first]).backward()
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=steps)
     for _ in tqdm(range(steps), title, leave=False):
@@ -78,10 +81,8 @@ def train(
 
 @torch.no_grad()
 def score(fleet: dispatch.Fleet, method: Method, data: Data) -> Score:
-    method(data.demand, data.prices)
-    start = time.perf_counter()
     output = method(data.demand, data.prices)
-    seconds = (time.perf_counter() - start) / len(output)
+    seconds = min(timeit.repeat(lambda: method(data.demand, data.prices), number=1, repeat=_TIMINGS)) / len(output)
     cost, least = (fleet.total_cost(values.numpy(), data.prices.numpy()) for values in (output, data.best))
     obeying = fleet.model().violation(output, demand=data.demand) <= _TOLERANCE
     errors = (output - data.best).abs().mean(), (output - data.best).square().mean().sqrt()

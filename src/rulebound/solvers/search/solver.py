@@ -106,7 +106,7 @@ class ExactSolver:
                 f"{needed / 2**30:.1f} GB a thread; the limit is {MAX_FACTOR_BYTES / 2**30:.0f} GB. Split the model."
             )
         is_small = self._size <= _SMALL_PART and table.num_rows <= _SMALL_TABLE
-        is_plain = not (len(self._plan.strict_rows) or (table.sense >= FIRST_PIECE).any())
+        is_plain = not (self._is_l1 or len(self._plan.strict_rows) or (table.sense >= FIRST_PIECE).any())
         self._has_extras = not (is_small and is_plain) or bool(self._plan.parts["is_dualised"].any())
         self._project = project_batch if self._has_extras else project_small_batch
         self.face_shape, self.face_dtype = (2, len(units.scale)), np.int32
