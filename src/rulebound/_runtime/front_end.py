@@ -24,7 +24,8 @@ class _FoldFlags(FunctionPass):
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        kinds, definitions = {}, state.func_ir._definitions
+        kinds: dict[str, Any] = {}
+        definitions = state.func_ir._definitions
         for _, block in sorted(state.func_ir.blocks.items()):
             for assignment in block.find_insts(ir.Assign):
                 name, value = assignment.target.name, assignment.value
