@@ -16,6 +16,7 @@ _MAX_WINDOW_COLUMNS = 25_000  # A longer horizon is cut into windows, so that th
 _MAX_CHOICES = 40  # With more integers and alternatives than this over the horizon, foresight solves the relaxation.
 _UNCERTAINTY_PATHS = 64
 _MARGIN = 2.0  # The penalty over the largest marginal value seen; a few paths miss the rare ones.
+_POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
 _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a step in the most valuable one.
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
 _BLIND_SHARE = 0.5  # Of the movement of a state on the mean path, which counts where foresight moves it less.
@@ -102,6 +103,9 @@ def calibrate(problem: Calibrated) -> Calibration:
     step = _step(problem, changes, np.diff(myopic.states, axis=1), states)
     # The first stage's incoming state is given, so no target has to defend it.
     prices = np.abs(np.concatenate([foresight.prices, myopic.prices])[:, 1:]).max((0, 1), initial=0.0)
+    if not all(form.is_linear for form in set(problem.forms)):
+        foreseen = np.abs(foresight.prices[:, 1:]).max((0, 1), initial=0.0)
+        prices = np.minimum(prices, _first_positive(_POLE * foreseen, prices))
     if choices:  # Duals miss the jumps in cost that a step in the state can cause.
         prices = np.maximum(prices, max(foresight.cost.std(), myopic.cost.std()) / step / len(step))
     largest = np.max(prices * step, initial=0.0)
