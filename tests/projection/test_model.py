@@ -128,3 +128,35 @@ def test_mistakes_are_named(mistake, message):
     model = rb.DisjunctiveModel(2)
     with pytest.raises(rb.ModelError, match=message):
         mistake(model, model.outputs)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "cumsum"])
+@pytest.mark.parametrize("where", [{}, {"axis": 0}, {"axis": -1}, {"dim": 1}], ids=str)
+def test_reductions_follow_numpy(name, where):
+    values, model = np.random.default_rng(0).normal(size=(2, 3, 2)), rb.DisjunctiveModel(12)
+    expected, table = getattr(np, name)(abs(values), *where.values()), model.parameter("p", values.shape).abs()
+    reduced = getattr(table, name)(**where) if "dim" in where else getattr(np, name)(table, **where)
+    assert reduced.shape == expected.shape == getattr(table, name)(**where).shape
+    model.add(model.outputs[: reduced.size] == getattr(table, name)(**where).flatten())
+    np.testing.assert_allclose(rb.project(model, np.zeros(12), p=values).y[: reduced.size], expected.ravel())
+
+
+def test_any_and_all_of_a_vector_comparison():
+    model = rb.DisjunctiveModel(3)
+    model.add([(model.outputs >= 1).any(), (model.outputs <= 2).all()])
+    assert rb.project(model, [[0, 0.5, -1], [3, 0, 3]]).y.tolist() == [[0, 1, -1], [2, 0, 2]]
+
+
+def test_a_newcomers_slips_are_named():
+    model = rb.DisjunctiveModel(2)
+    y, layer = model.outputs, rb.DisjunctiveProjectionLayer(model)
+    model.add(y <= model.parameter("top"))
+    for slip, remedy in [
+        (lambda: model.add(y[0] <= 1, y[1] <= 1), r"model.add\(\[a, b\]\)"),
+        (lambda: y % 10, "integer=True"),
+        (lambda: max(y), "rb.maximum"),
+        (lambda: rb.project([0, 0], model), "and then a prediction"),
+        (lambda: layer.project([0, 0], top=1), "before it was made"),
+    ]:
+        with pytest.raises(rb.ModelError, match=remedy):
+            slip()

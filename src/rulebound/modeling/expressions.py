@@ -27,6 +27,7 @@ from rulebound.modeling.text import format_term, shorten
 # NumPy functions that only move, add or multiply entries, and so work on an array of terms as it is.
 _STRUCTURAL = {np.concatenate, np.stack, np.hstack, np.vstack, np.diff, np.cumsum, np.roll, np.flip, np.diag, np.trace}
 _STRUCTURAL |= {np.reshape, np.ravel, np.transpose, np.repeat, np.tile, np.dot, np.outer, np.sum, np.mean, np.prod}
+_EXTREMES = {np.max: "max", np.amax: "max", np.min: "min", np.amin: "min"}
 
 _NO_NAMES: dict[str, int] = {}
 _NUMBERS = frozenset([float, int, np.float64])
@@ -126,23 +127,33 @@ class Expression:
     def flatten(self) -> Expression:
         return self.reshape(-1)
 
-    def sum(self, axis: int | None = None) -> Expression:
-        return self.flatten() @ np.ones(self.size) if axis is None else self._along(axis) @ np.ones(self.shape[axis])
+    def sum(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
+        """`dim` is torch's name for `axis`, here and in the other reductions."""
+        lines = self._along(axis, dim)
+        return lines @ np.ones(lines.shape[-1])
 
-    def mean(self, axis: int | None = None) -> Expression:
-        return self.sum(axis) / (self.size if axis is None else self.shape[axis])
+    def mean(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
+        lines = self._along(axis, dim)
+        return lines.sum(-1) / lines.shape[-1]
 
-    def max(self) -> Expression:
-        return Expression(apply("max", *self.terms.flat))
+    def max(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
+        lines = self._along(axis, dim).terms
+        maxima = [apply("max", *lines[index]) for index in np.ndindex(lines.shape[:-1])]
+        return Expression(np.array(maxima, object).reshape(lines.shape[:-1]))
 
-    def min(self) -> Expression:
-        return -(-self).max()
+    def min(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
+        return -(-self).max(axis, dim=dim)
 
-    def cumsum(self, axis: int | None = None) -> Expression:
-        return Expression(self.terms.cumsum(axis))
+    def cumsum(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
+        return Expression(self.terms.cumsum(dim if axis is None else axis))
 
-    def _along(self, axis: int) -> Expression:
-        return Expression(np.moveaxis(self.terms, axis, -1))
+    def abs(self) -> Expression:
+        return abs(self)
+
+    def _along(self, axis: int | None, dim: int | None) -> Expression:
+        """With that axis last, or flat if none is given."""
+        axis = dim if axis is None else axis
+        return self.flatten() if axis is None else Expression(np.moveaxis(self.terms, axis, -1))
 
     def __len__(self) -> int:
         return len(self.terms)
@@ -199,6 +210,9 @@ class Expression:
 
     __ror__ = __and__ = __rand__ = __or__
 
+    def __mod__(self, other: Any) -> NoReturn:
+        raise ModelError('`%` is not linear; for multiples of 10 write y == 10 * model.variable("k", integer=True)')
+
     def __bool__(self) -> NoReturn:
         raise ModelError("an expression has no value while the model is being built; use rb.implies or rb.maximum")
 
@@ -221,6 +235,8 @@ class Expression:
         return elementwise(lambda term: apply(name, term), *inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function in _EXTREMES:
+            return getattr(args[0], _EXTREMES[function])(*args[1:], **options)
         if function not in _STRUCTURAL:
             return NotImplemented
         first = args[0]

@@ -27,7 +27,7 @@ class Condition:
         raise ModelError(
             "a constraint has no truth value while the model is being built, so Python's `or`, `and`, `not`, `if` and "
             "chained comparisons would drop half of it. Write (a) | (b), (a) & (b), ~(a), rb.implies(a, b), and "
-            "(0 <= y) & (y <= 1) for 0 <= y <= 1."
+            "(0 <= y) & (y <= 1) for 0 <= y <= 1. For `any` and `in` there is rb.any_of, and for `max` rb.maximum."
         )
 
     def __eq__(self, other: Any) -> bool:
@@ -162,6 +162,12 @@ class Comparisons(Condition):
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def any(self) -> Formula:
+        return AtLeast(1, self.items.flat)
+
+    def all(self) -> Formula:
+        return self.whole
 
     def __getitem__(self, index: Any) -> Condition:
         items = self.items[index]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rulebound.errors import ModelError
 from rulebound.projection.calls import is_traced, project_with, uncompiled
 from rulebound.projection.model import DisjunctiveModel
 from rulebound.projection.options import OPTION_NAMES, Options
@@ -27,6 +28,8 @@ def project(model: DisjunctiveModel, yhat: Any, **keywords: Any) -> ProjectionRe
     """
     if is_traced():  # As `uncompiled`, whose wrapper would take a tenth of a small sample's time.
         return sys.modules["torch"].compiler.disable(project)(model, yhat, **keywords)
+    if not isinstance(model, DisjunctiveModel):
+        raise ModelError(f"`project` takes a DisjunctiveModel and then a prediction, but got {type(model).__name__}")
     if _OPTION_NAMES.isdisjoint(keywords):
         projector = model.projector(None)
         one = project_one(projector, yhat, keywords) if type(yhat) is np.ndarray else None

@@ -17,7 +17,16 @@ from rulebound.errors import ModelError
 from rulebound.modeling.cases import as_cases
 from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
 from rulebound.modeling.expressions import Expression, as_numbers, declare
-from rulebound.modeling.formulas import AtLeast, Comparisons, Formula, Row, as_formula, conjuncts, is_collection
+from rulebound.modeling.formulas import (
+    AtLeast,
+    Comparisons,
+    Condition,
+    Formula,
+    Row,
+    as_formula,
+    conjuncts,
+    is_collection,
+)
 from rulebound.modeling.hoisting import hoist
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.terms import Atom, Symbol, Term, atoms_of
@@ -337,6 +346,8 @@ class DisjunctiveModel:
         return name
 
     def _check_name(self, name: str | None) -> None:
+        if isinstance(name, Condition):
+            raise ModelError("the second argument of `add` is a name; for several conditions write model.add([a, b])")
         if name is not None and (not isinstance(name, str) or self._is_taken(name)):
             raise ModelError(f"the name {name!r} is already taken, or is not a string; each needs its own")
 

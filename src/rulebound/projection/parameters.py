@@ -54,7 +54,8 @@ class ParameterLayout:
                 f"unknown parameter {', '.join(unknown)}" if unknown else f"missing parameter {', '.join(missing)}"
             )
             expected = ", ".join([f"{name}=..." for name in self.shapes]) or "none"
-            raise ModelError(f"{problem}; the model's parameters, passed by keyword, are: {expected}")
+            late = ". A layer knows only those that were declared before it was made." * bool(unknown)
+            raise ModelError(f"{problem}; the model's parameters, passed by keyword, are: {expected}{late}")
 
     def align(self, values: Mapping[str, Any], batch: Shape, library: Any) -> list[Any]:
         """Each parameter's value as `[samples, size]`, in order. `values` are arrays of `library`, NumPy or torch."""
