@@ -1,7 +1,7 @@
 """Discrete projections beside HiGHS, on one thread: the outside field cases, and three generated kinds.
 
 Each sample is one call of `rb.project` with default options, timed as the quicker of two. HiGHS gets the MILP that a
-user would write, and is timed for its solve alone. A ratio is for all samples together, with each sample's in brackets.
+user would write, and is timed for its solve alone. The first ratio is for all samples together.
 """
 
 import time
@@ -9,12 +9,13 @@ import time
 import discrete_cases
 import numpy as np
 import torch
-from common import CASES, best_time
+from common import CASES, best_time, report
 
 import rulebound as rb
 
 FIELD = CASES / "projection" / "field" / "discrete"
 _TIME_LIMIT = 0.1
+_verdicts = []
 
 
 def span(values, digits=".3g"):
@@ -35,6 +36,7 @@ def measure(case):
 
 
 def row(*cells, is_met):
+    _verdicts.append(is_met)
     print("| " + " | ".join([*cells, "met" if is_met else "MISSED"]) + " |", flush=True)
 
 
@@ -48,7 +50,7 @@ def beside_highs(name, case, ratio=None, most_seconds=None):
     total, each = peer.sum() / seconds.sum(), peer / seconds
     target = f"{ratio:.2g}× HiGHS" if ratio else f"{1e3 * most_seconds:.0f} ms"
     is_met = is_right and compiling < 2 and (each.min() >= ratio if ratio else seconds.max() <= most_seconds)
-    figures = f"{compiling:.2f}", span(1e3 * seconds), span(1e3 * peer, ".0f"), f"{total:.3g}× ({span(each)})"
+    figures = f"{compiling:.2f}", span(1e3 * seconds), span(1e3 * peer, ".0f"), f"{total:.3g}", span(each)
     row(name, *figures, target, is_met=is_met)
 
 
@@ -74,7 +76,8 @@ if __name__ == "__main__":
     warm = discrete_cases.colouring(rng, 10, 3, 3, 1)
     rb.project(warm.model(), warm.inputs)  # Imports are not part of compiling a model.
     print(
-        "| Case | Compile, s | Ours, ms | HiGHS, ms | Ratio | Target for each sample | |\n|---|--:|--:|--:|--:|---|---|"
+        "| Case | Compile, s | Ours, ms | HiGHS, ms | Ratio | Each sample's ratio | Target for each sample | |\n"
+        "|---|--:|--:|--:|--:|--:|---|---|"
     )
     for name, ratio in (("assignment", 10), ("path", 10), ("cover", 20)):
         beside_highs(f"`{name}`", discrete_cases.load(FIELD / f"{name}.npz"), ratio)
@@ -87,3 +90,5 @@ if __name__ == "__main__":
     for size, excess, gap in (("small", 1, np.inf), ("large", 0.3, 1)):
         for form in ("rules", "binary"):
             commitment(f"commitment_{size}_{form}", excess, gap)
+    print()
+    report("discrete layers: rows above that meet their targets", sum(_verdicts), "rows", at_least=len(_verdicts))
