@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from rulebound import ModelError, logic
 from rulebound.logic import ThermometerEncoder, thermometer_encode
+from rulebound.logic.encoding import thermometer
+from rulebound.logic.encoding.device_check import check_on_device
 from tests.logic.helpers import assert_matches_reference, on_and_beside, random_net, reference
 
 
@@ -134,3 +136,31 @@ def test_nan_is_an_error_that_names_its_place():
 def test_mistakes_are_refused(action):
     with pytest.raises(ModelError):
         action()
+
+
+def test_on_a_device_a_training_batch_is_judged_at_the_next_call_and_any_other_at_once():
+    limits, good = logic.ThermometerEncoder(3).limits, torch.rand(4, 5)
+
+    def after_training(x, is_training):
+        for _ in range(2):
+            check_on_device(good, limits, True)
+        check_on_device(x, limits, is_training)
+
+    after_training(reused := good.index_fill(0, torch.tensor(2), torch.nan), True)
+    reused.copy_(good)
+    with pytest.raises(ModelError, match=r"batch before this one.* of sample 2 is NaN"):
+        check_on_device(reused, limits, True)
+    with pytest.raises(ModelError, match=r"^The thresholds are for values in 0\.\.1"):
+        check_on_device(255 * good, limits, True)  # As on the first call.
+    for x, is_training in (255 * good, False), (255 * good[:3], True), ((255 * good).byte(), True):
+        with pytest.raises(ModelError, match=r"^The thresholds are for values in 0\.\.1"):
+            after_training(x, is_training)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64])
+def test_bits_for_a_device_equal_those_of_the_cpu(dtype):
+    x = torch.randint(256, (9, 4)).to(dtype)
+    for encoder in logic.ThermometerEncoder.fit(x, 3), logic.ThermometerEncoder(thresholds=[7.5, 100]):
+        bits = thermometer._gate_major_bits(x, encoder.levels(x))
+        torch.testing.assert_close(bits, encoder(x), rtol=0, atol=0)
+        assert bits.T.is_contiguous()

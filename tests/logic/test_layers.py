@@ -56,9 +56,7 @@ def test_path_for_other_devices_matches_the_formula(kind, straight_through):
     net = random_conv_net(parametrization=kind, straight_through=straight_through).double()
     layers, planes = [part for layer in net.layers for part in layer.unpack()], nn.Sequential(*net.steps()[2:])
     x = torch.rand(5, 6, 7, 6, dtype=torch.float64, requires_grad=True)
-    assert_matches_reference(
-        planes, x, lambda x: net.head.scores(choose.run_one_by_one(x, layers, 3, choose.PLAIN), 30)
-    )
+    assert_matches_reference(planes, x, lambda x: net.head.scores(choose.run_formula(x, layers, 3), 30))
 
 
 @both

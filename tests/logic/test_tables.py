@@ -29,7 +29,7 @@ def test_kernels_and_the_plain_path_match_the_formula(inputs, wiring, dtype):
         assert_matches_reference(net, x.requires_grad_(needs_gradient))
     assert_matches_reference(net, x, nn.Sequential(*net.steps()))
     parts = [part for layer in net.layers for part in layer.unpack()]
-    assert_matches_reference(net, x, lambda x: choose.run_one_by_one(x, parts, 3, choose.PLAIN))
+    assert_matches_reference(net, x, lambda x: choose.run_formula(x, parts, 3))
     assert torch.equal(net.layers[0](x[:1]), net.layers[0](x[[0, 30]])[:1])
 
 

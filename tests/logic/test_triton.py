@@ -1,16 +1,21 @@
 """The Triton kernels: on a GPU where there is one, and otherwise in Triton's interpreter."""
 
+import collections
 import importlib.util
 import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rulebound import logic
+from rulebound._runtime import ops
 from rulebound.logic.kernels import choose
+from rulebound.logic.kernels.gpu import operator
 from tests.logic.helpers import LAYERS, assert_matches_reference, random_net
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
@@ -22,8 +27,8 @@ if DEVICE == "cpu":
 def through_triton(layers, groups=0):
     def run(x):
         parts = [part for layer in layers for part in layer.unpack()]
-        moved = [(spec, weight.to(DEVICE), wiring.to(DEVICE)) for spec, weight, wiring in parts]
-        return choose.run_one_by_one(x.to(DEVICE), moved, groups, choose.TRITON).cpu()
+        moved = [(spec, weight.to(DEVICE, x.dtype), wiring.to(DEVICE)) for spec, weight, wiring in parts]
+        return choose.run_triton(x.to(DEVICE), moved, groups).cpu()
 
     return run
 
@@ -43,41 +48,90 @@ def test_network_matches_the_formula(inputs, wiring):
     assert_matches_reference(net, torch.rand(20, 13), through_triton(net.layers, 3))
 
 
-def test_convolution_matches_the_formula():
-    layer = logic.ConvGateLayer(2, 3, padding=1, pool=2, init="gaussian")
-    assert_matches_reference(layer, torch.rand(3, 2, 5, 4, requires_grad=True), through_triton([layer]))
+def test_layers_of_different_kinds_share_one_launch_for_their_tables():
+    layers = [
+        logic.ConvGateLayer(2, 3, depth=1, parametrization="op", init="gaussian"),
+        logic.OriginalParametrizationLayer(130, 12, "gaussian", straight_through=True),
+        logic.InputWiseGateLayer(6, 130, "gaussian", straight_through=True),
+    ]
+    layers[1].weight.requires_grad_(False)
+    model = torch.nn.Sequential(layers[0], torch.nn.Flatten(), *layers[1:]).double()
+    x = torch.rand(5, 2, 4, 4, dtype=torch.float64, requires_grad=True)
+    assert_matches_reference(model, x, through_triton(layers))
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        (3, {"padding": 1, "pool": 2, "depth": 2}),
+        (1, {"kernel_size": (2, 3), "stride": (2, 1), "padding": (0, 2), "pool": (1, 3), "depth": 2}),
+        (9, {"padding": 1}),
+        (2, {"depth": operator.MAX_DEPTH + 1}),
+    ],
+)
+def test_convolution_matches_the_formula(batch, options):
+    layer = logic.ConvGateLayer(2, 3, init="gaussian", **options)
+    assert_matches_reference(layer, torch.rand(batch, 2, 5, 4, requires_grad=True), through_triton([layer]))
+
+
+def test_the_first_of_equal_positions_wins_a_pool():
+    layer, x = logic.ConvGateLayer(1, 2, 1, depth=1, pool=2, init="gaussian"), torch.ones(2, 1, 2, 4)
+    assert_matches_reference(layer, x.requires_grad_(), through_triton([layer]))
 
 
 def test_a_wire_out_of_range_gives_nan():
-    layer = logic.InputWiseGateLayer(3)
-    layer.wiring[1, 0] = 10**9
-    assert through_triton([layer])(torch.rand(1, 6)).isnan().tolist() == [[False, True, False]]
+    dense, trees = logic.InputWiseGateLayer(3), logic.ConvGateLayer(6, 3, 1, depth=1)
+    for layer, x in (dense, torch.rand(1, 6)), (trees, torch.rand(1, 6, 1, 1)):
+        layer.wiring[1, 0] = 2**32
+        assert through_triton([layer])(x).isnan().flatten().tolist() == [False, True, False]
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from rulebound.logic.kernels.gpu import kernels
+def test_gradients_for_each_sample():
+    layer, x = logic.OriginalParametrizationLayer(3, 4, "gaussian"), torch.rand(2, 1, 4)
+    ((spec, weight, wiring),) = layer.to(DEVICE).unpack()
 
-for kernel, dtype, samples, inputs in [
-    (kernels.forward, "fp32", 128, 6),
-    (kernels.backward, "fp32", 128, 4),
-    (kernels.backward, "fp64", 1, 2),
-    (kernels.correlate, "fp32", 128, 2),
-]:
-    constants = {"GATES": 1024 // samples, "SAMPLES": samples, "TO_INPUT": True, "INPUTS": inputs}
-    kinds = dict.fromkeys(["samples", "features", "gates", "pins", "count"], "i32")
-    kinds |= {"wiring": "*i64", "candidates": "*i64"}
-    kinds |= dict.fromkeys(constants, "constexpr")
-    signature = {name: kinds.get(name, "*" + dtype) for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
-    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
-"""
+    def gradients(run):
+        gradient = torch.func.grad(lambda weight, x: run(x, [(spec, weight, wiring)], 1).square().sum())
+        return torch.func.vmap(gradient, (None, 0))(weight, x.to(DEVICE))
+
+    torch.testing.assert_close(gradients(choose.run_triton), gradients(choose.run_formula))
 
 
-def test_kernels_compile_for_an_h100(tmp_path):
+class Work(TorchDispatchMode):
+    """Lists the operators that touch data, also inside ours, and the largest tensor that any of them makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, function, _, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if not function.is_view and "empty" not in function.__name__:
+            self.names.append(function.__name__)
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_step_launches_little_but_the_kernels_and_copies_no_patches(monkeypatch, kind):
+    net = logic.ConvLogicNet((3, 8, 8), [2], [20, 20, 20], 10, parametrization=kind)
+    layers, x, grad = (
+        [part for layer in net.layers for part in layer.unpack()],
+        torch.rand(4, 3, 8, 8),
+        torch.ones(4, 10),
+    )
+    monkeypatch.setattr(ops, "_nothing_traces", lambda: True)
+    monkeypatch.setattr(operator, "launch", lambda *_, **__: work.names.append("triton"))
+    with Work() as work:
+        choose.run_triton(x, layers, 10).backward(grad)
+    counts = {"triton": 10, "_foreach_zero_.default": 4, "clone.default": 1, "sum.IntList_out": 1}
+    assert collections.Counter(work.names) == counts
+    assert work.largest == x.numel()
+
+
+def test_kernels_compile_for_an_a100_and_an_h100(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("compile_triton.py")], env=environment, check=True)
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -97,7 +151,7 @@ def test_where_triton_cannot_run_the_formula_does_with_one_warning(monkeypatch, 
     monkeypatch.setenv("CC", compiler)
     x = types.SimpleNamespace(is_cuda=True, device=object())
     with pytest.warns(UserWarning, match=lack) as warned:
-        assert choose._device_backend(x) is choose._device_backend(x) is choose.PLAIN
+        assert choose._uses_triton(x) is choose._uses_triton(x) is False
     assert len(warned) == 1
 
 
@@ -106,4 +160,4 @@ def test_where_triton_can_run_it_does(monkeypatch, tmp_path):
     monkeypatch.setattr("sysconfig.get_path", lambda name: tmp_path)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setenv("CC", sys.executable)
-    assert choose._device_backend(types.SimpleNamespace(is_cuda=True, device=object())) is choose.TRITON
+    assert choose._uses_triton(types.SimpleNamespace(is_cuda=True, device=object()))

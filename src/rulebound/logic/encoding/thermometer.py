@@ -23,6 +23,7 @@ from rulebound.logic.encoding.columns import (
     is_frame,
     is_named,
 )
+from rulebound.logic.encoding.device_check import check_on_device
 from rulebound.logic.encoding.domains import are_domains, find_domains
 from rulebound.logic.encoding.thresholds import (
     UNIFORM_LIMITS,
@@ -41,17 +42,14 @@ MAX_THRESHOLDS = 2**16  # For each feature: enough to tell all 16-bit values apa
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.bool)
 
 
-def _checked_levels(inputs: Sequence[Tensor], _: int) -> list[Tensor]:
+def _checked_levels(inputs: Sequence[Tensor], is_training: int) -> list[Tensor]:
     x, thresholds, limits = inputs
     if thresholds.device != x.device:
         raise ModelError(f"The input is on {x.device} and the encoder is on {thresholds.device}. Move one with .to().")
-    allowed = Limits(*limits.tolist())
-    if x.is_cpu and x.dtype != torch.bfloat16:
-        check_range(x.numpy(), allowed)
-    elif x.numel():
-        low, high = torch.stack(x.float().aminmax()).tolist()
-        if not (allowed.low <= low and high <= allowed.high and (high > 1 or not allowed.bytes)):
-            check_range(to_array(x, "x"), allowed)  # Only a suspect input is copied from its device.
+    if x.is_cpu:
+        check_range((x.float() if x.dtype == torch.bfloat16 else x).numpy(), Limits(*limits.tolist()))
+    else:
+        check_on_device(x, limits, bool(is_training))
     return _levels(inputs, 0)
 
 
@@ -89,6 +87,12 @@ def _uniform_buffers(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _bit_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if x.is_floating_point() else torch.get_default_dtype()
+
+
+def _gate_major_bits(x: Tensor, levels: Tensor) -> Tensor:
+    """Each bit's samples are adjacent in memory, as gate layers on a GPU read them."""
+    bits = x.T.unsqueeze(1) > levels.unsqueeze(-1)
+    return bits.to(_bit_dtype(x), memory_format=torch.contiguous_format).flatten(0, 1).T
 
 
 def _bits(inputs: Sequence[Tensor], count: int) -> list[Tensor]:
@@ -228,7 +232,8 @@ class ThermometerEncoder(SavedModule):
 
     def levels(self, x: Tensor) -> Tensor:
         """Check `[samples, features]`, and return the thresholds `[1 or features, k]` as it is compared with them."""
-        return _levels_op([x.detach(), torch.atleast_2d(self.thresholds), self.limits], 0)[0]
+        is_training = self.training and torch.is_grad_enabled()
+        return _levels_op([x.detach(), torch.atleast_2d(self.thresholds), self.limits], int(is_training))[0]
 
     def forward(self, x: Any) -> Tensor:
         if not isinstance(x, Tensor):
@@ -239,10 +244,13 @@ class ThermometerEncoder(SavedModule):
         else:
             batch = batch_shape(tuple(x.shape), self.num_features, "This ThermometerEncoder")
         features = math.prod(x.shape[len(batch) :])
-        inputs = [x.detach().reshape(math.prod(batch), features), torch.atleast_2d(self.thresholds), self.limits]
-        (bits,) = _bits_op(inputs, self.num_thresholds)
+        x = x.detach().reshape(math.prod(batch), features)
+        if x.is_cpu:
+            (bits,) = _bits_op([x, torch.atleast_2d(self.thresholds), self.limits], self.num_thresholds)
+        else:
+            bits = _gate_major_bits(x, self.levels(x))
         if self.distinct is not None:
-            bits = bits.index_select(1, self.distinct.to(bits.device))
+            bits = bits.index_select(1, self.distinct.to(bits.device, non_blocking=bits.is_cuda))
         return bits.reshape(*batch, self.num_bits(features))
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -7,7 +7,6 @@ import shutil
 import sysconfig
 import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +15,12 @@ from rulebound.errors import ModelError
 from rulebound.logic.kernels import formula
 from rulebound.logic.kernels.cpu.operator import gate_network
 from rulebound.logic.kernels.cpu.plan import describe
-from rulebound.logic.kernels.gpu.operator import triton_gates, triton_mixture_gradient
+from rulebound.logic.kernels.gpu.operator import MAX_DEPTH, triton_layer, triton_tables
 from rulebound.logic.sizes import CHOICE, LayerSpec
 
 Layer = tuple[LayerSpec, Tensor, Tensor]  # With its weight and wiring.
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _LEAST_CAPABILITY = 7  # Triton generates no code for older NVIDIA GPUs.
-
-
-class DeviceBackend(NamedTuple):
-    """The two functions of `formula` that a device may do in kernels of its own."""
-
-    gates: formula.GateFunction
-    mixture_gradient: formula.GateFunction
-
-
-PLAIN = DeviceBackend(formula.gates, formula.mixture_gradient)
-TRITON = DeviceBackend(triton_gates, triton_mixture_gradient)
 
 
 def run_layers(x: Tensor, layers: list[Layer], groups: int = 0, thresholds: Tensor | None = None) -> Tensor:
@@ -59,30 +47,39 @@ def run_layers(x: Tensor, layers: list[Layer], groups: int = 0, thresholds: Tens
             inputs, levels = [x.detach(), *inputs[1:], thresholds], int(thresholds.shape[1])
         (x,) = gate_network(inputs, describe([layer[0] for layer in layers], levels, groups))
     else:
-        x = run_one_by_one(x, layers, groups, _device_backend(x))
+        layers = [(spec, _cast(weight, dtype), wiring) for spec, weight, wiring in layers]
+        x = run_triton(x, layers, groups) if _uses_triton(x) else run_formula(x, layers, groups)
     return _cast(x, result_dtype)
 
 
-def run_one_by_one(x: Tensor, layers: list[Layer], groups: int, backend: DeviceBackend) -> Tensor:
-    """`run_layers` in torch operations, with the back end's gates for each dense layer and each level of a tree."""
-    for spec, weight, wiring in layers:
-        if spec.parametrization == CHOICE:
-            x = formula.choice(x.flatten(1), _cast(weight, x.dtype), wiring, backend.mixture_gradient)
-            continue
-        table = formula.tables(_cast(weight, x.dtype), spec.parametrization, spec.hard)
-        if spec.window:
-            x = formula.trees(x, table, wiring, spec.window, backend.gates)
-        else:
-            x = backend.gates(x.flatten(1), table, wiring)
+def run_formula(x: Tensor, layers: list[Layer], groups: int) -> Tensor:
+    """`run_layers` in plain torch."""
+    for spec, table, wiring in layers:
+        if spec.parametrization != CHOICE:
+            table = formula.tables(table, spec.parametrization, spec.hard)
+        x = formula.layer(x, spec, table, wiring)
     return formula.group_sums(x, groups) if groups else x
 
 
-def _device_backend(x: Tensor) -> DeviceBackend:
+def run_triton(x: Tensor, layers: list[Layer], groups: int) -> Tensor:
+    """`run_layers` in Triton."""
+    gates = [layer for layer in layers if layer[0].parametrization != CHOICE]
+    tables = list(triton_tables([layer[0] for layer in gates], [layer[1] for layer in gates]))
+    for index, (spec, weight, wiring) in enumerate(layers):
+        table = weight if spec.parametrization == CHOICE else tables.pop(0)
+        if spec.window and spec.window.depth > MAX_DEPTH:
+            x = formula.layer(x, spec, table, wiring)
+        else:
+            x = triton_layer(x, spec, table, wiring, groups if index == len(layers) - 1 else 0)
+    return x
+
+
+def _uses_triton(x: Tensor) -> bool:
     # The Triton kernels add gradients atomically, in no fixed order.
     if not (x.is_cuda and _HAS_TRITON) or torch.are_deterministic_algorithms_enabled():
-        return PLAIN
+        return False
     # `torch.compile` cannot trace the probe, and itself needs a Triton that runs.
-    return TRITON if torch.compiler.is_compiling() or _triton_runs(x.device) else PLAIN
+    return torch.compiler.is_compiling() or _triton_runs(x.device)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rulebound.logic.sizes import ConvWindow
+from rulebound.logic.sizes import CHOICE, ConvWindow, LayerSpec
 
 GateFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 PARAMETERS = {"iwp": 4, "op": 16}  # For each two-input gate, or each four entries of a wider one.
@@ -55,19 +55,17 @@ def chosen(preferences: Tensor, candidates: Tensor) -> Tensor:
     return candidates.gather(-1, preferences.argmax(-1, keepdim=True)).squeeze(-1)
 
 
-def mixture_gradient(x: Tensor, shares: Tensor, candidates: Tensor) -> Tensor:
-    """Zeros `[batch, pins]`, through which `shares` `[pins, k]` get the gradient of `Σ shares · x[:, candidates]`."""
-    return (x.T[candidates] * (shares - shares.detach()).unsqueeze(-1)).sum(1).T
-
-
-def choice(x: Tensor, preferences: Tensor, candidates: Tensor, mixture: GateFunction) -> Tensor:
+def choice(x: Tensor, preferences: Tensor, candidates: Tensor) -> Tensor:
     """Learned wiring, `[batch, features] -> [batch, pins]`: a hard choice, with the gradient of a softmax.
 
     After Bacellar et al., "Differentiable Weightless Neural Networks" (2024), with few candidates for each pin.
     """
     preferences, candidates = preferences.flatten(0, -2), candidates.flatten(0, -2)
     picked = x.T.index_select(0, chosen(preferences, candidates)).T
-    return picked + mixture(x.detach(), preferences.softmax(-1), candidates) if preferences.requires_grad else picked
+    if not preferences.requires_grad:
+        return picked
+    shares = preferences.softmax(-1)
+    return picked + (x.detach().T[candidates] * (shares - shares.detach()).unsqueeze(-1)).sum(1).T
 
 
 def trees(x: Tensor, table: Tensor, wiring: Tensor, window: ConvWindow, apply: GateFunction) -> Tensor:
@@ -83,6 +81,13 @@ def trees(x: Tensor, table: Tensor, wiring: Tensor, window: ConvWindow, apply: G
         pairs = torch.arange(values.shape[1] // 2 * 2, device=x.device).view(-1, 2)
     images = values.T.unflatten(1, (batch, *window.positions(height, width))).transpose(0, 1)
     return images if window.pool == (1, 1) else functional.max_pool2d(images, window.pool)
+
+
+def layer(x: Tensor, spec: LayerSpec, table: Tensor, wiring: Tensor) -> Tensor:
+    """Any kind of layer. For learned wiring, `table` holds the preferences and `wiring` the candidates."""
+    if spec.parametrization == CHOICE:
+        return choice(x.flatten(1), table, wiring)
+    return trees(x, table, wiring, spec.window, gates) if spec.window else gates(x.flatten(1), table, wiring)
 
 
 def group_sums(x: Tensor, groups: int) -> Tensor:

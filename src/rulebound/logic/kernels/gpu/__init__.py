@@ -1,1 +1,1 @@
-"""Triton kernels for CUDA: one layer a launch, on gate-major activations."""
+"""Triton kernels for CUDA: one launch for all tables, then one for each layer, on gate-major activations."""
