@@ -103,7 +103,8 @@ class Engine:
     def _packer(self, dtype: np.dtype, threads: int) -> Struct:
         if (packer := self._workspace.packers.get(dtype)) is None:
             comparisons = make_bit_tests(self.netlist, dtype)
-            tile = _memory(threads, self.netlist.interface.features, comparisons.thresholds.dtype)
+            rows = self.netlist.interface.features * (2 if comparisons.binary else 1)
+            tile = _memory(threads, rows, comparisons.thresholds.dtype)
             masks = _memory(threads, max(len(self.netlist.bits), 1), f"u{simd.BYTES // tile.itemsize // 8}")
             packer = self._workspace.packers[dtype] = Struct(Packer(comparisons, tile, masks, np.zeros(1, np.bool_)))
         return packer
@@ -124,7 +125,9 @@ class Engine:
             part = x[chunk].view(np.uint8) if dtype.kind == "b" else x[chunk]
             if part.dtype != packer.record.tile.dtype or min(part.strides) < 0 or not part.flags.aligned:
                 part = part.astype(packer.record.tile.dtype, order="C")
-            run_team(kernels.count_features, threads, counter, packer, _matrix(part), _matrix(out[chunk]))
+            is_row_of_bytes = part.dtype == np.uint8 and part.strides[1] == 1 and interface.features >= simd.BYTES
+            count = kernels.count_flags if is_row_of_bytes and not interface.levels else kernels.count_features
+            run_team(count, threads, counter, packer, _matrix(part), _matrix(out[chunk]))
         if packer.record.invalid[0]:
             self._check(x)
         return out

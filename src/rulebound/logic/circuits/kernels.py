@@ -13,6 +13,7 @@ from rulebound.logic.kernels.tiles import Matrix, clear_rows, load_tile, store_t
 
 BLOCK = 8 * simd.BYTES
 PLANES = 32  # Rows for the binary digits of a count, and before that for a table's partial results.
+_BYTES_AHEAD = 4096  # Of the input, that are already being fetched.
 _BYTE = np.zeros(1, np.uint8)  # Stands for its dtype.
 
 
@@ -28,7 +29,7 @@ class Packer(NamedTuple):
     """Each thread's memory for turning features into bits."""
 
     comparisons: BitTests
-    tile: np.ndarray  # [threads, ...] in the features' dtype: a row for each feature.
+    tile: np.ndarray  # [threads, ...] in the features' dtype: a row for each feature, or two for flags.
     masks: np.ndarray  # [threads, ...] in words with a bit for each lane: for each tile of a block, each input bit.
     invalid: np.ndarray  # One flag.
 
@@ -60,6 +61,31 @@ def _pack(packer: Packer, thread: int, x: Matrix, start: int, slots: np.ndarray)
     load_tile(by_tile, 0, simd.array_at(slots.ctypes.data, (1 + bits) * simd.lanes(masks), masks), 1)
     for index in range(len(comparisons.always)):
         simd.store(slots, 1 + comparisons.always[index], simd.splat(slots, -1))
+
+
+@step
+def _pack_flags(packer: Packer, thread: int, x: Matrix, start: int, slots: np.ndarray) -> None:
+    """`_pack` for adjacent bytes that are 0 or 1. Eight samples share a byte first, so an eighth is transposed."""
+    features, tile = x.features, packer.tile[thread]
+    merged, zero = tile[features * simd.BYTES :], simd.splat(tile, 0)
+    seen = zero
+    clear_rows(merged, 0, features)
+    for sample in range(min(BLOCK, x.samples - start)):
+        flags = simd.array_at(x.address + (start + sample) * x.sample_stride, features, tile)
+        row, bit = merged[sample // 8 * features :], simd.splat(tile, 1 << sample % 8)
+        for block in range(0, features, simd.BYTES):
+            first = min(block, features - simd.BYTES)  # The last block overlaps the one before.
+            simd.prefetch(flags, first + _BYTES_AHEAD)
+            value = simd.load_at(flags, first)
+            seen |= value
+            simd.store_at(row, first, simd.load_at(row, first) | simd.where(value != zero, bit, zero))
+    if packer.comparisons.checked and simd.to_bits(seen > simd.splat(tile, 1)):
+        packer.invalid[0] = True
+    load_tile(Matrix(np.intp(merged.ctypes.data), simd.BYTES, features, features, 1), 0, tile, 0)
+    read = packer.comparisons.features
+    inputs = simd.array_at(slots.ctypes.data, (1 + len(read)) * simd.BYTES, tile)
+    for index in range(len(read)):
+        simd.store(inputs, 1 + index, simd.load(tile, read[index]))
 
 
 @step
@@ -181,6 +207,14 @@ def _count_features(thread: int, threads: int, job: tuple[Counter, Packer, Matri
 
 
 @step
+def _count_flags(thread: int, threads: int, job: tuple[Counter, Packer, Matrix, Matrix]) -> None:
+    counter, packer, x, out = job
+    for start in range(thread * BLOCK, x.samples, threads * BLOCK):
+        _pack_flags(packer, thread, x, start, counter.slots[thread])
+        _finish_block(counter, thread, out, start)
+
+
+@step
 def _count_packed(thread: int, threads: int, job: tuple[Counter, np.ndarray, Matrix, Matrix]) -> None:
     """`packed` has a sample for each of the encoder's bits, and a feature for each byte."""
     counter, bits, packed, out = job
@@ -198,12 +232,17 @@ def _count_packed(thread: int, threads: int, job: tuple[Counter, np.ndarray, Mat
         _finish_block(counter, thread, out, start)
 
 
-_count_features_all, _count_packed_all = spread(_count_features), spread(_count_packed)
+_count_features_all, _count_flags_all, _count_packed_all = map(spread, (_count_features, _count_flags, _count_packed))
 
 
 @kernel
 def count_features(team: Any, counter: Counter, packer: Packer, x: Matrix, out: Matrix) -> None:
     _count_features_all(team, (counter, packer, x, out))
+
+
+@kernel
+def count_flags(team: Any, counter: Counter, packer: Packer, x: Matrix, out: Matrix) -> None:
+    _count_flags_all(team, (counter, packer, x, out))
 
 
 @kernel
