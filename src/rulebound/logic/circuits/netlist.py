@@ -85,7 +85,7 @@ def gate_depths(operands: np.ndarray, first_gate: int) -> np.ndarray:
 
 def pack_tables(entries: np.ndarray) -> np.ndarray:
     """Booleans `[gates, 4 to 64]` as uint64 tables."""
-    tables = np.zeros((len(entries), 8), np.uint8)
-    packed = np.packbits(entries, axis=1, bitorder="little")
-    tables[:, : packed.shape[1]] = packed
-    return tables.view("<u8")[:, 0].astype(np.uint64)
+    packed = np.packbits(entries, bitorder="little")  # Flat, which is many times faster than along short rows.
+    if entries.shape[1] == 4:
+        return np.column_stack([packed & 15, packed >> 4]).ravel()[: len(entries)].astype(np.uint64)
+    return packed.view(f"<u{entries.shape[1] // 8}").astype(np.uint64)

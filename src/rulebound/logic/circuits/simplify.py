@@ -235,7 +235,8 @@ def simplify(
     _mark_live(operands, live)
 
     bits, gates = np.flatnonzero(live[1:first]), np.flatnonzero(live[first:])
-    gates = gates[np.argsort(8 * gate_depths(operands, first)[gates] + kinds[gates], kind="stable")]
+    keys = 8 * gate_depths(operands, first)[gates] + kinds[gates]
+    gates = gates[np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")]  # A radix sort.
     renamed = np.zeros(len(live), np.int32)
     renamed[np.append(1 + bits, first + gates)] = 1 + np.arange(len(bits) + len(gates))
     wide = gates[kinds[gates] >= LUT3]
@@ -244,7 +245,7 @@ def simplify(
         bits=bits.astype(np.int32),
         thresholds=thresholds.ravel()[bits],
         kinds=kinds[gates],
-        operands=renamed[operands[gates, : MAX_INPUTS if len(wide) else 2]],
+        operands=renamed.take(operands.take(gates, 0)[:, : MAX_INPUTS if len(wide) else 2]),
         outputs=np.sort(2 * renamed[roots >> 1] + (roots & 1), axis=1),
         tables=graph.tables[first + wide].view(np.uint64),
     )

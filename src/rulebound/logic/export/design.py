@@ -4,6 +4,7 @@ A *net* is a number. Nets 0 and 1 are the constants, then come the features' bit
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,9 +60,10 @@ class Design:
             return table
         if len(inputs) == 1 and table != NOT:
             return inputs[0] if table == 0b10 else table & 1
-        self.cells.append(Tables(self.nets, tuple(inputs), (table,), levels, merges))
-        self.nets += 1
-        return self.nets - 1
+        net = self.nets
+        self.cells.append(Tables(net, tuple(inputs), (table,), levels, merges))
+        self.nets = net + 1
+        return net
 
     def adder(self, a: Sequence[int], b: Sequence[int], carry: int, width: int) -> list[int]:
         return self._add(Adder(self.nets, tuple(a), tuple(b), carry, width))
@@ -76,12 +78,13 @@ class Design:
         bound += 2 ** (len(number) - 1) if signed else 0  # With its sign bit inverted, a number is unsigned.
         if not 0 < bound < 2 ** len(number):
             return int(bound <= 0)
-        result = TRUE
-        for place in range((bound & -bound).bit_length() - 1, len(number)):
-            is_last = place == len(number) - 1
-            tables = (_OR_NOT, _AND_NOT) if signed and is_last else (_OR, _AND)
-            result = self.table((result, number[place]), tables[bound >> place & 1], levels=int(is_last))
-        return result
+        result, lowest, last = TRUE, (bound & -bound).bit_length() - 1, len(number) - 1
+        if lowest < last:
+            result = number[lowest]
+        for place in range(lowest + 1, last):
+            result = self.table((result, number[place]), _AND if bound >> place & 1 else _OR, 0)
+        tables = (_OR_NOT, _AND_NOT) if signed else (_OR, _AND)
+        return self.table((result, number[last]), tables[bound >> last])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -121,6 +124,6 @@ def add_comparators(design: Design, netlist: Netlist, formats: Sequence[NumberFo
 
 def add_gates(design: Design, netlist: Netlist, nets: list[int]) -> None:
     """Append the gates' nets to `nets`."""
-    gates = zip(netlist.operands.tolist(), netlist.arities.tolist(), netlist.gate_tables.tolist(), strict=True)
-    for operands, arity, table in gates:
-        nets.append(design.table([nets[node] for node in operands[:arity]], table))
+    rows = zip(*netlist.operands.T.tolist(), strict=True)  # A list for each gate would set the garbage collector off.
+    for operands, arity, table in zip(rows, netlist.arities.tolist(), netlist.gate_tables.tolist(), strict=True):
+        nets.append(design.table(operator.itemgetter(*operands[:arity])(nets), table))

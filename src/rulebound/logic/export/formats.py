@@ -39,7 +39,9 @@ class NumberFormat:
 
     def floor(self, threshold: float) -> int:
         """The largest integer whose value does not exceed the threshold, clamped to just outside the range."""
-        guess = math.floor(min(max(threshold * self.divisor, self.least - 2), self.most + 2))
+        scaled, least = threshold * self.divisor, self.least
+        most = least + (1 << self.bits) - 1
+        guess = least - 2 if scaled < least - 2 else most + 2 if scaled > most + 2 else math.floor(scaled)
         if self.divisor == 1:
             return guess
         return guess + ((guess + 1) / self.divisor <= threshold) - (guess / self.divisor > threshold)  # If rounded.
@@ -80,9 +82,9 @@ def _feature_fault(form: NumberFormat, thresholds: list[float], domain: list[flo
         low, high = domain[0] * form.divisor, domain[1] * form.divisor
         if form.least <= low and high <= form.most:
             return ""  # The feature is known to be such an integer.
-    floors = [form.floor(threshold) for threshold in thresholds]
+    floors, least, most = [form.floor(threshold) for threshold in thresholds], form.least, form.most
     for index, floor in enumerate(floors):
-        if not form.least <= floor < form.most:
+        if not least <= floor < most:
             return f"its threshold {thresholds[index]:g} is out of reach"
         if index and floor == floors[index - 1]:
             return f"its thresholds {thresholds[index - 1]!r} and {thresholds[index]!r} merge"

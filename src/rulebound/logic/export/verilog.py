@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rulebound.logic.circuits.covers import cover
 from rulebound.logic.circuits.netlist import FALSE, TRUE, Netlist
-from rulebound.logic.export.design import Adder, Tables
+from rulebound.logic.export.design import Adder, Design, Tables
 from rulebound.logic.export.formats import NumberFormat
 from rulebound.logic.export.luts import has_slack
 from rulebound.logic.export.module import VerilogModule, describe_ports, whole_design
@@ -46,49 +46,73 @@ def _expression(table: int, inputs: int) -> str:
     return f"({last} ? {yes} : {no})"
 
 
-class _WireWriter:
-    """Declares a design's wires, and registers after every `pipeline` levels."""
+def _stages(design: Design, pipeline: int) -> list[int]:
+    """For each net, the registers on the longest path to it, if there are some after every `pipeline` levels."""
+    if not pipeline:
+        return [0] * design.nets
+    levels = [0] * (2 + design.ports)
+    for cell in design.cells:
+        if isinstance(cell, Adder):
+            levels += [1 + max(levels[net] for net in (*cell.a, *cell.b, cell.carry))] * cell.width
+            continue
+        level = 0
+        for net in cell.inputs:  # Several times as fast as `max`.
+            if levels[net] > level:
+                level = levels[net]
+        levels += [level + cell.levels] * len(cell.tables)
+    return [level and (level - 1) // pipeline for level in levels]
 
-    def __init__(self, ports: int, pipeline: int, slack_nets: int) -> None:
-        self.pipeline, self.slack_nets = pipeline, slack_nets  # The nets below that number are off the longest path.
+
+class _WireWriter:
+    """Declares a design's wires, and the registers between their stages."""
+
+    def __init__(self, ports: int, stages: list[int], slack_nets: int) -> None:
+        self.stages, self.slack_nets = stages, slack_nets  # The nets below that number are off the longest path.
         self.lines: list[str] = []
         self.names = [*_CONSTANTS, *(f"features[{bit}]" for bit in range(ports))]
-        self.levels = [0] * len(self.names)  # For each net, the steps on the longest path to it.
-        self.stages = [0] * len(self.names)  # And the registers on it.
-        self.registers: dict[tuple[int, int], str] = {}
+        self.reached = stages.copy()  # The last stage that each net has been carried to.
 
     def delayed(self, net: int, stage: int) -> str:
-        """A net as it is in a later stage."""
-        name = self.names[net]
-        if stage == self.stages[net] or net <= TRUE:
-            return name
-        for later in range(self.stages[net] + 1, stage + 1):
-            if (net, later) not in self.registers:
-                register = self.registers[net, later] = f"r{net}_{later}"
-                self.lines.append(f"reg {register}; always @(posedge clk) {register} <= {name};")
-            name = self.registers[net, later]
+        """A net as it is in its own or a later stage."""
+        own, reached = self.stages[net], self.reached[net]
+        if stage == own or net <= TRUE:
+            return self.names[net]
+        if stage <= reached:
+            return f"r{net}_{stage}"
+        name = self.names[net] if reached == own else f"r{net}_{reached}"
+        while reached < stage:
+            reached += 1
+            earlier, name = name, f"r{net}_{reached}"
+            self.lines.append(f"reg {name}; always @(posedge clk) {name} <= {earlier};")
+        self.reached[net] = stage
         return name
 
     def number(self, nets: Sequence[int], stage: int) -> str:
-        return f"{{{', '.join(self.delayed(net, stage) for net in reversed(nets))}}}"
+        return f"{{{', '.join([self.delayed(net, stage) for net in reversed(nets)])}}}"
 
-    def cell(self, cell: Tables | Adder) -> None:
-        inputs, added = (cell.inputs, cell.levels) if isinstance(cell, Tables) else ((*cell.a, *cell.b, cell.carry), 1)
-        level = max([self.levels[net] for net in inputs]) + added
-        stage = max(level - 1, 0) // self.pipeline if self.pipeline else 0
-        name, width = f"n{cell.net}", cell.width
-        if isinstance(cell, Adder):
-            value = f"{self.number(cell.a, stage)} + {self.number(cell.b, stage)}"
-            value += f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
+    def _declare(self, net: int, width: int, value: str) -> None:
+        self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}n{net} = {value};")
+        self.names += [f"n{net}[{bit}]" for bit in range(width)] if width > 1 else [f"n{net}"]
+
+    def adder(self, cell: Adder) -> None:
+        stage = self.stages[cell.net]
+        value = f"{self.number(cell.a, stage)} + {self.number(cell.b, stage)}"
+        carry = f" + {self.delayed(cell.carry, stage)}" if cell.carry != FALSE else ""
+        self._declare(cell.net, cell.width, value + carry)
+
+    def tables(self, cell: Tables) -> None:
+        """Most of an export's time is spent here, so the usual case makes few calls."""
+        net, inputs, tables, _, _ = cell
+        names, stages, pins = self.names, self.stages, []
+        for pin in inputs:
+            pins.append(names[pin] if stages[pin] == stages[net] else self.delayed(pin, stages[net]))
+        form = _products if net < self.slack_nets else _expression
+        if len(tables) == 1:
+            names.append(name := f"n{net}")
+            self.lines.append(f"wire {name} = {form(tables[0], len(pins)).format(*pins)};")
         else:
-            pins = [self.delayed(net, stage) for net in inputs]
-            form = _products if cell.net < self.slack_nets else _expression
-            parts = [form(table, len(pins)).format(*pins) for table in reversed(cell.tables)]
-            value = parts[0] if width == 1 else f"{{{', '.join(parts)}}}"
-        self.lines.append(f"wire {f'[{width - 1}:0] ' if width > 1 else ''}{name} = {value};")
-        self.names += [f"{name}[{bit}]" for bit in range(width)] if width > 1 else [name]
-        self.levels += [level] * width
-        self.stages += [stage] * width
+            parts = map(form, reversed(tables), itertools.repeat(len(pins)))
+            self._declare(net, len(tables), f"{{{', '.join(parts).format(*pins)}}}")
 
 
 def verilog_source(
@@ -96,17 +120,21 @@ def verilog_source(
 ) -> tuple[str, VerilogModule]:
     design, head = whole_design(netlist, formats)
     counts, prediction, count_bits = head.counts, head.prediction, len(head.counts[0])
-    writer = _WireWriter(design.ports, pipeline, head.first_net * has_slack(len(counts)))
+    stages = _stages(design, pipeline)
+    writer = _WireWriter(design.ports, stages, head.first_net * has_slack(len(counts)))
     for cell in design.cells:
-        writer.cell(cell)
-    latency = 1 + max(writer.stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0
+        if isinstance(cell, Tables):
+            writer.tables(cell)
+        else:
+            writer.adder(cell)
+    latency = 1 + max(stages[net] for net in itertools.chain(prediction, *counts)) if pipeline else 0
     for index, count in enumerate(counts):
         place = f"[{(index + 1) * count_bits - 1}:{index * count_bits}]"
         writer.lines.append(f"assign counts{place} = {writer.number(count, latency)};")
     writer.lines.append(f"assign prediction = {writer.number(prediction, latency)};")
-    module = VerilogModule.of(name, formats, head, latency, len(writer.registers))
-    body = "".join(f"    {line}\n" for line in writer.lines)
-    return f"{_header(netlist, module)}{body}endmodule\n", module
+    module = VerilogModule.of(name, formats, head, latency, sum(writer.reached) - sum(stages))
+    body = "\n    ".join(writer.lines)
+    return f"{_header(netlist, module)}    {body}\nendmodule\n", module
 
 
 def _header(netlist: Netlist, module: VerilogModule) -> str:

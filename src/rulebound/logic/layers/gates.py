@@ -1,5 +1,6 @@
 """What dense and convolutional gate layers share."""
 
+import math
 from typing import Any
 
 import torch
@@ -59,10 +60,11 @@ class Gates(SavedModule):
 
     def _hardened(self) -> tuple[Tensor, Tensor]:
         """The truth tables and the wiring, checked and on the CPU."""
-        if not all(weight.isfinite().all() for weight in (self.weight, *self.parameters())):
+        if not all(math.isfinite(end) for weight in {self.weight, *self.parameters()} for end in weight.aminmax()):
             raise ModelError("Its weights are NaN or infinite. Train again with a lower learning rate.")
         wiring = self.wiring.cpu().long()
-        if not 0 <= wiring.min() <= wiring.max() < self.wire_limit:
+        least, most = map(int, wiring.aminmax())
+        if least < 0 or most >= self.wire_limit:
             raise ModelError(f"Its wiring must hold input numbers from 0 to {self.wire_limit - 1}.")
         return self.truth_tables().cpu(), wiring
 

@@ -26,13 +26,14 @@ class Recorder:
 
     def gates(self, x: Tensor, table: Tensor, wiring: Tensor) -> Tensor:
         """`formula.gates` on node numbers."""
-        count = len(x) * len(table)
+        nodes, entries = x.numpy().astype(np.int32), table.numpy()
+        count = len(nodes) * len(entries)
         self.reserve(count)
-        self.tables.append(np.tile(pack_tables(table.numpy()), len(x)))
-        pins = wiring.numpy()[:, ::-1]  # A layer's first input is the highest bit of an entry's number.
-        self.operands.append(x.numpy().astype(np.int32)[:, pins].reshape(count, -1))
+        self.tables.append(np.tile(pack_tables(entries), len(nodes)))
+        pins = wiring.numpy().T[::-1]  # A layer's first input is the highest bit of an entry's number.
+        self.operands.append(np.stack([nodes.take(wires, 1).ravel() for wires in pins], 1))
         self.nodes += count
-        return torch.arange(self.nodes - count, self.nodes, dtype=torch.float64).view(len(x), -1)
+        return torch.from_numpy(np.arange(self.nodes - count, self.nodes, dtype=np.float64).reshape(len(nodes), -1))
 
     def recorded(self) -> tuple[np.ndarray, np.ndarray]:
         """All tables and operands. Narrow gates get node 0 for their missing operands."""
