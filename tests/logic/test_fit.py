@@ -71,6 +71,30 @@ def test_a_time_limit_cuts_the_work_and_still_gives_a_circuit(rng, monkeypatch):
     assert 40 < len(rounds) <= 63 and (circuit.predict(x) == (x[:, 0] > x[:, 1])).mean() > 0.95
 
 
+def test_a_time_that_is_too_short_for_the_budget_gives_a_smaller_circuit_in_time(rng, monkeypatch):
+    clock, step = [0.0], fitting.LutSearch.step
+
+    def timed_step(search, progress, samples):
+        clock[0] += 1e-6 * search.task.luts * (min(samples, 4000) + 1000)
+        step(search, progress, samples)
+
+    monkeypatch.setattr(fitting.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(fitting.LutSearch, "step", timed_step)
+    x = rng.normal(size=(4000, 3))
+    circuit = logic.fit(x, x[:, 0] > x[:, 1], max_luts=20_000, max_seconds=60, seed=0, progress=False)
+    assert 50 < clock[0] < 70 and circuit.summary().luts < 600  # The clock also counts 8 s of probing.
+    assert (circuit.predict(x) == (x[:, 0] > x[:, 1])).mean() > 0.95
+
+
+def test_a_time_limit_that_is_not_reached_changes_nothing(rng):
+    x = rng.normal(size=(300, 3))
+    one, other = (
+        logic.fit(x, x[:, 0] > x[:, 1], max_luts=40, max_seconds=seconds, seed=0, progress=False)
+        for seconds in (None, 10**6)
+    )
+    assert pickle.dumps(one) == pickle.dumps(other)
+
+
 @pytest.mark.parametrize(
     "labels",
     [

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from rulebound.logic.fitting.candidates import find_candidates
 from rulebound.logic.fitting.distortions import STRENGTHS
 from rulebound.logic.fitting.draw import BLOCK, SamplePool
 from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read_training_set, sample_weights
+from rulebound.logic.fitting.pacing import FEWEST_ROUNDS, Pace, draw_sizes, measure_pace, run
 from rulebound.logic.fitting.search import Effort, FitRecipe, FitTask, LutSearch
 from rulebound.logic.fitting.teacher import MOST_CODES, taught
 
@@ -31,11 +33,10 @@ _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
 _TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
 _LARGE, _LONGEST = 20_000, 3  # With more images the final search has more rounds in proportion, up to this many times.
-_FEWEST_ROUNDS, _FEWEST_SAMPLES = 12, 1024
 # The search counts LUTs before simplification, which may leave half of a tiny circuit. So under this many times the
 # fewest, it also runs with larger budgets, and the most accurate circuit that fits is kept.
 _TINY, _OVERDRAFTS = 3, (1, 1.5, 2.25)
-_TRIAL_TIME = 0.35  # The share of `max_seconds` after which no trial starts.
+_TRIAL_TIME, _SEARCH_TIME = 0.35, 0.95  # Shares of `max_seconds`: for starting trials, and for ending all searches.
 # Ladders of a setting's values, which lead away from the default recipe.
 _LADDERS: list[tuple[str, list[Any]]] = [
     ("strength", list(STRENGTHS[1:])),  # For images alone: elsewhere noise would stand in for caution.
@@ -65,28 +66,6 @@ def _split(classes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return order[~is_held], order[is_held]
 
 
-def _draw_sizes(effort: Effort) -> np.ndarray:
-    return (effort.samples * 4 ** (np.linspace(0, 1, effort.rounds) ** 2 - 1)).astype(np.int64)
-
-
-def _run(search: LutSearch, deadline: float, bar: tqdm) -> None:
-    """If the rounds would not end by the deadline, skip some, and if that is not enough keep the draws small."""
-    sizes = _draw_sizes(search.effort)
-    done, last, samples = 0, len(sizes) - 1, 0
-    longest_skip, rate = max(last // _FEWEST_ROUNDS, 1), math.inf  # In samples a second.
-    while done <= last:
-        start = time.monotonic()
-        lag = max(sizes[done:].sum() / (max(deadline - start, 1e-9) * rate), 1)
-        skip = min(round(lag), longest_skip)
-        least = samples if 2 * done > last else 0  # A smaller draw would now undo what has been learned.
-        samples = max(int(sizes[done] * min(longest_skip / lag, 1)), least, _FEWEST_SAMPLES)
-        search.step(done / last, samples)
-        rate = samples / (time.monotonic() - start + 1e-9) if done else math.inf  # The first round may compile.
-        following = last + 1 if done == last else min(done + skip, last)
-        bar.update(sizes[done:following].sum())
-        done = following
-
-
 def _rungs_above(recipe: FitRecipe, name: str, values: list[Any]) -> list[Any]:
     """None, if the recipe has gone up another ladder of that setting."""
     ladder, own = [getattr(FitRecipe(), name), *values], getattr(recipe, name)
@@ -94,7 +73,12 @@ def _rungs_above(recipe: FitRecipe, name: str, values: list[Any]) -> list[Any]:
 
 
 def _choose_recipe(
-    task: FitTask, pools: tuple[SamplePool, SamplePool], effort: Effort, seed: int, deadline: float, bar: tqdm
+    task: FitTask,
+    pools: tuple[SamplePool, SamplePool],
+    effort: Effort,
+    seed: int,
+    deadline: float,
+    finish: Callable[[LutSearch], None],
 ) -> FitRecipe:
     """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
 
@@ -103,7 +87,7 @@ def _choose_recipe(
     """
 
     def losses(recipe: FitRecipe) -> np.ndarray:
-        _run(search := LutSearch(task, lesson() if recipe.is_taught else pools[0], recipe, effort, seed), deadline, bar)
+        finish(search := LutSearch(task, lesson() if recipe.is_taught else pools[0], recipe, effort, seed))
         return search.held_out_losses(pools[1])
 
     lesson = functools.cache(lambda: taught(pools[0]))
@@ -144,6 +128,56 @@ def _within_budget(search: LutSearch, training: TrainingSet, luts: int) -> Circu
         search.model.drop_voters(1)
 
 
+def _scaled(effort: Effort, luts: int, samples: int) -> Effort:
+    """Larger circuits get fewer rounds, and so do tiny training sets."""
+    share = min(math.sqrt(1000 / luts), math.sqrt(samples / 4000), 1)
+    return Effort(
+        max(round(effort.rounds * share), FEWEST_ROUNDS),
+        min(effort.samples, 16 * BLOCK + effort.samples * samples // 50_000),
+    )
+
+
+def _search(
+    task: FitTask,
+    training: TrainingSet,
+    weights: np.ndarray,
+    max_luts: int,
+    rng: np.random.Generator,
+    seconds: float,
+    progress: bool,
+) -> list[Circuit]:
+    """Choose a recipe if there are samples and time for it, and follow it with each budget that is worth trying."""
+    samples, fewest = len(training.data), _fewest_luts(len(training.labels))
+    order = rng.permutation(samples)
+    pool, (kept, held_out) = _pool(task, training, weights, order), _split(training.classes, order)
+    pace = Pace() if seconds == math.inf else measure_pace(task, pool)
+    start = time.monotonic()
+    task = task._replace(luts=int(min(task.luts, max(pace.affordable_luts(seconds), _TINY * fewest))))
+    trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
+    if task.image:  # With its warps a longer search goes on learning, where a table would be learned by heart.
+        final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
+    has_trials = len(held_out) >= _FEWEST_HELD_OUT and 2 * pace.seconds(task.luts, trial) < _TRIAL_TIME * seconds
+    trial_work = has_trials * (1 + sum(len(values) for _, values in _LADDERS)) * draw_sizes(trial).sum()
+    factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
+    total, layout = trial_work + len(factors) * draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
+    recipe, circuits = FitRecipe(), list[Circuit]()
+    with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
+        if has_trials:
+            pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
+            finish = functools.partial(run, pace=pace, deadline=start + seconds / 2, bar=bar)
+            recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, finish)
+            bar.update(trial_work - bar.n)
+        pool = taught(pool) if recipe.is_taught else pool
+        for factor in factors:
+            if circuits and time.monotonic() > start + seconds / 2:
+                break
+            own = task._replace(luts=int(factor * task.luts))
+            search = LutSearch(own, pool, recipe, final, int(rng.integers(2**62)))
+            run(search, pace, start + _SEARCH_TIME * seconds, bar)
+            circuits.append(_within_budget(search, training, max_luts))
+    return circuits
+
+
 def fit(
     x: Any,
     labels: Any,
@@ -163,7 +197,8 @@ def fit(
             hold flags, categories, text and missing values.
         labels: one for each sample, of any type. `predict` returns them.
         max_luts: the most that `summary().luts` may be.
-        max_seconds: cut the search short so that it ends in about this time. The result then depends on the clock.
+        max_seconds: end in about this time, without compiling. A time that is too short for `max_luts` gives a
+            smaller circuit. The result then depends on the clock.
         seed: fixes the result, whatever the number of threads. By default it is drawn from torch's generator.
         increasing, decreasing: for two classes, features by name or place. Raising an increasing one can only move the
             prediction towards the later label in sorted order, and raising a decreasing one towards the earlier.
@@ -190,38 +225,8 @@ def fit(
     if not len(task.candidates.luts):
         raise ModelError("Every feature has the same value in all samples, so there is nothing to learn from.")
 
-    order = rng.permutation(samples)
-    kept, held_out = _split(training.classes, order)
-    trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
-    if task.image:  # With its warps a longer search goes on learning, where a table would be learned by heart.
-        final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
-    trials = (1 + sum(len(values) for _, values in _LADDERS)) * (len(held_out) >= _FEWEST_HELD_OUT)
-    trial_work, recipe = trials * _draw_sizes(trial).sum(), FitRecipe()
-    factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
-    total, layout = trial_work + len(factors) * _draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
-        if trials:
-            pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
-            recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, bar)
-            bar.update(trial_work - bar.n)
-        pool, circuits = _pool(task, training, weights, order), list[Circuit]()
-        pool = taught(pool) if recipe.is_taught else pool
-        for factor in factors:
-            if circuits and time.monotonic() > start + seconds / 2:
-                break
-            own = task._replace(luts=int(factor * task.luts))
-            _run(search := LutSearch(own, pool, recipe, final, int(rng.integers(2**62))), start + 0.95 * seconds, bar)
-            circuits.append(_within_budget(search, training, max_luts))
+    circuits = _search(task, training, weights, max_luts, rng, seconds - (time.monotonic() - start), progress)
     if len(circuits) == 1:
         return circuits[0]
     features = training.data.reshape(samples, *interface.image or [-1])
     return max(circuits, key=lambda circuit: weights @ (circuit.predict_index(features) == training.classes))
-
-
-def _scaled(effort: Effort, luts: int, samples: int) -> Effort:
-    """Larger circuits get fewer rounds, and so do tiny training sets."""
-    share = min(math.sqrt(1000 / luts), math.sqrt(samples / 4000), 1)
-    return Effort(
-        max(round(effort.rounds * share), _FEWEST_ROUNDS),
-        min(effort.samples, 16 * BLOCK + effort.samples * samples // 50_000),
-    )

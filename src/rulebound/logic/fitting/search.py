@@ -23,7 +23,7 @@ from rulebound.logic.fitting.voters import Sweep, sweep_voters
 from rulebound.logic.sizes import MAX_INPUTS
 
 # When things happen, as shares of the rounds.
-_GROWN = 0.25  # The voters are all there.
+GROWN = 0.25  # The voters are all there.
 _HIDDEN_FROM, _HIDDEN_GROWN, _HIDDEN_UNTIL = 0.1, 0.4, 0.7  # Hidden nodes are added, and then replaced if unread.
 _FROZEN = 0.8  # Sizes and offsets are final.
 _HARD = 0.9
@@ -154,7 +154,7 @@ class LutSearch:
         if self._is_frozen:
             model.round_offsets()
         reserved = max(hidden_nodes - len(model.hidden_pins), 0) if progress < _HIDDEN_GROWN else 0
-        allowed = (luts - reserved) * min(0.2 + 0.8 * progress / _GROWN, 1)
+        allowed = (luts - reserved) * min(0.2 + 0.8 * progress / GROWN, 1)
         each = VOTER_LUTS + model.comparator_luts() / max(len(model.pins), 1)
         spare, least = int((allowed - model.luts()) / each), len(self._voting)
         if not self._is_frozen and (count := max(spare, least - len(model.pins))) > 0:
