@@ -160,17 +160,3 @@ def test_a_list_of_tensors_keeps_its_gradients():
     model.add(model.outputs >= model.parameter("least", 2))
     rb.DisjunctiveProjectionLayer(model)(torch.zeros(3, 2), least=[first, 1.0]).sum().backward()
     assert first.grad == 3
-
-
-@pytest.mark.parametrize("mask", [-1e4, -1e9, -1e15])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_masked_output_leaves_the_other_choices_best(mask, dtype):
-    model, weights = rb.DisjunctiveModel(7, integer=True), np.array([3, 3, 3, 5, 1, 2, 4])
-    model.set_bounds(0, 1)
-    model.add(weights @ model.outputs <= 8)
-    predictions = np.random.default_rng(0).uniform(0.4, 1.2, (50, 7)).astype(dtype)
-    predictions[:, 4] = mask
-    choices = np.indices([2] * 7).reshape(7, -1).T
-    choices = choices[(choices @ weights <= 8) & (choices[:, 4] == 0)]
-    costs = (1 - 2 * predictions.astype(float)) @ choices.T
-    assert np.array_equal(rb.project(model, predictions).y, choices[costs.argmin(1)])

@@ -16,7 +16,7 @@ from rulebound.projection.chains import needs_branching, new_chain
 from rulebound.projection.direct import Direct
 from rulebound.projection.face_layout import OWN_UNITS, FaceLayout
 from rulebound.projection.in_turn import InTurn
-from rulebound.projection.magnitudes import Magnitudes
+from rulebound.projection.magnitudes import Group, Magnitudes
 from rulebound.projection.numeric import NumericModel, compile_model
 from rulebound.projection.options import REGULARISERS, Options
 from rulebound.projection.routes import Route
@@ -24,6 +24,7 @@ from rulebound.solvers.search.solver import Projections
 
 if TYPE_CHECKING:
     from rulebound.projection.lowered import Lowered
+    from rulebound.projection.masks import Masks
 
 _CACHED_CHAINS = 16
 _MOST_BARRIER_ENTRIES = 20_000  # Past this, differentiating a program takes many seconds.
@@ -71,14 +72,19 @@ class ProgramRoute:
     ) -> tuple[Projections, bool]:
         batch = ProjectionBatch(predictions, features, precision, is_single)
         theta = self._lowered(is_single).theta(predictions, features, precision)
-        groups = self._magnitudes.group(theta, self.lowered.is_semidefinite(theta, precision))
-        if len(groups) == 1 and groups[0][1] is None:
-            found = self._solve(batch, theta, groups[0][0])
+        is_wanted = self.lowered.is_semidefinite(theta, precision)
+        groups = self._magnitudes.group(theta, is_wanted)
+        if not any(any(levels) for levels, _ in groups):
+            found = self._solve_groups(batch, theta, groups)
         else:
-            found = self._unsolved(len(theta), is_single)
-            for levels, samples in groups:
-                other = self._solve(batch.some(samples), theta[samples], levels)
-                replace_samples(found, samples, other, np.ones(len(samples), bool))
+            capped, ends = self._masks.cap(theta)
+            is_valid = np.zeros(len(theta), bool)
+            for _, samples in groups:
+                is_valid[slice(None) if samples is None else samples] = True
+            found = self._solve_groups(batch, capped, self._magnitudes.group(capped, is_valid))
+            if len(paid := np.flatnonzero(is_valid & ~self._masks.hold(ends, found.points))):
+                other = self._solve_groups(batch.some(paid), theta[paid], self._magnitudes.group(theta[paid], None))
+                replace_samples(found, paid, other, np.ones(len(paid), bool))
         return found, not np.count_nonzero(found.statuses)
 
     def pull_back(
@@ -95,12 +101,13 @@ class ProgramRoute:
         batch = self._faces.batch(predictions, features, found.faces[is_solved.argmax()])
         lowered = self._lowered(batch.is_single)
         theta = lowered.theta(*batch[:3])
-        groups, faces = self._magnitudes.group(theta, is_solved), self._without_empty_rows(theta, found.faces)
+        (capped, groups), faces = self._as_solved(theta, found), self._without_empty_rows(theta, found.faces)
         if len(groups) == 1 and groups[0][1] is None:
-            return lowered.pull_back(theta, self._pull_back(batch, theta, groups[0][0], faces, gradients))
+            return lowered.pull_back(theta, self._pull_back(batch, capped, groups[0][0], faces, gradients))
         pulled = np.zeros(theta.shape)
         for levels, own in groups:
-            pulled[own] = self._pull_back(batch.some(own), theta[own], levels, faces[own], gradients[own])
+            assert own is not None
+            pulled[own] = self._pull_back(batch.some(own), capped[own], levels, faces[own], gradients[own])
         return lowered.pull_back(np.where(is_solved[:, None], theta, 0.0), pulled)
 
     def duals(self, name: str, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
@@ -118,10 +125,11 @@ class ProgramRoute:
         lowered = self._lowered(batch.is_single)
         theta = np.where(is_solved[:, None], lowered.theta(*batch[:3]), 0.0)
         faces, pulled = self._without_empty_rows(theta, found.faces), np.zeros(theta.shape)
-        for levels, samples in self._magnitudes.group(theta, is_solved):
+        capped, groups = self._as_solved(theta, found)
+        for levels, samples in groups:
             own, chain = np.arange(len(theta)) if samples is None else samples, self._chain(levels, batch.is_single)
             seed, pulled[own] = lowered.pull_back_duals(name, theta[own], faces[own, self._faces.duals], gradients[own])
-            pulled[own] += self._through(chain.pull_back_duals, chain, batch.some(own), theta[own], faces[own], seed)
+            pulled[own] += self._through(chain.pull_back_duals, chain, batch.some(own), capped[own], faces[own], seed)
         return lowered.pull_back(theta, pulled)
 
     def _without_empty_rows(self, theta: np.ndarray, faces: np.ndarray) -> np.ndarray:
@@ -179,6 +187,32 @@ class ProgramRoute:
         """What is minimised."""
         values = self.model.objective(points, predictions, features, self.options.norm)
         return -values if self.model.statement.maximizes else values
+
+    def _solve_groups(self, batch: ProjectionBatch, theta: np.ndarray, groups: list[Group]) -> Projections:
+        found = None
+        for levels, samples in groups:
+            if samples is None:
+                return self._solve(batch, theta, levels)
+            found = found or self._unsolved(len(theta), batch.is_single)
+            other = self._solve(batch.some(samples), theta[samples], levels)
+            replace_samples(found, samples, other, np.ones(len(samples), bool))
+        return found or self._unsolved(len(theta), batch.is_single)
+
+    def _as_solved(self, theta: np.ndarray, found: Projections) -> tuple[np.ndarray, list[Group]]:
+        """θ with the masks that were not paid cut down, and its groups of samples that have points."""
+        is_solved = has_point(found.statuses)
+        groups = self._magnitudes.group(theta, is_solved)
+        if not any(any(levels) for levels, _ in groups):
+            return theta, groups
+        capped, ends = self._masks.cap(theta)
+        theta = np.where(self._masks.hold(ends, found.points)[:, None], capped, theta)
+        return theta, self._magnitudes.group(theta, is_solved)
+
+    @functools.cached_property
+    def _masks(self) -> "Masks":
+        from rulebound.projection.masks import Masks
+
+        return Masks(self.lowered, self.options.norm)
 
     def _solve(self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes) -> Projections:
         """A convex program goes straight to its solver, and only what that leaves open goes down the chain."""

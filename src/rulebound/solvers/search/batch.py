@@ -15,7 +15,7 @@ from rulebound.solvers.search import domains, lagrangian
 from rulebound.solvers.search.answer import SampleAnswer, record_single
 from rulebound.solvers.search.branching import obeys_part
 from rulebound.solvers.search.domains import LOWER, UPPER
-from rulebound.solvers.search.face import RELATIVE_TOLERANCE
+from rulebound.solvers.search.face import RELATIVE_TOLERANCE, ActiveSet
 from rulebound.solvers.search.nodes import Search, explore
 from rulebound.solvers.search.plan import SearchPlan
 from rulebound.solvers.search.rows import (
@@ -42,6 +42,7 @@ STATUS_BITS = DOUBTFUL - 1
 
 UNLIMITED = 2**62
 _L1_WEIGHT = 2.0**24  # Of the L1 norm against the Euclidean term that breaks its ties, for a model of size one.
+_FARTHEST_TARGET = 1024.0  # Times the largest limit, or the largest target that is inside its box.
 _WIDENINGS = 8
 _ROUGHLY = 1e-6  # Of its terms: a strict row that is farther from its limit than this is outside any margin.
 _ENOUGH = 0.5  # Of the margin that a row's terms call for.
@@ -118,6 +119,22 @@ def _load(worker: Worker, features: np.ndarray) -> bool:
 
 
 @step
+def _bring_targets_near(face: ActiveSet, largest_limit: float, largest: float) -> float:
+    """In L1, how far a target is outside its box changes no answer, but a mask of −1e9 would take the others' digits.
+
+    Returns the largest target.
+    """
+    reach = largest_limit
+    for i in range(face.basis.size):
+        reach = max(reach, abs(face.origin[i]))
+    if not 0 < _FARTHEST_TARGET * reach < largest:
+        return largest
+    for i in range(face.basis.size):
+        face.target[i] = min(max(face.target[i], -_FARTHEST_TARGET * reach), _FARTHEST_TARGET * reach)
+    return _FARTHEST_TARGET * reach
+
+
+@step
 def _enter(worker: Worker, answer: SampleAnswer, part: np.void) -> None:
     """Set a part's target, box and scale."""
     state, face = worker.search.state, worker.search.state.face
@@ -133,7 +150,8 @@ def _enter(worker: Worker, answer: SampleAnswer, part: np.void) -> None:
         face.leeway[i] = worker.leeway[variable]
         largest = max(largest, abs(target))
     face.basis.size, face.unit = size, min(largest, worker.smallest)
-    if worker.is_l1:
+    if worker.search.has_extras and worker.is_l1:
+        largest = _bring_targets_near(face, worker.largest, largest)
         face.kink = _L1_WEIGHT * 2.0 ** math.ceil(math.log2(max(largest, worker.largest) or 1.0))
 
 

@@ -38,7 +38,7 @@ class Search:
     store: np.ndarray  # Snapshots of the pending moves' parents, for as many as fit.
     max_work: np.ndarray  # [1], for one sample. A search that has no point by then may take as much again.
     max_gap: float  # A node must promise this share of the distance.
-    has_extras: Flag  # Whether long and strict rows, maxima and Lagrangian bounds are compiled in: half the code.
+    has_extras: Flag  # Whether long and strict rows, maxima, L1 and Lagrangian bounds are compiled in: half the code.
     first_work: int = 0  # The count when this sample began.
     best: float = math.inf  # The objective at the best point so far,
     lowest: float = math.inf  # the least bound of any node that was given up,
@@ -69,7 +69,7 @@ def _accept(search: Search, answer: SampleAnswer) -> None:
     distance = math.sqrt(moved)
     search.margin = distance * (_OPTIMALITY_GAP * min(distance, face.length) + _ROUNDING * face.length)
     if face.kink:  # The Euclidean term only breaks ties within a node, and is not worth a search.
-        search.margin += 0.5 * squared + _OPTIMALITY_GAP * face.value + _ROUNDING * face.kink * face.length
+        search.margin += 0.5 * moved + _OPTIMALITY_GAP * face.value + _ROUNDING * face.kink * face.length
     spared = search.max_gap * (face.value if face.kink else (1 - 0.5 * search.max_gap) * squared)
     search.best, search.cutoff = face.value, face.value - max(search.margin, spared)
     if search.state.has_sharp_rules:
