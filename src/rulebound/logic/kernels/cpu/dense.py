@@ -11,7 +11,9 @@ from rulebound._runtime import simd
 from rulebound._runtime.jit import step
 from rulebound.logic.kernels.cpu.gate import accumulate, input_gradients, output, read_table, table_gradients, take
 
-AHEAD = 16  # Gates whose inputs are already being fetched. `links` has room for that many more at its end.
+# Gates whose inputs are already being fetched: few from the caches, and more once a tile's rows outgrow those.
+_NEAR, AHEAD = 16, 48  # `links` has room for that many more at its end.
+_CACHED_BYTES = 2**24
 
 
 class _Layer(NamedTuple):
@@ -19,27 +21,34 @@ class _Layer(NamedTuple):
 
     tables: np.ndarray
     links: np.ndarray
+    links_ahead: np.ndarray
     source: np.ndarray
     source_grad: np.ndarray
 
 
 @step(forceinline=True)
-def _fetch_ahead(links: np.ndarray, rows: np.ndarray, gate: int) -> None:
+def _layer(stage: Any, tables: np.ndarray, links: np.ndarray, rows: np.ndarray) -> _Layer:
+    ahead, lanes = AHEAD if rows.nbytes > _CACHED_BYTES else _NEAR, simd.lanes(rows)
+    source, source_grad = rows[stage.source * lanes :], rows[stage.source_grad * lanes :]
+    return _Layer(tables[4 * stage.gate :], links[stage.link :], links[stage.link + 2 * ahead :], source, source_grad)
+
+
+@step(forceinline=True)
+def _fetch_ahead(layer: _Layer, rows: np.ndarray, gate: int) -> None:
     for side in range(2):
-        simd.prefetch(rows, links[2 * (gate + AHEAD) + side] * simd.lanes(rows))
+        simd.prefetch(rows, layer.links_ahead[2 * gate + side] * simd.lanes(rows))
 
 
 @step(forceinline=True)
 def _inputs(layer: _Layer, gate: int) -> Any:
-    _fetch_ahead(layer.links, layer.source, gate)
+    _fetch_ahead(layer, layer.source, gate)
     return simd.load(layer.source, layer.links[2 * gate]), simd.load(layer.source, layer.links[2 * gate + 1])
 
 
 @step
 def dense_forward(stage: Any, tables: np.ndarray, links: np.ndarray, rows: np.ndarray) -> None:
-    lanes = simd.lanes(rows)
-    source, target = rows[stage.source * lanes :], rows[stage.target * lanes :]
-    layer, size = _Layer(tables[4 * stage.gate :], links[stage.link :], source, source), stage.gates // stage.outputs
+    layer, target = _layer(stage, tables, links, rows), rows[stage.target * simd.lanes(rows) :]
+    size = stage.gates // stage.outputs
     if size == 1:
         for gate in range(stage.gates):
             a, b = _inputs(layer, gate)
@@ -59,7 +68,7 @@ def _differentiate(layer: _Layer, by_table: np.ndarray, gate: int, grad: Any, to
     a, b = _inputs(layer, gate)
     g00, g01, g10, g11 = table_gradients(a, b, grad)
     if to_input:
-        _fetch_ahead(layer.links, layer.source_grad, gate)
+        _fetch_ahead(layer, layer.source_grad, gate)
         by_a, by_b = input_gradients(read_table(layer.tables, gate), a, b, grad)
         accumulate(layer.source_grad, first, by_a)
         accumulate(layer.source_grad, second, by_b)
@@ -71,10 +80,8 @@ def dense_backward(
     stage: Any, tables: np.ndarray, links: np.ndarray, rows: np.ndarray, by_table: np.ndarray, to_input: bool
 ) -> None:
     """Add to the gradient by the tables and, with `to_input`, to that by the inputs."""
-    lanes = simd.lanes(rows)
-    source, source_grad = rows[stage.source * lanes :], rows[stage.source_grad * lanes :]
-    layer, own = _Layer(tables[4 * stage.gate :], links[stage.link :], source, source_grad), by_table[4 * stage.gate :]
-    grads, size = rows[stage.target_grad * lanes :], stage.gates // stage.outputs
+    layer, own = _layer(stage, tables, links, rows), by_table[4 * stage.gate :]
+    grads, size = rows[stage.target_grad * simd.lanes(rows) :], stage.gates // stage.outputs
     if size == 1:
         for gate in range(stage.gates):
             _differentiate(layer, own, gate, take(grads, gate), to_input)
