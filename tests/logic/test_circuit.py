@@ -191,6 +191,7 @@ def _diverged():
     [
         (lambda: logic.to_circuit(nn.Sequential(nn.Linear(2, 2))), "Linear has no circuit"),
         (lambda: logic.to_circuit(_diverged()), "NaN"),
+        (lambda: logic.to_circuit(logic.to_circuit(random_net())), "not a Circuit"),
         (lambda: logic.to_circuit(logic.ConvGateLayer(1, 2)), "input_shape"),
         (lambda: logic.to_circuit(logic.ConvGateLayer(1, 10**4), (1, 1000, 1000)), "limit"),
         (lambda: logic.to_circuit(nn.Sequential(*[logic.InputWiseGateLayer(4)] * 2)), "Step 1"),

@@ -136,3 +136,13 @@ def test_the_estimator_takes_frames(table):
     frame, labels = table[0].drop(columns=7)[:240], table[1][:240]
     model = logic.CircuitClassifier(50, random_state=0).fit(frame, labels)
     assert model.score(frame.iloc[:, ::-1], labels) > 0.9 and list(model.feature_names_in_) == list(frame)
+
+
+def test_a_module_packs_no_sample_whose_features_could_be_misread(tmp_path):
+    frame = pd.DataFrame({"a": [0, 1, 2, 3], "b": [3, 2, 0, 1]})
+    circuit = logic.to_circuit(logic.LogicNet(2, [4], 2, encoder=logic.ThermometerEncoder.fit(frame, 3)))
+    module, reordered = circuit.to_verilog(tmp_path / "model.v"), frame.iloc[1, ::-1]
+    assert module.pack(circuit.encode(reordered)) == 1 + (2 << module.offsets[1])
+    for sample, message in (reordered, "not by name"), ([1, 2, 3], "2 features"), ([1, np.nan], "Feature 1 is NaN"):
+        with pytest.raises(ModelError, match=message):
+            module.pack(sample)

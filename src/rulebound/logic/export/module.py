@@ -5,11 +5,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
+from rulebound.errors import ModelError
 from rulebound.logic.circuits.netlist import Netlist
+from rulebound.logic.encoding.columns import is_named
 from rulebound.logic.export.design import Design, add_comparators, add_gates
 from rulebound.logic.export.formats import NumberFormat
 from rulebound.logic.export.head import Head, add_head
 from rulebound.logic.export.legend import legend
+from rulebound.logic.inputs import to_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +51,14 @@ class VerilogModule:
 
     def pack(self, sample: Sequence[float]) -> int:
         """The `features` port for one sample's feature values, each rounded and clamped to its format."""
-        values = sample.tolist() if hasattr(sample, "tolist") else sample
-        fields = zip(self.formats, values, self.offsets[:-1], strict=True)
+        if is_named(sample):
+            raise ModelError("A module knows its features by place, not by name. Pass circuit.encode(sample).")
+        values = to_array(sample, "sample").ravel()
+        if len(values) != len(self.formats):
+            raise ModelError(f"The module takes one sample of {len(self.formats)} features, not {len(values)} values.")
+        for feature in np.flatnonzero(np.isnan(values)):
+            raise ModelError(f"Feature {feature} is NaN. Fill it in, or pass circuit.encode(sample).")
+        fields = zip(self.formats, values.tolist(), self.offsets[:-1], strict=True)
         return sum(form.encode(value) % 2**form.bits << offset for form, value, offset in fields)
 
 

@@ -48,7 +48,8 @@ def _read_labels(labels: Any) -> tuple[np.ndarray, np.ndarray]:
         distinct = values[firsts]
     if not 2 <= len(distinct) <= MAX_CLASSES:
         found = "only one class" if len(distinct) == 1 else f"{len(distinct):,} classes"
-        raise ModelError(f"fit takes 2 to {MAX_CLASSES} classes, but the labels have {found}.")
+        remedy = " For regression, train a LogicNet." if len(distinct) > 1 else ""
+        raise ModelError(f"fit takes 2 to {MAX_CLASSES} classes, but the labels have {found}.{remedy}")
     return distinct, classes
 
 

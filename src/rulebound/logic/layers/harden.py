@@ -61,6 +61,8 @@ def _input_shape(steps: list[nn.Module], encoder: ThermometerEncoder | None) -> 
 
 
 def harden(model: nn.Module, input_shape: Sequence[int] | None) -> Netlist:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"to_circuit hardens a network, not a {type(model).__name__}. `fit` already gives a circuit.")
     steps = list(_steps(model))
     first = next((step for step in steps if not isinstance(step, nn.Flatten)), None)
     encoder = first if isinstance(first, ThermometerEncoder) else None
