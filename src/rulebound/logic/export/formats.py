@@ -41,7 +41,7 @@ class NumberFormat:
         """The largest integer whose value does not exceed the threshold, clamped to just outside the range."""
         scaled, least = threshold * self.divisor, self.least
         most = least + (1 << self.bits) - 1
-        guess = least - 2 if scaled < least - 2 else most + 2 if scaled > most + 2 else math.floor(scaled)
+        guess = math.floor(min(max(scaled, least - 2), most + 2))
         if self.divisor == 1:
             return guess
         return guess + ((guess + 1) / self.divisor <= threshold) - (guess / self.divisor > threshold)  # If rounded.

@@ -121,7 +121,7 @@ def verilog_source(
     design, head = whole_design(netlist, formats)
     counts, prediction, count_bits = head.counts, head.prediction, len(head.counts[0])
     stages = _stages(design, pipeline)
-    writer = _WireWriter(design.ports, stages, head.first_net * has_slack(len(counts)))
+    writer = _WireWriter(design.ports, stages, head.first_net if has_slack(len(counts)) else 0)
     for cell in design.cells:
         if isinstance(cell, Tables):
             writer.tables(cell)

@@ -41,8 +41,8 @@ _TRIAL_TIME, _SEARCH_TIME = 0.35, 0.95  # Shares of `max_seconds`: for starting 
 _LADDERS: list[tuple[str, list[Any]]] = [
     ("strength", list(STRENGTHS[1:])),  # For images alone: elsewhere noise would stand in for caution.
     ("is_taught", [True]),
-    ("price", [0.4, 1.5]),
-    ("price", [0.03]),
+    ("penalty", [0.4, 1.5]),
+    ("penalty", [0.03]),
     ("caution", [16.0]),
     ("hidden_share", [0.22]),
     ("strength", list(STRENGTHS[1:])),  # For images again, since hidden nodes learn more by heart.
@@ -157,7 +157,8 @@ def _search(
     if task.image:  # With its warps a longer search goes on learning, where a table would be learned by heart.
         final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
     has_trials = len(held_out) >= _FEWEST_HELD_OUT and 2 * pace.seconds(task.luts, trial) < _TRIAL_TIME * seconds
-    trial_work = has_trials * (1 + sum(len(values) for _, values in _LADDERS)) * draw_sizes(trial).sum()
+    most_trials = 1 + sum(len(values) for _, values in _LADDERS) if has_trials else 0
+    trial_work = most_trials * draw_sizes(trial).sum()
     factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
     total, layout = trial_work + len(factors) * draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
     recipe, circuits = FitRecipe(), list[Circuit]()

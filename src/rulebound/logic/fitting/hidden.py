@@ -10,7 +10,7 @@ import numpy as np
 
 from rulebound._runtime.jit import kernel, step
 from rulebound.logic.fitting.draw import Board, Drawn, softmax, uniform
-from rulebound.logic.fitting.rewire import ENTRIES, Bench, Market, Residuals, Terms, find_entries, rewire
+from rulebound.logic.fitting.rewire import ENTRIES, InputCosts, Residuals, Scratch, Terms, find_entries, rewire
 from rulebound.logic.sizes import MAX_INPUTS
 
 _CHUNK = 2048  # Samples whose sums stay in the first-level cache.
@@ -90,9 +90,9 @@ def propose(
     board: Board,
     node: int,
     columns: np.ndarray,
-    market: Market,
+    costs: InputCosts,
     terms: Terms,
-    bench: Bench,
+    work: Scratch,
 ) -> None:
     """Step a hidden node. It changes the node alone: `apply` then brings the draw up to date."""
     samples = len(drawn.weights)
@@ -109,13 +109,13 @@ def propose(
     least, kept = np.float32(typical), 0
     for sample in range(samples):
         places[kept] = sample
-        kept += abs(losses[sample]) > least * uniform(bench.state)
+        kept += abs(losses[sample]) > least * uniform(work.state)
     for place in range(kept):
         sample = places[place]
         loss = np.copysign(max(abs(losses[sample]), least), losses[sample])
         losses[place], entries[place] = loss * (1 - 2 * np.int32(own[sample] >> (node & 31) & 1)), entries[sample]
     residuals = Residuals(places[:kept], entries[:kept], losses[:kept], np.zeros(kept, np.float32))
-    rewire(drawn.words, columns, residuals, board.hidden_pins[node], board.hidden_tables[node], market, terms, bench)
+    rewire(drawn.words, columns, residuals, board.hidden_pins[node], board.hidden_tables[node], costs, terms, work)
 
 
 @kernel

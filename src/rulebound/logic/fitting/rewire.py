@@ -29,10 +29,10 @@ class Terms(NamedTuple):
     is_hard: bool  # Whether entries must be ±0.5.
 
 
-class Market(NamedTuple):
+class InputCosts(NamedTuple):
     """For each slot."""
 
-    prices: np.ndarray  # What its first reader pays; infinite if it must get no new one.
+    penalties: np.ndarray  # What its first reader pays; infinite if it must get no new one.
     readers: np.ndarray
     directions: np.ndarray  # 1 if a table must not fall with it, -1 if it must not rise, else 0.
 
@@ -46,8 +46,8 @@ class Residuals(NamedTuple):
     curvatures: np.ndarray
 
 
-class Bench(NamedTuple):
-    """Scratch space, in float32."""
+class Scratch(NamedTuple):
+    """A step's working memory, in float32."""
 
     totals: np.ndarray  # [2, 64]: the gradient and the curvature of each entry.
     split: np.ndarray  # [64·4·16]: for each entry, those two of the samples in which each slot of a column is set.
@@ -59,10 +59,10 @@ class Bench(NamedTuple):
     state: np.ndarray  # uint64 [1], for `uniform`.
 
 
-def make_bench(seed: int) -> Bench:
+def make_scratch(seed: int) -> Scratch:
     shapes = (2, ENTRIES), 4 * ENTRIES * _LANES, ENTRIES, 32, (2, ENTRIES), ENTRIES
     arrays = [simd.aligned(int(np.prod(shape)), np.float32).reshape(shape) for shape in shapes]
-    return Bench._make([*arrays, 1 << np.arange(32, dtype=np.uint32), np.array([seed], np.uint64)])
+    return Scratch._make([*arrays, 1 << np.arange(32, dtype=np.uint32), np.array([seed], np.uint64)])
 
 
 @step
@@ -112,30 +112,30 @@ def _without(totals: np.ndarray, bit: int, terms: Terms, parents: np.ndarray) ->
 
 
 @step(forceinline=True)
-def _price(market: Market, slot: int, own: int) -> float:
+def _cost(costs: InputCosts, slot: int, own: int) -> float:
     """Of a slot for a pin that now reads `own`."""
     if slot == own:
-        return market.prices[slot] if market.readers[slot] == 1 and market.prices[slot] < np.inf else 0.0
-    return market.prices[slot] if not market.readers[slot] or market.prices[slot] == np.inf else 0.0
+        return costs.penalties[slot] if costs.readers[slot] == 1 and costs.penalties[slot] < np.inf else 0.0
+    return costs.penalties[slot] if not costs.readers[slot] or costs.penalties[slot] == np.inf else 0.0
 
 
 @step
-def _choose_pin(pins: np.ndarray, market: Market, terms: Terms, bench: Bench) -> int:
+def _choose_pin(pins: np.ndarray, costs: InputCosts, terms: Terms, work: Scratch) -> int:
     """The input that is missed least, or as often any one."""
-    choice, least = int(uniform(bench.state) * MAX_INPUTS), np.inf
-    if uniform(bench.state) < 0.5:
+    choice, least = int(uniform(work.state) * MAX_INPUTS), np.inf
+    if uniform(work.state) < 0.5:
         for pin in range(MAX_INPUTS):
-            loss = _without(bench.totals, 1 << pin, terms, bench.parents) - _price(market, pins[pin], pins[pin])
+            loss = _without(work.totals, 1 << pin, terms, work.parents) - _cost(costs, pins[pin], pins[pin])
             if loss < least:
                 choice, least = pin, loss
     return choice
 
 
 @step
-def _split(column: np.ndarray, residuals: Residuals, bit: int, bench: Bench) -> None:
+def _split(column: np.ndarray, residuals: Residuals, bit: int, work: Scratch) -> None:
     """The search spends most of its time here."""
-    split, (places, entries, gradients, curvatures) = bench.split, residuals
-    low_powers, high_powers, zero = simd.load(bench.powers, 0), simd.load(bench.powers, 1), simd.splat(split, 0)
+    split, (places, entries, gradients, curvatures) = work.split, residuals
+    low_powers, high_powers, zero = simd.load(work.powers, 0), simd.load(work.powers, 1), simd.splat(split, 0)
     for row in range(4 * ENTRIES):
         simd.store(split, row, zero)
     for sample in range(len(places)):
@@ -149,9 +149,9 @@ def _split(column: np.ndarray, residuals: Residuals, bit: int, bench: Bench) -> 
 
 
 @step
-def _score_column(directions: np.ndarray, bit: int, terms: Terms, bench: Bench) -> None:
+def _score_column(directions: np.ndarray, bit: int, terms: Terms, work: Scratch) -> None:
     """The loss with each of the column's slots as the input. A split against a slot's direction gains nothing."""
-    split, totals = bench.split, bench.totals
+    split, totals = work.split, work.totals
     for side in range(2):
         loss = zero = simd.splat(split, 0)
         for entry in range(ENTRIES):
@@ -159,24 +159,24 @@ def _score_column(directions: np.ndarray, bit: int, terms: Terms, bench: Bench) 
                 gradient = simd.splat(split, totals[0, entry] + totals[0, entry | bit])
                 curvature = simd.splat(split, totals[1, entry] + totals[1, entry | bit])
                 set_gradient, set_curvature = simd.load(split, 4 * entry + side), simd.load(split, 4 * entry + 2 + side)
-                rest, parent = curvature - set_curvature, bench.parents[entry]
+                rest, parent = curvature - set_curvature, work.parents[entry]
                 yes, yes_loss = _vector_loss(set_gradient, set_curvature, parent, terms)
                 no, no_loss = _vector_loss(gradient - set_gradient, simd.where(rest > zero, rest, zero), parent, terms)
                 is_allowed = (yes - no) * simd.load(directions, side) >= zero
                 loss += simd.where(is_allowed, yes_loss + no_loss, _vector_loss(gradient, curvature, parent, terms)[1])
-        simd.store(bench.losses, side, loss)
+        simd.store(work.losses, side, loss)
 
 
 @step
-def _keep_split(lane: int, bit: int, bench: Bench) -> None:
+def _keep_split(lane: int, bit: int, work: Scratch) -> None:
     for kind in range(2):
         for entry in range(ENTRIES):
             if not entry & bit:
-                part = bench.split[(4 * entry + 2 * kind) * _LANES + lane]
-                bench.best[kind, entry | bit] = part
-                bench.best[kind, entry] = bench.totals[kind, entry] + bench.totals[kind, entry | bit] - part
+                part = work.split[(4 * entry + 2 * kind) * _LANES + lane]
+                work.best[kind, entry | bit] = part
+                work.best[kind, entry] = work.totals[kind, entry] + work.totals[kind, entry | bit] - part
     for entry in range(ENTRIES):
-        bench.best[1, entry] = max(bench.best[1, entry], 0)  # The difference may round to below 0.
+        work.best[1, entry] = max(work.best[1, entry], 0)  # The difference may round to below 0.
 
 
 @step
@@ -187,7 +187,9 @@ def _make_monotone(
     for sweep in range(_POOLING_SWEEPS + 1):
         for pin in range(MAX_INPUTS):
             direction, bit = directions[pins[pin]], 1 << pin
-            for entry in range(ENTRIES if direction else 0):
+            if not direction:
+                continue
+            for entry in range(ENTRIES):
                 upper = entry ^ bit
                 if (upper > entry) == (direction > 0) and table[upper] < table[entry]:
                     if sweep < _POOLING_SWEEPS:
@@ -198,13 +200,13 @@ def _make_monotone(
 
 @step
 def _fit_table(
-    totals: np.ndarray, pins: np.ndarray, market: Market, terms: Terms, parents: np.ndarray, table: np.ndarray
+    totals: np.ndarray, pins: np.ndarray, costs: InputCosts, terms: Terms, parents: np.ndarray, table: np.ndarray
 ) -> float:
     """Return its loss."""
     soft = Terms(terms.softness, terms.shrinkage, terms.inertia, False)
     for entry in range(ENTRIES):
         table[entry] = _fitted(totals[0, entry], totals[1, entry], parents[entry], soft)[0]
-    _make_monotone(table, totals[1], pins, market.directions, terms)
+    _make_monotone(table, totals[1], pins, costs.directions, terms)
     loss = 0.0
     for entry in range(ENTRIES):
         if terms.is_hard:
@@ -222,43 +224,43 @@ def rewire(
     residuals: Residuals,
     pins: np.ndarray,
     table: np.ndarray,
-    market: Market,
+    costs: InputCosts,
     terms: Terms,
-    bench: Bench,
+    work: Scratch,
 ) -> bool:
     """Give one pin the best slot of `columns`, if that beats its own, and refit the table. Return whether it did.
 
-    `bench.totals` are left as those of the new entries.
+    `work.totals` are left as those of the new entries.
     """
-    totals = bench.totals
+    totals = work.totals
     for entry in range(ENTRIES):
         totals[0, entry] = totals[1, entry] = 0
     for sample in range(len(residuals.places)):
         totals[0, residuals.entries[sample]] += residuals.gradients[sample]
         totals[1, residuals.entries[sample]] += residuals.curvatures[sample]
-    pin = _choose_pin(pins, market, terms, bench)
+    pin = _choose_pin(pins, costs, terms, work)
     own, bit = pins[pin], 1 << pin
-    _without(totals, bit, terms, bench.parents)
-    to_beat = _fit_table(totals, pins, market, terms, bench.parents, table) + _price(market, own, own) - terms.inertia
+    _without(totals, bit, terms, work.parents)
+    to_beat = _fit_table(totals, pins, costs, terms, work.parents, table) + _cost(costs, own, own) - terms.inertia
     choice, least = own, to_beat
     for column in columns:
-        _split(words[column], residuals, bit, bench)
-        _score_column(market.directions[32 * column :], bit, terms, bench)
+        _split(words[column], residuals, bit, work)
+        _score_column(costs.directions[32 * column :], bit, terms, work)
         for lane in range(32):
             slot = 32 * column + lane
-            loss = bench.losses[lane] + _price(market, slot, own)
+            loss = work.losses[lane] + _cost(costs, slot, own)
             if loss < least and slot != own:
                 choice, least = slot, loss
-                _keep_split(lane, bit, bench)
+                _keep_split(lane, bit, work)
     if choice == own:
         return False
     pins[pin] = choice
-    if _fit_table(bench.best, pins, market, terms, bench.parents, bench.trial) + _price(market, choice, own) >= to_beat:
+    if _fit_table(work.best, pins, costs, terms, work.parents, work.trial) + _cost(costs, choice, own) >= to_beat:
         pins[pin] = own  # The other inputs' constraints took the gain away.
         return False
-    market.readers[own] -= 1
-    market.readers[choice] += 1
+    costs.readers[own] -= 1
+    costs.readers[choice] += 1
     for entry in range(ENTRIES):
-        table[entry] = bench.trial[entry]
-        totals[0, entry], totals[1, entry] = bench.best[0, entry], bench.best[1, entry]
+        table[entry] = work.trial[entry]
+        totals[0, entry], totals[1, entry] = work.best[0, entry], work.best[1, entry]
     return True

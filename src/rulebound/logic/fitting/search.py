@@ -18,7 +18,7 @@ from rulebound.logic.fitting.candidates import Candidates
 from rulebound.logic.fitting.distortions import Distorter
 from rulebound.logic.fitting.draw import BLOCK, Board, Drawn, SamplePool, draw
 from rulebound.logic.fitting.model import VOTER_LUTS, LutModel
-from rulebound.logic.fitting.rewire import Market, Terms, make_bench
+from rulebound.logic.fitting.rewire import InputCosts, Terms, make_scratch
 from rulebound.logic.fitting.voters import Sweep, sweep_voters
 from rulebound.logic.sizes import MAX_INPUTS
 
@@ -60,7 +60,7 @@ class FitRecipe:
     strength: int = 0  # Of the distortions.
     hidden_share: float = 0.0  # Of the LUTs.
     temperature: float = 0.5  # The votes for one logit, over the root of a class's voters.
-    price: float = 0.1  # What a comparator's LUT must gain, as a share of the loss over the LUTs.
+    penalty: float = 0.1  # What a comparator's LUT must gain, as a share of the loss over the LUTs.
     is_taught: bool = False  # Whether it learns a teacher's probabilities, with votes of twice the weight.
     caution: float = 1.0  # Multiplies the shrinkage, and its root the inertia.
 
@@ -112,7 +112,7 @@ class LutSearch:
         self._distorter = Distorter(task.candidates, task.image, task.is_number, recipe.strength, self._rng)
         self._bit_directions = task.directions[task.candidates.features].astype(np.float32)
         self._wave = max(classes // 6 * 2, 1)  # Classes that step at once. More would overshoot together.
-        self._benches = [make_bench(self._seed()) for _ in range(max(_PIECES, self._wave))]
+        self._scratch = [make_scratch(self._seed()) for _ in range(max(_PIECES, self._wave))]
         self._inertia = _INERTIA * math.sqrt(recipe.caution)
         self._doubts, self._is_frozen = np.ones(classes), False
 
@@ -128,10 +128,10 @@ class LutSearch:
         drawn = self._draw(board, -(-len(signals) // 32), samples)
         probabilities = _probabilities(drawn)
         self._doubts = (probabilities * (1 - probabilities) * drawn.weights).sum(1, dtype=np.float64) + 1e-9
-        market = self._market(board, signals, _losses(drawn, probabilities).sum(dtype=np.float64))
+        costs = self._input_costs(board, signals, _losses(drawn, probabilities).sum(dtype=np.float64))
         if len(model.hidden_pins):
-            self._step_hidden(drawn, board, market)
-        self._step_voters(drawn, board, market, progress)
+            self._step_hidden(drawn, board, costs)
+        self._step_voters(drawn, board, costs, progress)
         model.read_back(board, signals)
 
     def held_out_losses(self, pool: SamplePool) -> np.ndarray:
@@ -198,19 +198,19 @@ class LutSearch:
         drawn.weights[:] *= pool.weights.sum() / max(sum(seen), 1e-9)
         return drawn
 
-    def _market(self, board: Board, signals: np.ndarray, loss: float) -> Market:
+    def _input_costs(self, board: Board, signals: np.ndarray, loss: float) -> InputCosts:
         slots, hidden_nodes, first = -(-len(signals) // 32) * 32, len(self.model.hidden_pins), len(board.hidden_pins)
-        market = Market(np.full(slots, np.inf), self._readers(board, slots), np.zeros(slots, np.float32))
-        market.prices[:hidden_nodes] = 0
+        costs = InputCosts(np.full(slots, np.inf), self._readers(board, slots), np.zeros(slots, np.float32))
+        costs.penalties[:hidden_nodes] = 0
         luts = self.task.candidates.luts[signals[first:]] * (not self._is_frozen)  # By then, all are paid for.
-        market.prices[first : len(signals)] = luts * self.recipe.price * loss / self.task.luts
-        market.directions[first : len(signals)] = self._bit_directions[signals[first:]]
-        return market
+        costs.penalties[first : len(signals)] = luts * self.recipe.penalty * loss / self.task.luts
+        costs.directions[first : len(signals)] = self._bit_directions[signals[first:]]
+        return costs
 
     def _readers(self, board: Board, slots: int) -> np.ndarray:
         return np.bincount(np.append(board.pins, board.hidden_pins[: len(self.model.hidden_pins)]), minlength=slots)
 
-    def _step_hidden(self, drawn: Drawn, board: Board, market: Market) -> None:
+    def _step_hidden(self, drawn: Drawn, board: Board, costs: InputCosts) -> None:
         standing = hidden.Standing(np.empty((len(board.pins), len(drawn.weights)), np.uint8), _probabilities(drawn))
         pins, entries = np.array_split(board.pins, _PIECES), np.array_split(standing.entries, _PIECES)
         _each(lambda at: hidden.find_all_entries(drawn.words, pins[at], entries[at]), _PIECES)
@@ -224,15 +224,15 @@ class LutSearch:
             self._rng.random(shape) < _NEAR, near.clip(first, stop - 1), self._rng.integers(first, stop, shape)
         )
         # A hidden node reads no constrained bit, so that the voters' tables alone decide monotonicity.
-        market = market._replace(prices=np.where(market.directions == 0, market.prices, np.inf))
+        costs = costs._replace(penalties=np.where(costs.directions == 0, costs.penalties, np.inf))
         terms = Terms(
             softness=0.0, shrinkage=_HIDDEN_SHRINKAGE * self.recipe.caution**0.7, inertia=self._inertia, is_hard=True
         )
 
         def propose(place: int) -> None:
-            own = market._replace(readers=market.readers.copy())
+            own = costs._replace(readers=costs.readers.copy())
             hidden.propose(
-                drawn, standing, board, nodes[start + place], columns[start + place], own, terms, self._benches[place]
+                drawn, standing, board, nodes[start + place], columns[start + place], own, terms, self._scratch[place]
             )
 
         for start in range(0, len(nodes), _PIECES):
@@ -240,7 +240,7 @@ class LutSearch:
             for node in wave:
                 hidden.apply(drawn, standing, board, node)
             hidden.refresh(drawn.logits, standing.probabilities)
-            market.readers[:] = self._readers(board, len(market.readers))
+            costs.readers[:] = self._readers(board, len(costs.readers))
 
     def _sweep(self, group: int, board: Board, columns: int, is_thinned: bool) -> Sweep:
         model = self.model
@@ -262,7 +262,7 @@ class LutSearch:
             means=model.means,
         )
 
-    def _step_voters(self, drawn: Drawn, board: Board, market: Market, progress: float) -> None:
+    def _step_voters(self, drawn: Drawn, board: Board, costs: InputCosts, progress: float) -> None:
         terms = Terms(
             softness=_FIRST_SOFTNESS * max(1 - progress / _HARD, 0.0),
             shrinkage=_SHRINKAGE * self.recipe.caution * board.scale**2,
@@ -273,10 +273,10 @@ class LutSearch:
         sweeps = [self._sweep(group, board, len(drawn.words), len(drawn.weights) > 8 * BLOCK) for group in groups]
 
         def sweep(place: int) -> None:
-            own = market._replace(readers=market.readers.copy())
-            sweep_voters(drawn, probabilities, board, sweeps[start + place], own, terms, self._benches[place])
+            own = costs._replace(readers=costs.readers.copy())
+            sweep_voters(drawn, probabilities, board, sweeps[start + place], own, terms, self._scratch[place])
 
         for start in range(0, len(sweeps), self._wave):
             probabilities = _probabilities(drawn)
             _each(sweep, min(self._wave, len(sweeps) - start))
-            market.readers[:] = self._readers(board, len(market.readers))
+            costs.readers[:] = self._readers(board, len(costs.readers))

@@ -7,7 +7,7 @@ import numpy as np
 from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
 from rulebound.logic.fitting.draw import Board, Drawn, uniform
-from rulebound.logic.fitting.rewire import ENTRIES, Bench, Market, Residuals, Terms, find_entries, rewire
+from rulebound.logic.fitting.rewire import ENTRIES, InputCosts, Residuals, Scratch, Terms, find_entries, rewire
 
 _TINY = np.float32(1e-12)  # Keeps a logit finite.
 
@@ -79,14 +79,14 @@ def _usefulness(table: np.ndarray, totals: np.ndarray) -> tuple[float, float]:
 
 @kernel
 def sweep_voters(
-    drawn: Drawn, probabilities: np.ndarray, board: Board, sweep: Sweep, market: Market, terms: Terms, bench: Bench
+    drawn: Drawn, probabilities: np.ndarray, board: Board, sweep: Sweep, costs: InputCosts, terms: Terms, work: Scratch
 ) -> int:
     """Step each node of `sweep`, and return the number of samples used. Only their logits are updated."""
     room = len(drawn.weights) + simd.lanes(probabilities)
     subset = _Subset(
         np.zeros(room, np.uint32), np.zeros(room, np.float32), np.zeros(room, np.float32), np.zeros(room, np.float32)
     )
-    count = _select(drawn, probabilities, sweep, bench.state, subset)
+    count = _select(drawn, probabilities, sweep, work.state, subset)
     size = -(-count // simd.lanes(probabilities)) * simd.lanes(probabilities)
     words, margins, before = (
         np.empty((len(drawn.words), size), np.uint32),
@@ -117,9 +117,9 @@ def sweep_voters(
         for place in range(size):
             outputs[place] = table[entries[place]]
         _differentiate(subset, scale, outputs, residuals)
-        if rewire(words, sweep.columns[index], residuals, pins, table, market, terms, bench):
+        if rewire(words, sweep.columns[index], residuals, pins, table, costs, terms, work):
             find_entries(words, pins, entries)
-        sweep.usefulness[node], sweep.means[node] = _usefulness(table, bench.totals)
+        sweep.usefulness[node], sweep.means[node] = _usefulness(table, work.totals)
         for place in range(size):
             margins[place] += scale * (table[entries[place]] - outputs[place])
 

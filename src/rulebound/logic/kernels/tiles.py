@@ -39,8 +39,9 @@ def load_tile(matrix: Matrix, first: int, rows: np.ndarray, row: int) -> None:
         for feature in range(matrix.features):
             simd.store(rows, row + feature, simd.splat(rows, data[feature * matrix.feature_stride]))
     elif count == lanes and matrix.feature_stride == 1 and matrix.features >= lanes:
-        for line in range(matrix.features if matrix.sample_stride == matrix.features else 0):
-            simd.touch(data, start + line * lanes)  # Memory arrives faster in order than down the columns.
+        if matrix.sample_stride == matrix.features:
+            for line in range(matrix.features):
+                simd.touch(data, start + line * lanes)  # Memory arrives faster in order than down the columns.
         for block in range(0, matrix.features, lanes):
             feature = min(block, matrix.features - lanes)  # The last block overlaps the one before.
             simd.transpose(data, start + feature, matrix.sample_stride, rows, (row + feature) * lanes, lanes)

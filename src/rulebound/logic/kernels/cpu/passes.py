@@ -54,8 +54,9 @@ def _update(target: np.ndarray, source: np.ndarray) -> None:
     changed = False
     for index in range(len(source)):
         changed |= target[index] != source[index]
-    for index in range(len(source) if changed else 0):
-        target[index] = source[index]
+    if changed:
+        for index in range(len(source)):
+            target[index] = source[index]
 
 
 @step
@@ -174,8 +175,9 @@ def _pull_back(thread: int, threads: int, network: FusedNetwork) -> None:
         by_table = network.by_table[thread][tables]
         for other in range(threads):
             part = network.by_table[other][tables]
-            for index in range(len(part) if other != thread else 0):
-                by_table[index] += part[index]
+            if other != thread:
+                for index in range(len(part)):
+                    by_table[index] += part[index]
         own = slice(start * stage.parameters, stop * stage.parameters)
         weight = simd.array_at(network.addresses[2 * layer], gates * stage.parameters, by_table)[own]
         gradient = simd.array_at(network.gradients[layer], gates * stage.parameters, by_table)[own]

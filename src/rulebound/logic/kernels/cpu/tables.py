@@ -34,8 +34,9 @@ def iwp_tables(weight: np.ndarray, hard: bool, tables: np.ndarray) -> None:
     """All arrays in this module are flat."""
     for index in range(tables.size):
         tables[index] = 0.5 + 0.5 * _sine(np.float64(weight[index]), simd.lanes(tables) == 8)
-    for index in range(tables.size if hard else 0):
-        tables[index] = np.rint(tables[index])
+    if hard:
+        for index in range(tables.size):
+            tables[index] = np.rint(tables[index])
 
 
 @step

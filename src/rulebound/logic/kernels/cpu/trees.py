@@ -165,7 +165,8 @@ def trees_backward(
             _descend(stage, tables, rows, by_table, tree, len(origins))
             if to_input:
                 _return_leaves(stage, links, maps, rows, tree, origins, winners)
-    for pixel in range(stage.pixels if to_input else 0):
-        source = maps[stage.pixel_map + pixel]
-        if source >= 0:
-            simd.store(rows, stage.source_grad + source, simd.load(rows, stage.padded_grad + pixel))
+    if to_input:
+        for pixel in range(stage.pixels):
+            source = maps[stage.pixel_map + pixel]
+            if source >= 0:
+                simd.store(rows, stage.source_grad + source, simd.load(rows, stage.padded_grad + pixel))

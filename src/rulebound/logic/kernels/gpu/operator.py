@@ -74,7 +74,7 @@ def _plan(description: str, shape: tuple[int, ...]) -> _Launch:
         columns = samples * math.prod(positions)
         module, sizes, shapes = "trees", (samples, columns, gates), ((gates, leaves - 1, 4), (gates, leaves))
         pairs = *window.kernel, *window.stride, *window.padding, *window.pool
-        constants = {"SHAPE": TreeShape(leaves, *shape[1:], positions[1], *pairs)}
+        constants = {"SHAPE": TreeShape._make((leaves, *shape[1:], positions[1], *pairs))}
     across, (elements, most_gates) = min(_MAX_SAMPLES, 1 << (columns - 1).bit_length()), _BLOCKS[module]
     if module == "dense":
         elements >>= max(arity - 3, 0)  # A wide gate's table must fit in registers too.
