@@ -1,10 +1,11 @@
-"""Inference speed of a trained circuit beside difflogic's way, a C statement for each gate. Needs gcc."""
+"""Inference speed of a trained circuit beside our rewrite of difflogic's unrolled C, a statement a gate. Needs gcc."""
 
 import argparse
 import ctypes
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from rulebound import logic
 from rulebound.problems import images
 
 SAMPLES = 9984  # Of the test set: the baseline takes multiples of 64.
+WIDE_SAMPLES, WIDE_THRESHOLDS = 51_200, [32, 96, 160]  # 120 MB of booleans, which no cache holds.
 
 
 def train(net, x, labels, steps):
@@ -30,7 +32,7 @@ def train(net, x, labels, steps):
 
 def rate(run, x):
     """Million samples a second."""
-    return SAMPLES / best_time(lambda: run(x)) / 1e6
+    return len(run(x)) / best_time(lambda: run(x)) / 1e6
 
 
 def exported_c(circuit, *flags):
@@ -84,6 +86,14 @@ def compare(net, baseline, bits):
         )
 
 
+def compare_wide(net, baseline, bits):
+    circuit = logic.to_circuit(net)
+    np.testing.assert_array_equal(circuit.counts(bits), baseline.from_booleans(bits))
+    theirs, ours = rate(baseline.from_booleans, bits), rate(circuit.counts, bits)
+    name = f"4 x 8,000, {len(bits):,} x {bits.shape[1]:,} booleans, vs the same"
+    report(name, ours / theirs, "x", at_least=7, note=f"{ours:.3g} and {theirs:.3g} M/s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with Fashion-MNIST; by default Debian's")
@@ -94,16 +104,19 @@ def main():
     net = train(logic.LogicNet(784, [8000] * 4, 10), train_bits, data.train_labels, 2000)
     encoded = train(logic.LogicNet(784, [8000] * 4, 10, encoder=encoder), data.train_images, data.train_labels, 2000)
     large = train(logic.LogicNet(784, [64000] * 6, 10), train_bits, data.train_labels, 500)
-    print("Compiling the baseline, which takes a minute or two.", flush=True)
-    baseline = StatementPerGate(net)
-    measure(net, encoded, large, baseline, pixels)
-
-
-def measure(net, encoded, large, baseline, pixels):
+    wide_bits = (data.train_images[:WIDE_SAMPLES].unsqueeze(-1) > torch.tensor(WIDE_THRESHOLDS)).flatten(1)
+    wide = train(logic.LogicNet(wide_bits.shape[1], [8000] * 4, 10), wide_bits, data.train_labels, 2000)
+    print("Compiling the baselines, which takes about a minute.", flush=True)
+    with ThreadPoolExecutor() as compilers:
+        baseline, wide_baseline = compilers.map(StatementPerGate, [net, wide])
     torch.set_num_threads(1)
-    bits = pixels > 64
-    compare(net, baseline, bits)
-    circuit = logic.to_circuit(encoded)
+    compare(net, baseline, pixels > 64)
+    compare_wide(wide, wide_baseline, wide_bits.numpy())
+    measure_others(encoded, large, pixels)
+
+
+def measure_others(encoded, large, pixels):
+    bits, circuit = pixels > 64, logic.to_circuit(encoded)
     for x in (pixels, pixels.astype(np.float32)):
         report(f"4 x 8,000, seven thresholds: raw {x.dtype}", rate(circuit.counts, x), "M samples/s")
     circuit, seconds = logic.to_circuit(large), best_time(lambda: logic.to_circuit(large))

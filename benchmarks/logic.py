@@ -28,7 +28,7 @@ print(peak() - before)
 
 
 def compare(widths, batch, parametrization="iwp", device="cpu", targets=None):
-    """Time each way to train one network. `targets` gives the least speed-up for a row."""
+    """Time each way to train one network, and return our time for a gate. `targets` are the least speed-ups."""
     targets, name = targets or {}, f"{parametrization.upper()} {len(widths)} x {widths[0]:,}, batch {batch}, {device}"
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -66,6 +66,7 @@ def compare(widths, batch, parametrization="iwp", device="cpu", targets=None):
             "  two threads vs one", seconds["fused"] / best_time(passes["fused"]), "x", at_least=targets.get("threads")
         )
         torch.set_num_threads(1)
+    return seconds["fused"] / sum(widths)
 
 
 def compare_tables(widths, batch):
@@ -104,7 +105,7 @@ def main():
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
     targets = {"plain formula": 25, "torch.compile": 3, "nn.Sequential vs torch.compile": 1, "threads": 1.6}
-    compare([8000] * 4, 128, targets=targets)
+    in_cache = compare([8000] * 4, 128, targets=targets)
     compare_tables([2000], 128)
     compare_tables([2000] * 3, 128)
     compare_small(logic.InputWiseGateLayer(128))
@@ -112,7 +113,7 @@ def main():
     if not quick:
         compare([8000] * 4, 128, "op")
         compare([8000] * 4, 16)
-        compare([64000] * 6, 128)
+        report("A gate's time at 6 x 64,000 over that at 4 x 8,000", compare([64000] * 6, 128) / in_cache, "x")
         compare([64000] * 6, 16)
     if sys.platform == "linux":
         compare_memory()

@@ -88,7 +88,7 @@ def batches(samples: int, size: int, steps: int) -> Iterator[torch.Tensor]:
 
 
 class StatementPerGate:
-    """difflogic's way to run a hardened `LogicNet`: a C statement for each gate on 64-bit words, built with `-O1`.
+    """Our rewrite of difflogic's unrolled C: a statement for each gate on 64-bit words, built with `-O1`.
 
     As there, booleans are packed one at a time, and each output goes through a ripple-carry counter.
     """

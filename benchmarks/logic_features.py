@@ -1,16 +1,39 @@
 """The other features of `rulebound.logic`, each beside a baseline, and how time grows with size. One thread."""
 
 import functools
+import json
+import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import best_time, report
+from common import ROOT, best_time, report
 from logic_baselines import plain_convolution, plain_net, training_pass
 
 from rulebound import logic
 
+RELEASE = "923b8a8"
+EXPORT_TIMES = """
+import json, torch
+from common import best_time
+from rulebound import logic
+torch.set_num_threads(1)
+net = logic.LogicNet(784, [8000] * 4, 10, encoder=logic.ThermometerEncoder(7))
+torch.manual_seed(0)
+for layer in net.layers:
+    layer.wiring.random_(layer.in_features), layer.weight.data.normal_()
+circuit = logic.to_circuit(net)
+calls = {
+    "to_circuit": lambda: logic.to_circuit(net),
+    "to_verilog": lambda: circuit.to_verilog("net.v", divisor=255),
+    "to_verilog, pipelined": lambda: circuit.to_verilog("net.v", divisor=255, pipeline=2),
+}
+print(json.dumps({name: best_time(call) for name, call in calls.items()}))
+"""
 quick_time = functools.partial(best_time, seconds=0.15)
 
 
@@ -65,6 +88,33 @@ def growth():
         report(f"Ten times the batch: {name}", ratio, "x time")
 
 
+def against_release(folder):
+    """Both versions take turns in fresh processes, on the same gates."""
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        print(f"This is no clone with the release {RELEASE}, so the rows beside it are not measured.")
+        return
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    runs = {ROOT: [], folder: []}
+    for root in [*runs] * 2:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "src"), str(ROOT / "benchmarks")])}
+        output = subprocess.check_output([sys.executable, "-c", EXPORT_TIMES], env=environment, cwd=folder)
+        runs[root].append(json.loads(output))
+    for name in runs[ROOT][0]:
+        now, then = (min(run[name] for run in own) for own in runs.values())
+        note = f"{1e3 * now:.3g} and {1e3 * then:.3g} ms"
+        report(f"{name}, 4 x 8,000: time over the release's", now / then, "x", at_most=1.05, note=note)
+
+
+def time_limit():
+    x = torch.rand(20_000, 50)
+    labels = (x @ torch.randn(50, 10)).argmax(1)
+    logic.fit(x, labels, max_luts=200, max_seconds=0.5, progress=False)  # Compiles.
+    start = time.perf_counter()
+    luts = logic.fit(x, labels, max_luts=20_000, max_seconds=5, progress=False).summary().luts
+    report("fit, max_luts=20,000, max_seconds=5", time.perf_counter() - start, "s", note=f"{luts:,} LUTs")
+
+
 def files(folder):
     net = logic.LogicNet(784, [8000] * 4, 10, init="gaussian", encoder=logic.ThermometerEncoder(7))
     circuit, path, checkpoint = logic.to_circuit(net), folder / "circuit", folder / "checkpoint"
@@ -79,7 +129,6 @@ def files(folder):
         lambda: (net.load_state_dict(torch.load(checkpoint)), logic.to_circuit(net)),
     )
     report("to_c", 1e3 * quick_time(lambda: circuit.to_c(path)), "ms", note=f"{circuit.num_gates:,} gates")
-    report("to_verilog, pipelined", 1e3 * quick_time(lambda: circuit.to_verilog(path, divisor=255, pipeline=2)), "ms")
 
 
 if __name__ == "__main__":
@@ -89,4 +138,6 @@ if __name__ == "__main__":
         encoding()
         training()
         growth()
+        time_limit()
         files(Path(scratch))
+        against_release(Path(scratch))

@@ -127,10 +127,10 @@ def plot(file):
         own = [point for point in points if point["data"] == data]
         axes.plot([point["luts"] for point in own], [point["accuracy"] for point in own], "o-", label="logic.fit")
         for name, luts, accuracy in OTHERS.get(data, ()):
-            axes.plot(luts, accuracy, "s", label=name)
+            axes.plot(luts, accuracy, "s", label=f"{name}, published")
         axes.set(title=title, xscale="log", xlim=(100, 10_000), xlabel="LUTs", ylabel="Test accuracy, %")
         axes.margins(y=0.3)
-        axes.legend(loc="upper right")
+        axes.legend(loc="lower right")
     figure.savefig(file, dpi=90)
 
 
