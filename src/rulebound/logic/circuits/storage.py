@@ -1,4 +1,7 @@
-"""The circuit file: a header, arrays and a checksum, all little-endian. docs/circuits.md gives the layout."""
+"""The circuit file: a header, arrays and a checksum, all little-endian.
+
+docs/logic-circuit-reference.md gives the layout.
+"""
 
 import math
 import struct
