@@ -13,7 +13,8 @@ from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.training.batches import Batch
 from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
-from rulebound.multistage.training.imitation import CutImitation, good_cuts, has_whole_states, imitate, myopic_teacher
+from rulebound.multistage.training.imitation import CutImitation, imitate, myopic_teacher
+from rulebound.multistage.training.teachers import good_cuts, has_whole_states
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
