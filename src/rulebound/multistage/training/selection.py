@@ -1,6 +1,7 @@
 """Ending training with the best policy that it saw."""
 
 import copy
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from rulebound.multistage.problem import MAX_NUMBERS
+from rulebound.errors import ModelError
+from rulebound.multistage.problem import MAX_NUMBERS, Problem
 from rulebound.multistage.rollouts.evaluation import MAX_VIOLATION_SHARE, Report, simulate, without_targets
 from rulebound.multistage.rollouts.simulation import Journey
 from rulebound.multistage.training.batches import DECIDING, HELD_OUT, Batch, Batcher
@@ -25,19 +27,20 @@ _TIE = 1e-9
 
 
 class _Sample(NamedTuple):
-    """Distinct scenarios with their probabilities. `draws` is how many they stand for."""
+    """Distinct scenarios with their probabilities. `draws` is how many they stand for: infinite for a whole tree."""
 
     scenarios: np.ndarray
     initial: np.ndarray
     probabilities: np.ndarray
-    draws: int
+    draws: float
 
 
 class Selection:
     """Judges the policy ten times on the same held-out scenarios, stage by stage, and keeps its best weights.
 
     Fewer failed scenarios come before a lower cost. At the end those weights replace the last ones only if they are
-    also clearly better on fresh scenarios, since the least of ten noisy figures flatters.
+    also clearly better on fresh scenarios, since the least of ten noisy figures flatters. A small tree is judged
+    whole, so that no rare path escapes.
     """
 
     def __init__(self, policy: nn.Module, batcher: Batcher, planned_batches: float) -> None:
@@ -45,7 +48,6 @@ class Selection:
         count = round(batcher.size * min(max(_HELD_OUT_SHARE * planned_batches, 1), _MAX_HELD_OUT))
         most = MAX_NUMBERS // (problem.horizon * (problem.uncertainty_size + problem.state_size + 1))
         self._count = max(min(count, most // (4 * _DECIDING)), 1)
-        self._held_out: _Sample | None = None
         self._looks, self._seen = 0, 0
         self._best: dict[str, Any] = {}
         self._worst: list[np.ndarray] = []  # Costs, scenarios and initial states.
@@ -54,8 +56,6 @@ class Selection:
         """Judge the policy as it is after so many batches, if it is time to."""
         if progress < _LOOKS[self._looks]:
             return
-        if self._held_out is None:
-            self._held_out = _distinct(*self._batcher.draw_apart(self._count, HELD_OUT))
         score = list(self._score(self._report(self._held_out).costs, self._held_out))
         if not self._best or score <= self._best["score"]:
             self._best = {"score": score, "iteration": iteration, "weights": copy.deepcopy(self._policy.state_dict())}
@@ -95,8 +95,8 @@ class Selection:
         history.myopic_cost = myopic if myopic_failed <= failed else math.inf
         if failed:
             warnings.warn(
-                f"the trained policy cannot finish {failed:.2%} of held-out scenarios, since it reaches a stage that "
-                "cannot be solved. Train for longer, or make a constraint soft.",
+                f"the trained policy cannot finish {100 * failed:.3g}% of held-out scenarios, since it reaches a stage "
+                "that cannot be solved. Train for longer, or make a constraint soft.",
                 stacklevel=3,
             )
         elif history.held_out_cost >= history.myopic_cost - _TIE * abs(myopic):
@@ -115,8 +115,16 @@ class Selection:
         self._count, self._looks, self._seen, self._best = (state[key] for key in ("count", "looks", "seen", "best"))
         self._worst = [tensor.numpy() for tensor in state["worst"]]
 
+    @functools.cached_property
+    def _held_out(self) -> _Sample:
+        sample = _distinct(*self._batcher.draw_apart(self._count, HELD_OUT))
+        repeats = 2 * len(sample.scenarios) <= sample.draws  # Or the tree is large, and its graph slow to build.
+        return (repeats and _whole_tree(self._batcher.problem, _DECIDING * self._count)) or sample
+
     def _deciding_sample(self) -> _Sample:
         """Fresh scenarios, and the costliest of training's, each as likely as it was there."""
+        if self._held_out.draws == math.inf:
+            return self._held_out
         scenarios, initial = self._batcher.draw_apart(_DECIDING * self._count, DECIDING)
         if not self._worst:
             return _distinct(scenarios, initial)
@@ -164,3 +172,21 @@ def _distinct(scenarios: np.ndarray, initial: np.ndarray, weights: np.ndarray | 
     ]
     kept, mass = list(firsts.values()), np.bincount(places, weights)
     return _Sample(scenarios[kept], initial[kept], mass[kept] / mass.sum(), round(float(mass.sum())))
+
+
+def _whole_tree(problem: Problem, most: int) -> _Sample | None:
+    """Every path, if the sampler shows them and there are at most so many."""
+    if problem.cycle is not None or callable(problem.initial_state):
+        return None
+    try:
+        layers = problem.graph().layers
+    except ModelError:
+        return None
+    scenarios, forks, probabilities = np.zeros((1, 0, problem.uncertainty_size)), np.zeros(1, np.int64), np.ones(1)
+    for layer in layers:
+        if np.diff(layer.chances.indptr)[forks].sum() > most:
+            return None
+        owner, nodes, chances = layer.branches(forks)
+        scenarios = np.concatenate([scenarios[owner], layer.outcomes[nodes, None]], 1)
+        forks, probabilities = layer.leads_to[nodes], probabilities[owner] * chances
+    return _Sample(scenarios, problem.initial_states(scenarios), probabilities / probabilities.sum(), math.inf)
