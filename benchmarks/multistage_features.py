@@ -85,6 +85,14 @@ def rollouts(bolivia, bolivia_policy):
     compare("3 reservoirs, L2 penalty", ours, Peers(*inputs).cvxpylayers(), "cvxpylayers")
 
 
+def foresight(name, problem, count):
+    """The peer starts each scenario from the basis of the one before."""
+    scenarios, targets = problem.sample(count, seed=1), torch.zeros(count, problem.horizon, problem.state_size)
+    ours = best_time(lambda: ms.perfect_foresight(problem, scenarios), 0.2) / count / problem.horizon
+    peers = Peers(problem.with_penalty(0), targets, scenarios, problem.horizon)
+    compare(f"perfect_foresight, {name}", ours, peers.highs(count), "HiGHS forward", target=2)
+
+
 def deployment(name, problem, policy):
     """The baseline calls the same policy, solves with warm HiGHS and reads the solution."""
     scenario, controller = problem.sample(1, seed=1), ms.Controller(problem, policy.eval())
@@ -120,9 +128,11 @@ def main():
     rollouts(problem, policy)
     ours = best_time(lambda: ms.evaluate(problem, policy, scenarios), 0.2) / 500 / 96
     compare("evaluate, Bolivia", ours, Peers(problem, policy, scenarios[:3]).highs(), "HiGHS forward")
-    free = problem.with_penalty(0), torch.zeros(4, 96, 11), scenarios[:4]
-    ours = best_time(lambda: ms.perfect_foresight(problem, scenarios[:4]), 0.2) / 4 / 96
-    compare("perfect_foresight, Bolivia", ours, Peers(*free, 96).highs(), "HiGHS forward")
+    foresight("Bolivia", problem, 12)
+    foresight("200 nodes", warehouses(200, stages=24), 12)
+    foresight("20 assets", market(20), 40)
+    foresight("3 reservoirs, 24 stages", cascade, 200)
+    foresight("3 reservoirs, 240 stages", hydro.cascade(240), 100)
     deployment("3 reservoirs", cascade, started(cascade))
     controller = deployment("Bolivia", problem, policy)
     report("Saving and loading that controller", 1e3 * best_time(lambda: restart(controller), 0.1), "ms")

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from torch import nn
 
 import rulebound as rb
 from rulebound import multistage as ms
+from rulebound.problems import hydro
 from tests.multistage.small_problems import CASES
 
 
@@ -129,3 +132,13 @@ def test_breaches_are_counted_in_any_unit(unit):
     stage.add(stock.outgoing >= unit * need, name="enough", soft=1 / unit)
     problem = ms.Problem([stage], [0], ms.JointSampler([[0.3, 2]]), penalty=0)
     assert ms.evaluate(problem, torch.zeros(2, 1, 1), [[[0.3]], [[2]]]).breach_counts == {"enough": 1}
+
+
+def test_foresight_over_a_long_horizon_starts_from_the_mean_and_ignores_its_batch():
+    problem = hydro.cascade(100)
+    scenarios = problem.sample(4, seed=0) * [[[0.0]], [[1]], [[1]], [[9]]]
+    costs = ms.perfect_foresight(problem, scenarios)
+    plain = ms.rollout(problem.with_penalty(0), torch.zeros(4, 100, 3), scenarios, window=100)
+    np.testing.assert_allclose(costs, plain.cost.sum(1), rtol=1e-9, atol=1e-6)
+    assert ms.perfect_foresight(problem, scenarios[2:3]) == costs[2]
+    assert ms.perfect_foresight(pickle.loads(pickle.dumps(problem)), scenarios).tolist() == costs.tolist()

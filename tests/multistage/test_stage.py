@@ -152,3 +152,27 @@ def test_sampled_initial_states_are_shared_by_all_that_see_the_same_scenarios():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(rb.ModelError, match=message):
         mistake(hydro_stage())
+
+
+def test_a_newcomer_s_slips_are_named():
+    stage = ms.Stage()
+    tank, _, _ = stage.state("tank", lower=0, upper=1), stage.uncertainty("use"), stage.uncertainty("price")
+
+    class Table(list):
+        columns = ("price", "use")
+
+    problem = ms.Problem([stage], [0], ms.JointSampler([[[1, 2]]]))
+    policy, scenarios = ms.TargetPolicy(problem), problem.sample(1)
+    for slip, message in [
+        (lambda: stage.add(tank >= 2), "incoming or its .outgoing"),
+        (lambda: stage.add(tank == 2), "constraint"),
+        (lambda: stage.minimize(2 * tank), "incoming or its .outgoing"),
+        (lambda: ms.Problem([stage], [0], ms.TrajectorySampler.from_series(Table([[1, 2]]), 1)), "in that order"),
+        (lambda: ms.TargetPolicy(stage), "must be an ms.Problem, but is a Stage"),
+        (lambda: ms.myopic(stage, scenarios), "must be an ms.Problem"),
+        (lambda: ms.train(policy, problem), "must be an ms.Problem"),
+        (lambda: ms.evaluate(policy, problem, scenarios), "must be an ms.Problem"),
+        (lambda: ms.evaluate(problem, policy, scenarios, bound=3.0), "what ms.lower_bound returns"),
+    ]:
+        with pytest.raises(rb.ModelError, match=message):
+            slip()

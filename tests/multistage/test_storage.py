@@ -143,6 +143,7 @@ def test_a_policy_that_the_first_release_saved_whole_decides_as_it_did(name):
     policy = stored["policies"][name]
     problem = getattr(policy, "problem", None) or write.problem_of(name)
     assert ms.evaluate(problem, policy, problem.sample(3, seed=0)).costs == pytest.approx(stored["costs"][name])
+    assert len(ms.train(problem, policy, num_batches=1)) == 1
 
 
 def test_a_policy_saved_whole_names_only_public_paths():

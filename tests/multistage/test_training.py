@@ -126,6 +126,19 @@ def test_callbacks_see_every_batch_and_sample(small, capsys):
     assert "batch 7" in capsys.readouterr().err
 
 
+def test_record_loss_gets_both_losses_and_can_stop_training(small):
+    calls = []
+
+    def record_loss(iteration, policy, loss, tag):
+        calls.append((iteration, policy, loss, tag))
+        return iteration == 2
+
+    history = ms.train(small[0], policy := nn.Linear(2, 1), num_batches=5, record_loss=record_loss)
+    tags = {"metrics/loss": history.cost, "metrics/training_loss": history.objective}
+    assert calls == [(k + 1, policy, losses[k], tag) for k in range(2) for tag, losses in tags.items()]
+    assert history.stopped == "record" and history.cost != history.objective
+
+
 def test_evaluation_saving_and_stalling(small, tmp_path):
     problem, policy = small
     scenarios = CASES["air conditioning"].tree()
@@ -187,6 +200,7 @@ class Detached(nn.Linear):
         ({"max_seconds": -1}, "max_seconds"),
         ({"anneal": [1, 0]}, "anneal"),
         ({"record": [3]}, "record must be"),
+        ({"record_loss": 3}, "record_loss must be"),
     ],
 )
 def test_wrong_arguments_are_named(small, change, message):

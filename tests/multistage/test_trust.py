@@ -10,6 +10,7 @@ import torch
 
 import rulebound as rb
 from rulebound import multistage as ms
+from rulebound.multistage.model.importance import importance_sampler
 from rulebound.multistage.policies.clock import clock_of
 from rulebound.multistage.training.soap import Soap
 from tests.multistage.small_problems import CASES, Case
@@ -20,21 +21,69 @@ def trained(problem, **options):
     return policy, ms.train(problem, policy, seed=0, **options)
 
 
-def insurance(chance):
+def insurance(chance, is_listed):
     """Ten units are needed with that chance. Bought early they cost 12, and bought late 50 on average."""
     stages = [ms.Stage(), ms.Stage()]
     for stage, price in zip(stages, (1, 5 / chance), strict=True):
         stock, bought = stage.state("stock", lower=0), stage.variable("bought", lower=0)
         stage.add(stock.outgoing == stock.incoming + bought - stage.uncertainty("need"))
         stage.minimize(price * bought + 0.1 * stock.outgoing)
-    return ms.Problem(stages, [0], ms.JointSampler([[0], [0, 10]], [[1], [1 - chance, chance]]))
+    sampler = ms.JointSampler([[0], [0, 10]], [[1], [1 - chance, chance]])
+    return ms.Problem(stages, [0], sampler if is_listed else sampler.stratified)
 
 
-@pytest.mark.parametrize("chance", [0.005, 0.001])
-def test_a_rare_costly_outcome_is_insured_against(chance):
-    policy, _ = trained(problem := insurance(chance), num_batches=500)
+@pytest.mark.parametrize(("chance", "is_listed"), [(0.005, False), (0.001, False), (0.005, True), (1e-7, True)])
+def test_a_rare_costly_outcome_is_insured_against(chance, is_listed):
+    policy, _ = trained(problem := insurance(chance, is_listed), num_batches=200 if is_listed else 500)
     report = ms.evaluate(problem, policy, [[[0], [0]], [[0], [10]]], probabilities=[1 - chance, chance])
     assert report.cost == pytest.approx(12 - chance, rel=0.02)
+
+
+RARE = [[0.9, 0.0999, 0.0001], [0.5, 0.5, 0], [0, 0.999, 0.001]]
+
+
+@pytest.mark.parametrize("cycle", [None, 1])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        ms.JointSampler([[0, 1, 2]] * 3, RARE),
+        ms.IndependentSampler([[[0, 1, 2]]] * 3, [[row] for row in RARE]),
+        ms.MarkovSampler([[0, 1, 2]] * 3, [RARE[:1], RARE, RARE]),
+        ms.TrajectorySampler([[[0], [1], [1]], [[1], [2], [0]], [[2], [2], [2]]], RARE[0]),
+    ],
+    ids=lambda sampler: type(sampler).__name__,
+)
+def test_rare_outcomes_are_drawn_often_and_weigh_what_they_should(sampler, cycle):
+    stage = ms.Stage()
+    stage.uncertainty("outcome")
+    problem = ms.Problem([stage] * 3, [], sampler, discount=0.5, cycle=cycle)
+    problem = problem.with_horizon(5) if cycle else problem
+    scenarios, weights = importance_sampler(problem.sampler)(200_000, np.random.default_rng(0))
+    assert np.mean(scenarios[:, 0] == 2) > 0.02 and weights.max() < np.e
+    graph = problem.graph()
+    for t in range(problem.horizon):
+        layer = graph.layers[problem.position(t)]
+        expected = np.bincount(layer.outcomes[:, 0].astype(int), graph.marginal(t) @ layer.chances, 3)
+        found = np.bincount(scenarios[:, t, 0].astype(int), weights, 3) / len(weights)
+        np.testing.assert_allclose(found, expected, rtol=0.06)
+
+
+def test_logs_weigh_a_rare_outcome_by_its_chance():
+    problem, logs = insurance(1e-4, True), []
+    ms.train(problem, ms.TargetPolicy(problem), num_batches=1, batch_size=5000, record=lambda log, *_: logs.append(log))
+    assert logs[0].cost == pytest.approx(50, rel=0.05) and logs[0].costs.mean() > 1000
+
+
+def test_prices_meant_for_rare_outcomes_do_not_stall_training():
+    """Stock keeps for a stage. A shortage costs millions, also on the usual days that an untrained policy fails."""
+    stage = ms.Stage()
+    stock, short = stage.state("stock", lower=0), stage.variable("short", lower=0)
+    stage.add(stock.incoming + short >= stage.uncertainty("demand"))
+    stage.minimize(stock.outgoing + 1e7 * short)
+    chances = [0.5, 0.5 - 1e-6, 1e-6]
+    problem = ms.Problem([stage] * 3, [0], ms.JointSampler([[0], [2, 4, 15], [2, 4, 15]], [[1], chances, chances]))
+    _, history = trained(problem, num_batches=700, batch_size=48)
+    assert history.held_out_cost == pytest.approx(30, rel=0.02)
 
 
 def spoil(log, iteration, policy):
@@ -94,6 +143,38 @@ def test_training_learns_to_stay_where_later_stages_are_feasible(options):
     policy, history = trained(problem, num_batches=400, batch_size=16, **options)
     assert history.infeasible[0] > 0 and not any(history.skipped)
     assert ms.evaluate(problem, policy, case.tree()).cost == pytest.approx(case.optimum(), rel=0.005)
+
+
+def flood():
+    """Only two floods in a row, once in a million years, can fill the lake. Late water is worth the most."""
+    stages = [ms.Stage() for _ in range(3)]
+    for t, stage in enumerate(stages):
+        lake, release = stage.state("lake", lower=0, upper=80), stage.variable("release", lower=0, upper=30)
+        stage.add(lake.outgoing == lake.incoming + stage.uncertainty("rain") - release)
+        stage.maximize((2 * t - 1) * release)
+    return ms.Problem(stages, [50], ms.JointSampler([[10], [5, 50], [5, 50]], [[1], [0.999, 0.001], [0.999, 0.001]]))
+
+
+def test_a_hard_constraint_holds_on_a_very_rare_path_also_when_resumed(tmp_path):
+    problem, options = flood(), {"num_batches": 300, "batch_size": 32}
+    policy, _ = trained(problem, **options)
+    path = ms.rollout(problem, policy, [[[10], [50], [50]]])
+    assert path.states[0, 1, 0].item() == pytest.approx(40, abs=1)
+
+    def interrupt(log, iteration, policy):
+        if iteration == 200:
+            raise KeyboardInterrupt
+
+    torch.manual_seed(0)
+    trained(problem, record=interrupt, checkpoint=tmp_path / "run.pt", **options)
+    resumed, _ = trained(problem, checkpoint=tmp_path / "run.pt", **options)
+    torch.testing.assert_close(resumed.state_dict(), policy.state_dict(), rtol=0, atol=0)
+
+
+def test_a_failure_that_training_has_not_mended_is_reported():
+    policy = ms.TargetPolicy(problem := flood())
+    with pytest.warns(UserWarning, match="cannot finish 0.0001% of"):
+        ms.train(problem, policy, num_batches=50, optimizer=torch.optim.SGD(policy.parameters(), 0))
 
 
 def backorders(m, t, horizon):

@@ -83,12 +83,14 @@ def test_unit_commitment_with_a_weak_relaxation_reaches_its_optimum():
     assert history.held_out_cost == pytest.approx(least)  # Of the whole tree, not of a sample.
 
 
-def test_a_failure_on_a_path_too_rare_to_be_drawn_is_reported():
+def test_a_high_price_of_shortage_does_not_make_a_policy_order_in_the_last_stage():
     stage = ms.Stage()
-    stock, demand = stage.state("stock", lower=0, upper=9), stage.uncertainty("demand")
-    bought = stage.variable("bought", lower=0)
-    stage.add([stock.outgoing == stock.incoming - demand + bought, stock.incoming >= demand])
-    stage.minimize(bought + stock.outgoing)
-    problem = ms.Problem([stage] * 2, [1], ms.JointSampler([[1], [1, 9]], [[1], [1 - 1e-8, 1e-8]]))
-    with pytest.warns(UserWarning, match="cannot finish 1e-06% of"):
-        trained(problem, 50)
+    stock, demand = stage.state("stock", lower=0, upper=60), stage.uncertainty("demand")
+    trucks, short = stage.variable("trucks", lower=0, upper=2, integer=True), stage.variable("short", lower=0)
+    load = stage.variable("load", lower=0)
+    stage.add([load <= 15 * trucks, stock.outgoing == stock.incoming + load + short - demand])
+    stage.minimize(20 * trucks + 0.4 * stock.outgoing + 2000 * short)
+    problem = ms.Problem([stage] * 3, [0], ms.JointSampler([[8], [5, 10, 45], [5]], [[1], [0.495, 0.495, 0.01], [1]]))
+    policy, _ = trained(problem, 200)
+    last = ms.Controller(problem, policy).step([5], state=[15], stage=2)
+    assert last["trucks"] == 0

@@ -19,8 +19,10 @@ _MARGIN = 2.0  # The penalty over the largest marginal value seen; a few paths m
 _POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
 _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a step in the most valuable one.
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
+_JUMPS = 10.0  # With integers, a value up to this many times the ordinary one may be that of a set-up cost.
 _BLIND_SHARE = 0.5  # Of the movement of a state on the mean path, which counts where foresight moves it less.
 _JITTER = 0.05  # In steps. It moves targets on the mean path off the kinks where they tend to lie.
+_STEEPEST = 3.0  # Times a state's worth. A steeper slope is that of a cliff, which a trained policy keeps away from.
 _MAX_FAILED = 0.25
 _UNEVENNESS = 0.02  # Unequal penalties settle which state gives way when not all targets can be met.
 
@@ -120,6 +122,9 @@ def calibrate(problem: Calibrated) -> Calibration:
         blind, slope = _follow(free.with_penalty(penalty), scenarios, initial, aims)
         step = np.maximum(step, _BLIND_SHARE * np.sqrt(np.square(np.diff(blind, axis=1)).mean((0, 1))))
         state_spread = np.maximum(state_spread, _BLIND_SHARE * blind.std((0, 1)))
+    worth = _ordinary(foresight.prices[:, 1:], prices)
+    if choices:
+        worth = np.minimum(_JUMPS * np.maximum(worth, foresight.cost.std() / step / len(step)), prices)
     is_myopic_near = False
     if choices and myopic.solved.all() and foresight.solved.all():
         aims = np.broadcast_to(states.mean(0)[1:], (count, problem.horizon, len(step)))
@@ -137,12 +142,12 @@ def calibrate(problem: Calibrated) -> Calibration:
         changes.mean(0),
         step,
         penalty,
-        _MARGIN * (prices if choices else _ordinary(foresight.prices[:, 1:], prices)),
+        _MARGIN * worth,
         (costs.cumsum(1) - costs).mean(0),
         float(_first_positive(max(costs.cumsum(1).std(0).max(), np.abs(costs).mean() / 10), 1.0)),
         drawn.mean(0),
         is_myopic_near,
-        slope,
+        np.minimum(slope, _STEEPEST * _MARGIN * worth),
     )
 
 

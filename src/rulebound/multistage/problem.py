@@ -1,6 +1,7 @@
 """`Problem`: stages in a row, where they start, and how their uncertainties are drawn."""
 
 import copy
+import functools
 import math
 import os
 import zlib
@@ -18,7 +19,7 @@ from rulebound.multistage.calibration import Calibration, calibrate
 from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
 from rulebound.multistage.model.form import StageForm, compile_stage, shapes_of
 from rulebound.multistage.model.graph import Graph
-from rulebound.multistage.model.samplers import Sampler, graph_of, unrolled
+from rulebound.multistage.model.samplers import Sampler, TrajectorySampler, graph_of, unrolled
 from rulebound.multistage.model.stage import Stage
 from rulebound.multistage.stochoptformat.reader import read_problem
 from rulebound.solvers.simplex.batch import MAX_ROWS
@@ -27,6 +28,7 @@ MAX_STAGES = 100_000
 MAX_NUMBERS = 2**28  # In one batch's scenarios and states: 2 GB of them.
 _CYCLE_TAIL, _CYCLE_STAGES = 1e-6, 10_000  # A cycle's scenarios end at this discount, or after so many stages.
 _COARSE_DTYPES = {HALF: np.float16, SINGLE: np.float32}  # A stage allows for their rounding.
+_CENTRAL_PATHS, _CENTRAL_NUMBERS = 64, 2**20  # The most that are drawn to find the mean scenario.
 _TYPICAL_DRAWS = 16  # Stages that are sampled, at least, to see how large the uncertainties are.
 
 
@@ -70,6 +72,8 @@ class Problem:
             raise ModelError(f"discount is a factor such as 0.95, so at most 1, but is {discount}")
         if sampler is not None and not callable(sampler):
             raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
+        if self.uncertainty_size == len(self.uncertainty_shapes):
+            _check_columns(sampler, list(self.uncertainty_shapes))
         self.sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
         self._one_round = None if cycle is None else sampler  # On a cycle, `sampler` becomes that of all the rounds.
         if self.cycle is None:
@@ -256,6 +260,18 @@ class Problem:
             self._backends[forms] = choose_backend(forms, self.solver, l2=any(self.penalty_l2))(window)
         return self._backends[forms]
 
+    @functools.cached_property
+    def foreseen(self) -> "Problem":
+        """This problem without penalties, whose solves over the whole horizon start from that of the mean scenario."""
+        free = self.with_penalty(0.0)
+        if self.sampler is not None:
+            generator, targets = np.random.default_rng(0), np.zeros((1, self.horizon, self.state_size))
+            count = max(min(_CENTRAL_PATHS, _CENTRAL_NUMBERS // (self.horizon * (self.uncertainty_size + 1))), 1)
+            mean = self.sample(count, generator).mean(0, dtype=float)[None]
+            initial = self.sample_initial_states(count, generator).mean(0)[None]
+            free.backend(0, self.horizon).start_near(Inputs(initial, targets, mean))
+        return free
+
     def _set_horizon(self, horizon: int) -> None:
         self.horizon = horizon
         if self._one_round is not None and self.cycle is not None:
@@ -284,12 +300,31 @@ class Problem:
         choose_backend(list(dict.fromkeys(self.forms)), self.solver, l2=any(self.penalty_l2))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_backends": {}}  # Solvers do not pickle, and are rebuilt when needed.
+        """Solvers do not pickle, and are rebuilt when needed. A copy, which may be changed, gets its own too."""
+        return {name: value for name, value in vars(self).items() if name != "foreseen"} | {"_backends": {}}
 
     def __repr__(self) -> str:
         states, uncertainties = describe(self.state_shapes), describe(self.uncertainty_shapes)
         again = "" if self.cycle is None else f", then again from stage {self.cycle}"
         return f"Problem({self.period} stages{again}; states: {states}; uncertainties: {uncertainties})"
+
+
+def check_problem(problem: Any) -> Problem:
+    if not isinstance(problem, Problem):
+        raise ModelError(
+            f"the first argument must be an ms.Problem, but is a {type(problem).__name__}; "
+            "ms.Problem(stages, initial_state, sampler) makes one"
+        )
+    return problem
+
+
+def _check_columns(sampler: Sampler | None, names: list[str]) -> None:
+    """A table's columns are taken in their order, which would be a silent mistake where their names say otherwise."""
+    columns = sampler.columns if isinstance(sampler, TrajectorySampler) else ()
+    if any(column in names and names[k : k + 1] != [column] for k, column in enumerate(columns)):
+        raise ModelError(
+            f"the series has the columns {list(columns)}, but the stages declare {names}; put them in that order"
+        )
 
 
 def _usual(values: np.ndarray) -> float:

@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 from typing import Any
 
+import numpy as np
+
 from rulebound.modeling.form import Origin
 from rulebound.modeling.sizes import find_atom_sizes
 from rulebound.multistage.model.form import StageForm
@@ -42,11 +44,19 @@ class _FirstProblem(Problem):
         )
 
 
+class _FirstChoice(Choice):
+    """Becomes a `Choice`. The first kept only the running sums of its probabilities."""
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        self.__class__ = Choice  # type: ignore[assignment]
+        vars(self).update(old, probabilities=np.diff(old["_thresholds"], prepend=0, append=1).clip(0))
+
+
 _CHANGED = {
     ("rulebound.multistage.form", "Origin"): Origin,
     ("rulebound.multistage.form", "StageForm"): _FirstForm,
     ("rulebound.multistage.problem", "Problem"): _FirstProblem,
-    ("rulebound.multistage.samplers", "_Choice"): Choice,
+    ("rulebound.multistage.samplers", "_Choice"): _FirstChoice,
 }
 
 

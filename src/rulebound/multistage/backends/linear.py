@@ -12,6 +12,7 @@ from rulebound.multistage.backends.linear_window import LinearWindow
 from rulebound.multistage.backends.window import Backend, Inputs, Solved, Window, passes
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import FIXED
+from rulebound.programs.status import OPTIMAL
 from rulebound.solvers.adapters.simplex import SimplexSolver
 from rulebound.solvers.chain import Chain
 from rulebound.solvers.interface import Solution, WarmStart
@@ -96,6 +97,7 @@ class LinearBackend(Backend):
         self._chain = Chain(linear.family, nominal, readout=linear.readout, solver=solver, options=options)
         self.seconds = self._chain.first.seconds
         self._stages: dict[StageForm, LinearBackend] = {}
+        self._central_sides: np.ndarray | None = None
         tallest = max(stage.family.shape[0] for stage in linear.stages) + window.forms[0].state_size
         if (
             solver is None
@@ -123,7 +125,7 @@ class LinearBackend(Backend):
             return self.window.rounding(inputs, linear.amplification(theta[sample]), sample)
 
         forms = self.window.forms
-        start = {"feasible_sides": self._stagewise_sides(inputs)} if self._stages else warm_start
+        start = self._start(inputs, warm_start)
         solution = self._chain.solve(
             theta, check, start, linear.inputs if gradient else 0, rounding, self.window.is_unusual(inputs, _SMALL)
         )
@@ -132,6 +134,12 @@ class LinearBackend(Backend):
         if self._stages:
             solved.warm_start = None
         return solved
+
+    def start_near(self, centre: Inputs) -> None:
+        if self._chain.first.name == "highs" and not (self.linear.family.integer.any() or self.window.solver_options):
+            found = self._chain.first.solve(self.linear.parameters(centre), self._start(centre, None))
+            if found.status[0] == OPTIMAL and found.start:
+                self._central_sides = found.start["sides"]
 
     def adopt(self, other: Backend, warm_start: WarmStart) -> WarmStart | None:
         """Stages that differ only in their numbers, as the months of a year do, pass their bases on."""
@@ -160,6 +168,11 @@ class LinearBackend(Backend):
         from rulebound.multistage.backends.diagnosis import write_linear
 
         write_linear(self.window, inputs, file, reaches)
+
+    def _start(self, inputs: Inputs, warm_start: WarmStart | None) -> WarmStart | None:
+        if self._central_sides is not None:
+            return {"sides": self._central_sides.repeat(len(inputs.incoming), 0)}
+        return {"feasible_sides": self._stagewise_sides(inputs)} if self._stages else warm_start
 
     def _stagewise_sides(self, inputs: Inputs) -> np.ndarray:
         state, bases, previous = inputs.incoming, None, None

@@ -172,6 +172,9 @@ class Backend(ABC):
         """A warm start made from that of `other`, which it may overwrite; or None if that is of no use here."""
         return None
 
+    def start_near(self, centre: Inputs) -> None:  # noqa: B027
+        """Later solves lie around this one sample, and may start from its solution."""
+
     def fingerprint(self) -> str:
         """Equal for two back ends, in any process, only if the warm starts of one are safe in the other."""
         return f"{type(self).__name__} {[(len(form.rows), len(form.columns)) for form in self.window.forms]}"

@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -54,8 +54,15 @@ class _FiniteSampler(ABC):
 
     def stratified(self, count: int, generator: np.random.Generator) -> np.ndarray:
         """Scenarios in which each outcome turns up as nearly as often as it should (a Latin hypercube)."""
-        strata = generator.permuted(np.tile(np.arange(count), (len(self._choices), 1)), axis=1)
-        return self._at((strata + generator.random(strata.shape)) / max(count, 1))
+        return self._at(latin_hypercube(count, len(self._choices), generator))
+
+    def chances(self) -> list[np.ndarray]:
+        """For each choice, its outcomes' probabilities: `[1, K]`, or a row for each outcome of the choice before."""
+        return [choice.probabilities[None] for choice in self._choices]
+
+    def scenarios_of(self, picks: Sequence[np.ndarray]) -> np.ndarray:
+        """`[B, T, W]`, from the numbers `[B]` of each choice's outcomes."""
+        return self._assemble([choice.outcomes[pick] for choice, pick in zip(self._choices, picks, strict=True)])
 
     def _at(self, quantiles: np.ndarray) -> np.ndarray:
         return self._assemble([choice.at(row) for choice, row in zip(self._choices, quantiles, strict=True)])
@@ -162,6 +169,9 @@ class MarkovSampler(_FiniteSampler):
     def graph(self, cycle: int | None = None) -> Graph:
         return self._graph() if cycle is None else self._graph().closed(cycle, self._way_back(cycle))
 
+    def chances(self) -> list[np.ndarray]:
+        return self._transitions[: len(self._choices)]
+
     def unrolled(self, cycle: int, horizon: int) -> "MarkovSampler":
         """The chain that goes back to stage `cycle` after its last, until it has `horizon` stages."""
         period, longer = len(self._choices), copy.copy(self)
@@ -192,13 +202,15 @@ class MarkovSampler(_FiniteSampler):
         return np.stack(draws, axis=1)
 
     def _graph(self) -> Graph:
-        return chain([choice.outcomes for choice in self._choices], self._transitions[: len(self._choices)])
+        return chain([choice.outcomes for choice in self._choices], self.chances())
 
 
 class TrajectorySampler(_FiniteSampler):
     """Draws whole paths from `paths` `[N, T, W]`, so that stages may depend on one another in any way."""
 
     __module__ = "rulebound.multistage"
+
+    columns: tuple[str, ...] = ()  # Of the table that a series came in.
 
     def __init__(self, paths: Any, probabilities: Any = None) -> None:
         numbers = as_numbers(paths, "the array of paths")
@@ -220,6 +232,7 @@ class TrajectorySampler(_FiniteSampler):
         runs = np.lib.stride_tricks.sliding_window_view(history.reshape(len(history), -1), horizon, axis=0)
         sampler = cls.__new__(cls)  # The constructor would copy every overlapping run.
         sampler._choices = [Choice(runs[::stride].transpose(0, 2, 1), None, "the series")]
+        sampler.columns = tuple(map(str, getattr(series, "columns", ())))
         return sampler
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
@@ -237,21 +250,37 @@ class Rounds:
     __module__ = "rulebound.stored"
 
     def __init__(self, draw: Sampler, period: int, cycle: int, horizon: int) -> None:
-        self._draw, self._period, self._cycle, self._horizon = draw, period, cycle, horizon
+        self.draw, self._period, self._cycle, self._horizon = draw, period, cycle, horizon
+        self.count = 1 + len(range(period, horizon, period - cycle))
         if hasattr(draw, "stratified"):
             self.stratified = Rounds(draw.stratified, period, cycle, horizon)
 
     def __call__(self, count: int, generator: np.random.Generator) -> np.ndarray:
         rounds = []
-        for start in [0, *range(self._period, self._horizon, self._period - self._cycle)]:
-            drawn = as_numbers(self._draw(count, generator), "a value in the sampler's scenarios")
+        for _ in range(self.count):
+            drawn = as_numbers(self.draw(count, generator), "a value in the sampler's scenarios")
             if drawn.ndim != 3 or drawn.shape[1] != self._period:
                 raise ModelError(
                     f"on a cycle the sampler must draw the {self._period} listed stages, as [{count}, {self._period}, "
                     f"W], but its scenarios have shape {list(drawn.shape)}"
                 )
-            rounds.append(drawn[:, self._cycle if start else 0 :])
-        return np.concatenate(rounds, axis=1)[:, : self._horizon]
+            rounds.append(drawn)
+        return self.join(rounds)
+
+    def join(self, rounds: Sequence[np.ndarray]) -> np.ndarray:
+        later = (drawn[:, self._cycle :] for drawn in rounds[1:])
+        return np.concatenate([rounds[0], *later], axis=1)[:, : self._horizon]
+
+
+def latin_hypercube(count: int, dimensions: int, generator: np.random.Generator) -> np.ndarray:
+    """Quantiles `[dimensions, count]`, of which each row has one in each of `count` equal strata."""
+    strata = generator.permuted(np.tile(np.arange(count), (dimensions, 1)), axis=1)
+    return (strata + generator.random(strata.shape)) / max(count, 1)
+
+
+def is_built_in(sampler: Any) -> TypeGuard[_FiniteSampler]:
+    """Whether `sampler` draws just the outcomes that it lists."""
+    return isinstance(sampler, _FiniteSampler) and type(sampler).__call__ is _FiniteSampler.__call__
 
 
 def unrolled(sampler: Sampler, period: int, cycle: int, horizon: int) -> Sampler:
@@ -267,7 +296,7 @@ def graph_of(sampler: Sampler | None, period: int, width: int, cycle: int | None
     """The outcomes of `period` stages with `width` uncertainties."""
     if not width:
         return JointSampler([np.zeros((1, 0))] * period).graph(cycle)
-    if not isinstance(sampler, _FiniteSampler) or type(sampler).__call__ is not _FiniteSampler.__call__:
+    if not is_built_in(sampler):
         raise ModelError(
             "a bound needs every outcome and its probability, and the problem's sampler does not show them. Use an "
             "ms.JointSampler, IndependentSampler, MarkovSampler or TrajectorySampler, which may hold a sample."

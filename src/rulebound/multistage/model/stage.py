@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from rulebound.errors import ModelError
 from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
@@ -31,6 +31,16 @@ class State:
 
     def __repr__(self) -> str:
         return f'the state "{self.name}", whose values are .incoming and .outgoing'
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ModelError(f'the state "{self.name}" has two values in a stage; write its .incoming or its .outgoing')
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other if isinstance(other, State) or other is None else self._refuse()
+
+    __hash__ = object.__hash__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = _refuse
+    __matmul__ = __neg__ = __abs__ = __le__ = __ge__ = __lt__ = __gt__ = _refuse
 
 
 class Stage:

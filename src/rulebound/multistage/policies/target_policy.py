@@ -14,7 +14,7 @@ from rulebound._runtime.devices import move
 from rulebound.errors import ModelError
 from rulebound.multistage.policies.clock import clock_of, drift_of
 from rulebound.multistage.policies.policy import Policy, policy_input_dim
-from rulebound.multistage.problem import Problem
+from rulebound.multistage.problem import Problem, check_problem
 
 _LSTM_WIDTH = 32
 _GAINS = (4.0, 2.0)  # On torch's initial weights in the first layers, which are too nearly linear to place kinks soon.
@@ -51,6 +51,7 @@ class TargetPolicy(Policy):
 
     def __init__(self, problem: Problem, hidden: Sequence[int] = (64, 64), memory: str | None = None) -> None:
         super().__init__()
+        check_problem(problem)
         check_choice(memory, "memory", (None, "lstm"))
         if not isinstance(hidden, Sequence):
             raise ModelError(f"hidden must list the layers' widths, as in (64, 64), but is {hidden!r}")

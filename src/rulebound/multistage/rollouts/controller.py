@@ -15,7 +15,7 @@ from rulebound.multistage import storage
 from rulebound.multistage.model.arguments import as_vector
 from rulebound.multistage.policies.compiled import Watch
 from rulebound.multistage.policies.policy import adapted, in_mode
-from rulebound.multistage.problem import Problem
+from rulebound.multistage.problem import Problem, check_problem
 from rulebound.multistage.rollouts.pilots import NetworkPilot, Pilot, choose_pilot
 from rulebound.multistage.rollouts.simulation import warn_if_shorter
 from rulebound.multistage.rollouts.subproblem import Subproblem, named_values
@@ -43,6 +43,7 @@ class Controller:
     _watch: Watch | None  # Only for a pilot that holds the policy as kernels.
 
     def __init__(self, problem: Problem, policy: nn.Module, *, first_stage: int | None = None) -> None:
+        check_problem(problem)
         if not callable(policy):
             raise ModelError(f"a controller needs an nn.Module as its policy, but got {type(policy).__name__}")
         if first_stage is None:

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from rulebound.errors import ModelError
 from rulebound.multistage.model.arguments import SUM_TOLERANCE, finite_numbers
 from rulebound.multistage.model.risk import MEAN, CVaR, check_risk
 from rulebound.multistage.policies.policy import in_mode
-from rulebound.multistage.problem import Problem
+from rulebound.multistage.problem import Problem, check_problem
 from rulebound.multistage.rollouts.pilots import is_fixed
 from rulebound.multistage.rollouts.ranks import Ranks
 from rulebound.multistage.rollouts.simulation import Journey, plan_journey
@@ -24,6 +24,7 @@ _CHUNK_BYTES = 2**27
 _MAX_CHUNK = 4096
 
 
+@runtime_checkable
 class Bound(Protocol):
     """A lower bound on the optimum, against which a report measures its gap."""
 
@@ -150,6 +151,8 @@ def evaluate(
     """
     measure, ranks = check_risk(risk), Ranks(distributed)
     if bound is not None:
+        if not isinstance(bound, Bound):
+            raise ModelError(f"bound must be what ms.lower_bound returns, but is a {type(bound).__name__}")
         if first_stage:
             raise ModelError("a bound holds from the problem's first stage; leave out bound or first_stage")
         bound.check(problem, measure)
@@ -175,8 +178,9 @@ def perfect_foresight(problem: Problem, scenarios: Any, *, initial_state: Any = 
 
     It warns where that is not proved: if a solver reached a limit, or the stages are not convex.
     """
-    free = problem.fitted(scenarios).with_penalty(0.0)
-    report = without_targets(plan_journey(free, None, scenarios, initial_state), free.horizon, Ranks(shared=False))
+    journey = plan_journey(problem, None, scenarios, initial_state)
+    free = journey.problem.foreseen
+    report = without_targets(journey._replace(problem=free), free.horizon, Ranks(shared=False))
     if report.unproved:
         cause = f"the solver reached a limit in {report.unproved:,} scenarios"
     elif not free.backend(0, free.horizon).is_global:
@@ -189,7 +193,7 @@ def perfect_foresight(problem: Problem, scenarios: Any, *, initial_state: Any = 
 
 def myopic(problem: Problem, scenarios: Any, *, initial_state: Any = None) -> np.ndarray:
     """`[B]`: each scenario's cost if every stage minds only its own. A good policy does better on average."""
-    journey = plan_journey(problem.with_penalty(0.0), None, scenarios, initial_state)
+    journey = plan_journey(check_problem(problem).with_penalty(0.0), None, scenarios, initial_state)
     report = without_targets(journey, 1, Ranks(shared=False))
     if report.unproved:
         warnings.warn(

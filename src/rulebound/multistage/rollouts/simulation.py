@@ -11,7 +11,7 @@ from rulebound._runtime.arguments import check_choice, check_count
 from rulebound.errors import ModelError
 from rulebound.multistage.policies.policy import adapted, inner_policy
 from rulebound.multistage.policies.target_policy import TargetPolicy
-from rulebound.multistage.problem import Problem
+from rulebound.multistage.problem import Problem, check_problem
 from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.rollouts.pilots import Pilot, choose_pilot
 from rulebound.multistage.rollouts.walk import Walk
@@ -58,6 +58,7 @@ def plan_journey(
     on_failure: str = "raise",
 ) -> Journey:
     """Check the arguments that `rollout` and `evaluate` share."""
+    check_problem(problem)
     feeds_targets = check_choice(policy_state, "policy_state", ("realized", "target")) == "target"
     problem, stage, offset = adapted(policy, problem if first_stage else problem.fitted(scenarios)), 0, 0
     if problem.cycle is not None and first_stage:

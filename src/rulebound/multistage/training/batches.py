@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
+from rulebound.multistage.model.importance import importance_sampler
 from rulebound.multistage.model.risk import CVaR
 from rulebound.multistage.policies.network import LANES
 from rulebound.multistage.problem import Problem
@@ -31,6 +32,12 @@ _TAIL_SAMPLES = 32  # A batch's tail should hold this many scenarios, or its CVa
 _TRAINING, HELD_OUT, DECIDING = 1, 2, 3  # Streams of scenarios.
 
 
+class Draw(NamedTuple):
+    scenarios: np.ndarray  # [B, T, W]
+    initial: np.ndarray  # [B, n]
+    weights: np.ndarray  # [B]
+
+
 @dataclass
 class Batch:
     """One training step. `problem` has the step's penalties, and this rank works on the scenarios `samples`."""
@@ -38,6 +45,7 @@ class Batch:
     problem: Problem
     all_scenarios: np.ndarray  # [size, T, W]
     all_initial: np.ndarray  # [size, n]
+    all_weights: np.ndarray  # [size], likelihood ratios; zero for a scenario that is replayed for its feasibility.
     samples: range
     iteration: int  # From 0.
     window: int
@@ -52,8 +60,9 @@ class Batch:
     def __post_init__(self) -> None:
         self.size, self.part = len(self.all_scenarios), slice(self.samples.start, self.samples.stop)
         self.scenarios, self.initial = self.all_scenarios[self.part], self.all_initial[self.part]
+        self.weights = self.all_weights[self.part]
         self.repaired = np.zeros(len(self.samples), bool)  # In any rollout so far.
-        self.detour_failed = False
+        self.failed_detours: int | None = None
 
     def rollout(self, policy: Any, noise: np.ndarray | None = None, *, feedback: bool = True) -> Path:
         """`noise` `[B, T, n]` is added to the proposals. Without `feedback`, no gradient flows through the inputs."""
@@ -64,10 +73,21 @@ class Batch:
         return path
 
     def detour(self, policy: Any, stage: int, states: np.ndarray, noise: np.ndarray | None) -> Path:
-        """The scenarios from `stage` on, starting in `states`. Those that cannot be solved from there are skipped."""
-        path = self._follow(Walk(self.problem, states, stage, skip=True, numbers=self.samples), policy, noise, True)
-        self.detour_failed |= path.failure is not None
+        """The scenarios from `stage` on, starting in `states`. Those whose first stage has no solution are skipped."""
+        walk = Walk(self.problem, states, stage, skip=True, numbers=self.samples, repairer=self.recourse.repair_lightly)
+        path = self._follow(walk, policy, noise, True)
+        self.failed_detours = int((path.failed.numpy() | walk.repaired)[self.takes_detour].sum())
         return path
+
+    @property
+    def detours(self) -> int:
+        """How many scenarios, over all ranks, a detour is for."""
+        return round(self.recourse.detour_share * self.size)
+
+    @property
+    def takes_detour(self) -> np.ndarray:
+        """`[B]`: which of this rank's are among those."""
+        return np.array(self.samples) < self.detours
 
     def _follow(self, walk: Walk, policy: Any, noise: np.ndarray | None, feedback: bool) -> Path:
         pilot = choose_pilot(walk, policy, self.window)
@@ -81,6 +101,7 @@ class Batcher:
 
     Attributes:
         size: of a batch, over all ranks.
+        importance: what draws the scenarios, if the problem lists rare outcomes.
         seconds: a rough time for one, from the problem's size alone.
     """
 
@@ -102,6 +123,7 @@ class Batcher:
         self.free = problem.with_penalty(0.0)
         self.problem, self.risk, self.ranks, self.recourse = problem, risk, ranks, Recourse(problem)
         self._window, self._skip = window, skip
+        self.importance = importance_sampler(problem.sampler)
         solves = sum(problem.backend(first, window).seconds for first in range(0, problem.horizon, window))
         overhead, each = _BATCH_OVERHEAD + _STAGE_OVERHEAD * problem.horizon, solves + _POLICY_SECONDS * problem.horizon
         if size is None:
@@ -114,12 +136,16 @@ class Batcher:
 
     def draw(self, iteration: int, progress: float) -> Batch:
         phase, generator = int(progress * len(self.factors)), np.random.default_rng([self.seed, iteration, _TRAINING])
-        scenarios, initial = self._sample(self.size, generator)
+        scenarios, initial, weights = self._sample(self.size, generator)
+        if replayed := self.recourse.replayed:
+            scenarios, initial = map(np.concatenate, zip((scenarios, initial), replayed, strict=True))
+            weights = np.append(weights, np.zeros(len(scenarios) - len(weights)))
         return Batch(
             problem=self.problems[phase],
             all_scenarios=scenarios,
             all_initial=initial,
-            samples=self.ranks.share(self.size),
+            all_weights=weights,
+            samples=self.ranks.share(len(scenarios)),
             iteration=iteration,
             window=self._window,
             risk=CVaR(self.risk.level, self.risk.weight * float(np.interp(progress, (0, 0.5), _TAIL_WEIGHTS))),
@@ -131,8 +157,8 @@ class Batcher:
             free=self.free,
         )
 
-    def draw_apart(self, count: int, stream: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scenarios and initial states from another stream than the batches'."""
+    def draw_apart(self, count: int, stream: int) -> Draw:
+        """From another stream than the batches'."""
         return self._sample(count, np.random.default_rng([self.seed, 0, stream]))
 
     def state_dict(self) -> dict[str, int]:
@@ -141,12 +167,16 @@ class Batcher:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.seed = state["seed"]
 
-    def _sample(self, count: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _sample(self, count: int, generator: np.random.Generator) -> Draw:
         problem = self.problem
 
-        def sample() -> tuple[np.ndarray, np.ndarray]:
-            scenarios = problem.sample(count, generator, stratified=hasattr(problem.sampler, "stratified"))
-            return scenarios, problem.sample_initial_states(count, generator)
+        def sample() -> Draw:
+            if self.importance:
+                scenarios, weights = self.importance(count, generator)
+            else:
+                is_stratified = hasattr(problem.sampler, "stratified")
+                scenarios, weights = problem.sample(count, generator, stratified=is_stratified), np.ones(count)
+            return Draw(scenarios, problem.sample_initial_states(count, generator), weights)
 
         remedy = "give all ranks the same problem, with a sampler that draws only from the generator that it is passed"
         return self.ranks.agree(sample, lambda drawn: drawn, remedy)

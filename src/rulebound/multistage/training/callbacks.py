@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,27 @@ from rulebound.multistage.rollouts.simulation import plan_journey
 from rulebound.multistage.storage import save
 from rulebound.multistage.training.logs import SampleLog
 
+Record = Callable[[SampleLog, int, nn.Module], Any]
+RecordLoss = Callable[[int, nn.Module, float, str], Any]
+
 STRIDE = 25
+
+
+def check_records(record: Record | Sequence[Record] | None, record_loss: RecordLoss | None) -> list[Record]:
+    """All that `train` calls after a batch."""
+    records = list(record) if isinstance(record, Sequence) else [] if record is None else [record]
+    if not all(map(callable, records)):
+        raise ModelError("record must be a function (log, iteration, policy), or a list of them")
+    if record_loss is None:
+        return records
+    if not callable(record_loss):
+        raise ModelError(f"record_loss must be a function (iteration, policy, loss, tag), but is {record_loss!r}")
+
+    def record_both(log: SampleLog, iteration: int, policy: nn.Module) -> bool:
+        losses = {"metrics/loss": log.cost, "metrics/training_loss": log.objective}
+        return any([bool(record_loss(iteration, policy, loss, tag)) for tag, loss in losses.items()])
+
+    return [*records, record_both]
 
 
 class RolloutEvaluation:

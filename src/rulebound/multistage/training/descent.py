@@ -16,12 +16,18 @@ _WARM_UP = 0.03  # The share of training over which the rate climbs to its peak.
 # through whole once it has come up a few times. A limit near the usual norm would erase such outcomes for good.
 _CLIP = 10.0
 _MEMORY = 0.999
+# An untrained policy meets prices that were meant for rare outcomes, and gradients a million times the later ones would
+# stall it for thousands of steps. So the optimiser may forget what is this many times the largest of the last few.
+_FORGET, _SHORT_MEMORY = 3.0, 0.95
 
 
 class Descent:
-    """The user's optimiser as it is, or else `Soap` with a warm-up, a decay to zero and clipping."""
+    """The user's optimiser as it is, or else `Soap` with a warm-up, a decay to zero and clipping.
 
-    def __init__(self, policy: nn.Module, optimizer: Any, learning_rate: float | None) -> None:
+    `forgets` is safe only where batches keep showing the rare outcomes. Otherwise the memory of one must last.
+    """
+
+    def __init__(self, policy: nn.Module, optimizer: Any, learning_rate: float | None, *, forgets: bool) -> None:
         if not isinstance(policy, nn.Module):
             raise ModelError(f"train needs an nn.Module as its policy, but got {type(policy).__name__}")
         self.parameters: list[Tensor] = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -30,7 +36,8 @@ class Descent:
         if optimizer is not None and learning_rate is not None:
             raise ModelError("learning_rate is for the default optimizer; set your own optimizer's rate on it")
         self._peak = PEAK_RATE if learning_rate is None else check_positive(learning_rate, "learning_rate")
-        self._unit = self._norm = 0.0
+        self._unit = self._norm = self._recent = 0.0
+        self._forgets = forgets
         self.had_gradient: bool | None = None  # Whether any step so far had one that was not zero.
         self._optimizer = Soap(self.parameters) if optimizer is None else self._checked(optimizer)
 
@@ -57,19 +64,23 @@ class Descent:
             self._unit, self._norm = self._unit or norm, self._norm or norm
             clipped = min(norm, _CLIP * self._norm)
             self._norm = max(_MEMORY * self._norm, clipped)
+            self._recent = max(_SHORT_MEMORY * self._recent, clipped)
+            if self._forgets:
+                self._optimizer.forget_beyond(_FORGET * self._recent / self._unit)
             with torch.autocast(self.parameters[0].device.type, enabled=False):
                 self._optimizer.step(rate, clipped / norm / self._unit)
         return rate
 
     def state_dict(self) -> dict[str, Any]:
-        kind = type(self._optimizer).__name__
-        return {"kind": kind, "optimizer": self._optimizer.state_dict(), "unit": self._unit, "norm": self._norm}
+        norms = {"unit": self._unit, "norm": self._norm, "recent": self._recent}
+        return {"kind": type(self._optimizer).__name__, "optimizer": self._optimizer.state_dict()} | norms
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["kind"] != type(self._optimizer).__name__:
             raise ModelError(f"the checkpoint was trained with {state['kind']}; resume it with the same optimizer")
         self._optimizer.load_state_dict(state["optimizer"])
         self._unit, self._norm = state["unit"], state["norm"]
+        self._recent = state.get("recent", self._norm)  # Version 1 has none.
 
     def _checked(self, optimizer: Any) -> torch.optim.Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer) and callable(optimizer):

@@ -29,7 +29,6 @@ _ROUNDED = 0.03  # Within this share of a step, a pull is proportional to the di
 _NOISE_ENDS = 0.5  # Early enough for the margins that noise teaches a policy to keep to wear off.
 _MARGIN = {0.7: 3e-3, 1.0: 3e-4}  # The noise that stays where stages can be infeasible, as a share of a step.
 _DETOUR_EVERY, _DETOUR_WEIGHT = 3, 0.05  # One batch in so many also starts off the usual paths, with this weight.
-_LEAST_REACH = 0.02  # Detours that have had to shrink to this are given up.
 _DETOUR_SPREAD = 2.0  # The most by which such a start is typically off, in each state's spread.
 
 
@@ -39,6 +38,7 @@ class Estimate(NamedTuple):
     path: Path
     costs: Tensor  # [B]; only its gradient matters.
     extra: Tensor  # [B]
+    is_weighted: bool = True  # Whether the mean of `extra` follows the batch's weights.
 
 
 class Estimator(ABC):
@@ -67,12 +67,14 @@ class Pathwise(Estimator):
     def __call__(self, policy: nn.Module, batch: Batch) -> Estimate:
         own = None if self.exact else inner_policy(policy)
         noise = _noise(own, batch) if own else None
-        path, costs, extra = self.estimate(batch.rollout(policy, noise), batch)
+        estimate = self.estimate(batch.rollout(policy, noise), batch)
         if own is None:
-            return Estimate(path, costs, extra)
+            return estimate
+        path, extra = estimate.path, estimate.extra
         if own.exploration and _takes_detour(batch):
             extra = extra + _DETOUR_WEIGHT * self._detour(policy, batch, path, noise)
-        return Estimate(path, costs, extra + own.preference(torch.from_numpy(batch.scenarios).double(), path.states))
+        preference = own.preference(torch.from_numpy(batch.scenarios).double(), path.states)
+        return estimate._replace(extra=extra + preference)
 
     def estimate(self, path: Path, batch: Batch) -> Estimate:
         """The estimate from a path that is already rolled out."""
@@ -89,18 +91,14 @@ class Pathwise(Estimator):
         problem, generator, own = batch.problem, batch.generator, inner_policy(policy)
         is_memoryless = isinstance(own, TargetPolicy) and own.cell is None
         stage = int(generator.integers(problem.horizon)) if is_memoryless else 0
-        sizes = (
-            generator.uniform(0, _DETOUR_SPREAD * batch.recourse.reach, (batch.size, 1))
-            * problem.calibration.state_spread
-        )
-        shocks, states = (
-            (sizes * generator.standard_normal(sizes.shape))[batch.part],
-            path.states.detach().numpy()[:, stage],
-        )
+        sizes = generator.uniform(0, _DETOUR_SPREAD, (batch.size, 1)) * problem.calibration.state_spread
+        shocks = (sizes * generator.standard_normal(sizes.shape))[batch.part] * batch.takes_detour[:, None]
+        states = path.states.detach().numpy()[:, stage]
         lower, upper = problem.state_bounds[:, max(stage - 1, 0)]
         start = np.clip(states + shocks, np.minimum(lower, states), np.maximum(upper, states))
-        detour, costs, extra = self.estimate(batch.detour(policy, stage, start, noise), batch)
-        return problem.discount**stage * torch.where(detour.failed, 0.0, costs + extra)
+        detour, costs, extra, _ = self.estimate(batch.detour(policy, stage, start, noise), batch)
+        counts = torch.from_numpy(batch.takes_detour) & ~detour.failed
+        return problem.discount**stage * torch.where(counts, costs + extra, 0.0) * (batch.size / batch.detours)
 
 
 def _noise(policy: Policy, batch: Batch) -> np.ndarray | None:
@@ -116,11 +114,7 @@ def _noise(policy: Policy, batch: Batch) -> np.ndarray | None:
 
 def _takes_detour(batch: Batch) -> bool:
     """A risk measure is defined on whole paths, and curved or integer stages may be undefined off the usual ones."""
-    if (
-        (batch.iteration + 1) % _DETOUR_EVERY
-        or batch.recourse.reach < _LEAST_REACH
-        or (batch.risk.level and batch.risk.weight)
-    ):
+    if (batch.iteration + 1) % _DETOUR_EVERY or not batch.detours or (batch.risk.level and batch.risk.weight):
         return False
     return all(
         form.constraint_degree <= 1 and form.cost.degree <= 2 and not form.is_discrete

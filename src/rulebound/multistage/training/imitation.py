@@ -28,7 +28,8 @@ def imitate(policy: nn.Module, batch: Batch, teacher: Teacher) -> Estimate:
     errors = (targets - teacher(batch, path.states.detach().numpy(), targets)) / scales.step
     gradient = np.clip(errors, -1, 1) * problem.steered * np.mean(scales.worth * scales.step) / scales.step
     extra = (path.proposals * torch.from_numpy(gradient)).sum((1, 2))
-    return Estimate(path, torch.zeros_like(extra), extra)
+    # A slip after a rare outcome may be as costly as that is rare.
+    return Estimate(path, torch.zeros_like(extra), extra, is_weighted=False)
 
 
 def myopic_teacher(batch: Batch, states: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from rulebound.multistage.model.risk import MEAN
 from rulebound.multistage.rollouts.evaluation import violation_share
 
 
@@ -24,6 +25,7 @@ class SampleLog:
     penalty_factor: float  # Where annealing stands.
     learning_rate: float
     infeasible: int = 0  # Scenarios that reached an infeasible stage. Their costs hold a charge for that.
+    weights: np.ndarray | None = None  # [B], in the means. A rare outcome is drawn more often, and weighs less.
 
     @property
     def objectives(self) -> np.ndarray:
@@ -31,11 +33,11 @@ class SampleLog:
 
     @functools.cached_property
     def cost(self) -> float:
-        return float(self.costs[~np.isnan(self.costs)].mean())
+        return self._mean(self.costs)
 
     @functools.cached_property
     def penalty(self) -> float:
-        return float(self.penalties[~np.isnan(self.costs)].mean())
+        return self._mean(self.penalties)
 
     @property
     def objective(self) -> float:
@@ -48,6 +50,10 @@ class SampleLog:
     @property
     def skipped(self) -> int:
         return int(np.isnan(self.costs).sum())
+
+    def _mean(self, values: np.ndarray) -> float:
+        solved = ~np.isnan(self.costs)
+        return MEAN(values[solved], None if self.weights is None else self.weights[solved])
 
 
 @dataclass(repr=False)

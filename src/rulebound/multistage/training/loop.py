@@ -19,11 +19,12 @@ from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
 from rulebound.multistage.model.risk import CVaR, check_risk
 from rulebound.multistage.policies.policy import in_mode, inner_policy
-from rulebound.multistage.problem import Problem
+from rulebound.multistage.problem import Problem, check_problem
 from rulebound.multistage.rollouts.ranks import Ranks
 from rulebound.multistage.rollouts.simulation import skips
 from rulebound.multistage.rollouts.subproblem import Subproblem
 from rulebound.multistage.training.batches import Batch, Batcher
+from rulebound.multistage.training.callbacks import Record, RecordLoss, check_records
 from rulebound.multistage.training.checkpoint import Checkpoint, named_parts, run_owner
 from rulebound.multistage.training.descent import Descent
 from rulebound.multistage.training.estimators import Estimate, Estimator
@@ -31,7 +32,6 @@ from rulebound.multistage.training.logs import History, SampleLog
 from rulebound.multistage.training.score_function import default_estimator
 from rulebound.multistage.training.selection import MIN_BATCHES, Selection
 
-Record = Callable[[SampleLog, int, nn.Module], Any]
 OnSample = Callable[[int, list[Subproblem], SampleLog], Any]
 
 DEFAULT_BATCHES = 2000
@@ -53,6 +53,7 @@ def train(
     anneal: bool | Sequence[float] = False,
     estimator: Estimator | None = None,
     record: Record | Sequence[Record] = (),
+    record_loss: RecordLoss | None = None,
     on_sample: OnSample | None = None,
     on_failure: str = "raise",
     keep_best: bool = True,
@@ -66,7 +67,7 @@ def train(
         window: as in `rollout`.
         num_batches, max_seconds: training ends at whichever comes first, and the schedules stretch to fit. With neither
             it takes 2,000 batches. The clock starts once the solvers are built and compiled.
-        batch_size: scenarios in a batch, over all ranks. By default 8 to 64, fewer the slower the stages.
+        batch_size: scenarios in a batch, over all ranks. By default 8 to 256, fewer the slower the stages.
         seed: fixes the scenarios. The policy's initial weights follow torch's seed.
         optimizer: a torch optimizer, or a function from parameters to one, which is used as it is. By default SOAP,
             with clipping and a schedule whose peak is `learning_rate`.
@@ -74,6 +75,8 @@ def train(
         anneal: factors on the penalties, each for an equal part of training. True means 0.1, 1, 10 and 30.
         estimator: how gradients are estimated. By default the stages' structure decides.
         record: `(log, iteration, policy)`, or a list of such, called after each batch. Returning true stops training.
+        record_loss: `(iteration, policy, loss, tag)`, called after each batch with the mean cost as "metrics/loss",
+            and with the penalty added as "metrics/training_loss". Returning true stops training.
         on_sample: `(index, subproblems, log)`, called for each scenario of each batch.
         on_failure: "skip" leaves out, and counts, the scenarios that no policy can solve. A stage that is infeasible
             only from the state that the policy led to is no failure: the policy learns to avoid that state.
@@ -82,16 +85,17 @@ def train(
         progress: whether to show a progress bar. By default it shows in a terminal or a notebook.
         distributed: whether to share each batch among the ranks of the process group, if there is one.
     """
+    check_problem(problem)
     if num_batches is None and max_seconds is None:
         num_batches = DEFAULT_BATCHES
     batches = np.inf if num_batches is None else check_count(num_batches, "num_batches", 0)
     seconds = np.inf if max_seconds is None else check_positive(max_seconds, "max_seconds")
-    records = list(record) if isinstance(record, Sequence) else [record] if record is not None else []
-    if not all(map(callable, [*records, on_sample or print])):
-        raise ModelError("record must be a function (log, iteration, policy) or a list of them; on_sample, a function")
-    ranks, descent = Ranks(distributed), Descent(policy, optimizer, learning_rate)
-    window, measure = check_count(window, "window"), check_risk(risk)
+    records = check_records(record, record_loss)
+    if on_sample is not None and not callable(on_sample):
+        raise ModelError(f"on_sample must be a function (index, subproblems, log), but is {on_sample!r}")
+    ranks, window, measure = Ranks(distributed), check_count(window, "window"), check_risk(risk)
     batcher = Batcher(problem, window, batch_size, measure, anneal, skips(on_failure), ranks)
+    descent = Descent(policy, optimizer, learning_rate, forgets=batcher.importance is not None)
     _warn_if_weak(batcher.problems[-1])
     batcher.seed = ranks.gather(lambda: _entropy(seed))[0]
     estimator = estimator or default_estimator(problem, measure)
@@ -141,13 +145,14 @@ def train(
                         penalties=outcome.penalties,
                         penalty_factor=batch.penalty_factor,
                         learning_rate=rate,
-                        infeasible=outcome.repaired,
+                        infeasible=int(outcome.repaired.sum()),
+                        weights=batch.all_weights,
                     )
                     history.append(log)
                     batcher.recourse.learn(
-                        repaired=log.infeasible > 0,
+                        repaired=(batch.all_scenarios[outcome.repaired], batch.all_initial[outcome.repaired]),
                         skipped=log.skipped > 0,
-                        detour_failed=outcome.detour_failed,
+                        failed_detours=outcome.failed_detours,
                         progress=done,
                     )
                     if selection:
@@ -217,8 +222,8 @@ class _Outcome(NamedTuple):
 
     costs: np.ndarray
     penalties: np.ndarray
-    repaired: int
-    detour_failed: bool
+    repaired: np.ndarray
+    failed_detours: float | None  # As a share of the whole batch.
     failure: Exception | None
 
 
@@ -232,22 +237,27 @@ def _backward(
         estimates.append(estimator(policy, batch))
         path = estimates[0].path
         costs, penalties = (field.detach().numpy().sum(1) for field in (path.cost, path.penalty))
-        return _Outcome(costs, penalties, int(batch.repaired.sum()), batch.detour_failed, path.failure)
+        failed_detours = batch.failed_detours and batch.failed_detours / batch.size
+        return _Outcome(costs, penalties, batch.repaired, failed_detours, path.failure)
 
     parts = ranks.gather(forward)
     outcome = _Outcome(
         costs=np.concatenate([part.costs for part in parts]),
         penalties=np.concatenate([part.penalties for part in parts]),
-        repaired=sum(part.repaired for part in parts),
-        detour_failed=any(part.detour_failed for part in parts),
+        repaired=np.concatenate([part.repaired for part in parts]),
+        failed_detours=None if batch.failed_detours is None else sum(part.failed_detours or 0 for part in parts),
         failure=next((part.failure for part in parts if part.failure), None),
     )
     estimate, solved = estimates[0], ~np.isnan(outcome.costs)
-    if outcome.failure and not solved.any():
+    if outcome.failure and not batch.all_weights[solved].any():
         raise outcome.failure
+    # A hard constraint must hold however rare the outcome that breaks it.
+    chances = np.where(outcome.repaired, np.maximum(batch.all_weights, 1.0), batch.all_weights)
     weights = np.zeros(len(solved))
-    weights[solved] = batch.risk.weights(outcome.costs[solved])
-    losses = torch.from_numpy(weights[batch.part]) * estimate.costs + estimate.extra / int(solved.sum())
+    weights[solved] = batch.risk.weights(outcome.costs[solved], chances[solved])
+    shares = chances if estimate.is_weighted else np.ones(len(chances))
+    extra = estimate.extra * torch.from_numpy(shares[batch.part]) / float(shares[solved].sum())
+    losses = torch.from_numpy(weights[batch.part]) * estimate.costs + extra
     descent.backward((losses if solved.all() else losses[torch.from_numpy(solved[batch.part])]).sum())
     ranks.add_gradients(descent.parameters)
     return estimate, outcome

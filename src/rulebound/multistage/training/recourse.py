@@ -3,13 +3,18 @@
 An infeasible stage is solved again from the nearest incoming state that is feasible, and the scenario pays for the
 distance. The gradient of that charge is the normal of Benders' feasibility cut, and flows back to the decisions that
 led there. Only training does this: no action from a moved state ever leaves it.
+
+The last few scenarios that were infeasible are replayed in every batch, where they count only while they still are.
+One that turns up rarely is then learnt as surely as a common one.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs
@@ -22,7 +27,9 @@ from rulebound.programs.status import INFEASIBLE
 _PRICE = 4.0  # Of moving a state, over its penalty, so that no state is moved just to meet a target.
 # The charge's weight rises with each batch that is infeasible, and early in training falls slowly with the others.
 _RISE, _FALL, _MAX_WEIGHT, _FALL_ENDS = 1.03, 0.99, 1000.0, 0.6
-_SHRINK = 0.8
+# Failed solves are slow. So fewer scenarios take a detour while more than this share of a batch fails on one.
+_FAILED_DETOURS, _SHRINK, _GROW = 0.04, 0.8, 1.05
+_REPLAYED = 8
 _SCREENED_BATCHES = 20  # So many infeasible ones show whether some scenarios are beyond any policy.
 _MAX_SCREENED_COLUMNS = 25_000
 
@@ -31,14 +38,16 @@ class Recourse:
     """
     Attributes:
         batches: counts those in which a state had to be moved.
-        reach: how far detours may stray, from 1 down. It shrinks whenever one cannot be solved.
+        detour_share: of a batch's scenarios, those that take its detour.
+        replayed: scenarios `[k, T, W]` and their initial states `[k, n]`, or nothing.
     """
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._backends: dict[tuple[StageForm, Backend], Backend] = {}
         self.batches, self._weight, self._has_skipped = 0, 1.0, False
-        self.reach = 1.0
+        self.detour_share = 1.0
+        self.replayed: list[np.ndarray] = []
 
     def repair(
         self,
@@ -54,25 +63,49 @@ class Recourse:
         samples = samples[~self._is_hopeless(scenarios[samples], initial[samples])]
         if not len(samples):
             return None
+        return self.repair_lightly(stage, backend, inputs, samples, gradient)._replace(weight=self._weight)
+
+    def repair_lightly(
+        self, stage: int, backend: Backend, inputs: Inputs, samples: np.ndarray, gradient: bool
+    ) -> Repair:
+        """A `Repairer` whose charge does not grow, for a detour, which may start where no policy is feasible."""
         key = self._problem.forms[stage - 1], backend
         if key not in self._backends:
             self._backends[key] = self._elastic_backend(*key)
         solved = self._backends[key].solve(_with_stage_in_front(Inputs(*(f[samples] for f in inputs))), None, gradient)
-        return Repair(samples=samples, solved=solved, weight=self._weight)
+        return Repair(samples=samples, solved=solved, weight=1.0)
 
-    def learn(self, *, repaired: bool, skipped: bool, detour_failed: bool, progress: float) -> None:
-        """Take note of a whole batch, over all ranks."""
-        self.batches, self._has_skipped = self.batches + repaired, self._has_skipped or skipped
-        self.reach *= _SHRINK if detour_failed else 1.0
-        change = _RISE if repaired else _FALL if progress < _FALL_ENDS else 1.0
+    def learn(
+        self, *, repaired: Sequence[np.ndarray], skipped: bool, failed_detours: float | None, progress: float
+    ) -> None:
+        """Take note of a whole batch, over all ranks.
+
+        `repaired` has the infeasible scenarios and their initial states. `failed_detours` is a share of the batch, or
+        None if it took no detour.
+        """
+        if was_repaired := len(repaired[0]) > 0:
+            self._replay(repaired)
+        self.batches, self._has_skipped = self.batches + was_repaired, self._has_skipped or skipped
+        if failed_detours is not None:
+            self.detour_share = min(self.detour_share * (_SHRINK if failed_detours > _FAILED_DETOURS else _GROW), 1.0)
+        change = _RISE if was_repaired else _FALL if progress < _FALL_ENDS else 1.0
         self._weight = min(max(self._weight * change, 1.0), _MAX_WEIGHT)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped, "reach": self.reach}
+        state = {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped}
+        return state | {"detour_share": self.detour_share, "replayed": list(map(torch.tensor, self.replayed))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches, self._weight, self._has_skipped = state["batches"], state["weight"], state["has_skipped"]
-        self.reach = state["reach"]
+        self.detour_share, self.replayed = state["detour_share"], [tensor.numpy() for tensor in state["replayed"]]
+
+    def _replay(self, repaired: Sequence[np.ndarray]) -> None:
+        """Keep the latest distinct ones. Those that have failed again come last in a batch, and so stay."""
+        if self.replayed:
+            repaired = list(map(np.concatenate, zip(self.replayed, repaired, strict=True)))
+        places = {w.tobytes() + x.tobytes(): b for b, (w, x) in enumerate(zip(*repaired, strict=True))}
+        kept = sorted(places.values())[-_REPLAYED:]
+        self.replayed = [field[kept] for field in repaired]
 
     def _is_hopeless(self, scenarios: np.ndarray, initial: np.ndarray) -> np.ndarray:
         """`[B]`: whether a scenario is known to be infeasible even with foresight."""

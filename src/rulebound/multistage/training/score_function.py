@@ -61,20 +61,22 @@ class ScoreFunction(Estimator):
         draw = draw[batch.part] * problem.steered
         # The score accounts for all that follows from a target, so no gradient may flow back through the states too.
         minus, plus = (batch.rollout(policy, sign * spread * draw, feedback=False) for sign in (-1, 1))
-        gradient = _advantages(plus, minus, batch.risk)[:, :, None] * draw / spread
+        gradient = _advantages(plus, minus, batch.risk, batch.weights)[:, :, None] * draw / spread
         extra = (_surrogate(plus, gradient, batch) + _surrogate(minus, gradient, batch)) / 2
         if not self.pathwise:
             return Estimate(plus, torch.zeros_like(extra), extra)
-        path, costs, own = Pathwise()(policy, batch)
+        path, costs, own, _ = Pathwise()(policy, batch)
         return Estimate(path, self.pathwise * costs, self.pathwise * own + (1 - self.pathwise) * extra)
 
 
-def _advantages(plus: Path, minus: Path, risk: CVaR) -> np.ndarray:
+def _advantages(plus: Path, minus: Path, risk: CVaR, weights: np.ndarray) -> np.ndarray:
     """`[B, T]`: half the difference between the runs in all that each stage's target can affect. Zero if one failed."""
     costs = np.array([plus.cost.detach().numpy(), minus.cost.detach().numpy()])
     to_go, totals = costs[:, :, ::-1].cumsum(2)[:, :, ::-1], costs.sum(2, keepdims=True)
-    if risk.level and risk.weight and not np.isnan(totals).all():
-        excess = np.maximum(totals - np.nanquantile(totals, risk.level), 0) / (1 - risk.level)
+    solved, chances = ~np.isnan(totals), np.broadcast_to(weights[:, None], totals.shape)
+    if risk.level and risk.weight and chances[solved].any():
+        threshold = np.quantile(totals[solved], risk.level, method="inverted_cdf", weights=chances[solved])
+        excess = np.maximum(totals - threshold, 0) / (1 - risk.level)
         to_go = (1 - risk.weight) * to_go + risk.weight * excess
     return np.nan_to_num(to_go[0] - to_go[1]) / 2
 

@@ -63,7 +63,8 @@ class Selection:
 
     def notice(self, batch: Batch, costs: np.ndarray) -> None:
         """Remember the costliest of all training scenarios."""
-        self._seen += len(costs)
+        costs = np.where(batch.all_weights > 0, costs, np.nan)  # A replayed one has been counted.
+        self._seen += self._batcher.size
         bar = self._worst[0].min() if self._worst and len(self._worst[0]) == _WORST else -np.inf
         if (is_worse := costs > bar).any():
             found = [field[is_worse] for field in (costs, batch.all_scenarios, batch.all_initial)]
@@ -125,9 +126,9 @@ class Selection:
         """Fresh scenarios, and the costliest of training's, each as likely as it was there."""
         if self._held_out.draws == math.inf:
             return self._held_out
-        scenarios, initial = self._batcher.draw_apart(_DECIDING * self._count, DECIDING)
-        if not self._worst:
-            return _distinct(scenarios, initial)
+        scenarios, initial, weights = self._batcher.draw_apart(_DECIDING * self._count, DECIDING)
+        if self._batcher.importance or not self._worst:  # That sampler brings up the rare outcomes itself.
+            return _distinct(scenarios, initial, weights)
         fresh, (_, worst, their_initial) = {scenario.tobytes() for scenario in scenarios}, self._worst
         is_new = np.array([scenario.tobytes() not in fresh for scenario in worst])
         weights = np.repeat([1.0, len(scenarios) / self._seen], [len(scenarios), is_new.sum()])
@@ -164,14 +165,14 @@ def _share(report: Report) -> float:
     return report.violation_share if report.skipped < len(report.costs) else 1.0
 
 
-def _distinct(scenarios: np.ndarray, initial: np.ndarray, weights: np.ndarray | None = None) -> _Sample:
+def _distinct(scenarios: np.ndarray, initial: np.ndarray, weights: np.ndarray) -> _Sample:
     """A small tree repeats its scenarios, and each need be solved only once."""
     firsts: dict[bytes, int] = {}
     places = [
         firsts.setdefault(w.tobytes() + x.tobytes(), b) for b, (w, x) in enumerate(zip(scenarios, initial, strict=True))
     ]
     kept, mass = list(firsts.values()), np.bincount(places, weights)
-    return _Sample(scenarios[kept], initial[kept], mass[kept] / mass.sum(), round(float(mass.sum())))
+    return _Sample(scenarios[kept], initial[kept], mass[kept] / mass.sum(), max(round(float(mass.sum())), 1))
 
 
 def _whole_tree(problem: Problem, most: int) -> _Sample | None:

@@ -5,6 +5,7 @@ the rotated basis it makes more headway along them. A second, slower mean of the
 et al.), lengthens the steps along a valley, where gradients agree, and not across it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,16 @@ class Soap:
             update = update if left is None else left @ update
             update = update if right is None else update @ right.T
             parameter.sub_(update.view_as(parameter), alpha=rate)
+
+    def forget_beyond(self, norm: float) -> None:
+        """Scale the moments down as if no gradient of late had been larger than `norm`."""
+        remembered = math.sqrt(sum(float(state["square"].sum()) for state in self._states))
+        if remembered <= norm:
+            return
+        for state in self._states:
+            for name, tensor in state.items():
+                if name not in ("left", "right"):
+                    tensor.mul_((norm / remembered) ** (1 if name in ("mean", "trend") else 2))
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "states": self._states}
