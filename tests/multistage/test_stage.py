@@ -165,7 +165,7 @@ def test_a_newcomer_s_slips_are_named():
     policy, scenarios = ms.TargetPolicy(problem), problem.sample(1)
     for slip, message in [
         (lambda: stage.add(tank >= 2), "incoming or its .outgoing"),
-        (lambda: stage.add(tank == 2), "constraint"),
+        (lambda: stage.add(tank == 2), "incoming or its .outgoing"),
         (lambda: stage.minimize(2 * tank), "incoming or its .outgoing"),
         (lambda: ms.Problem([stage], [0], ms.TrajectorySampler.from_series(Table([[1, 2]]), 1)), "in that order"),
         (lambda: ms.TargetPolicy(stage), "must be an ms.Problem, but is a Stage"),

@@ -94,3 +94,24 @@ def test_a_high_price_of_shortage_does_not_make_a_policy_order_in_the_last_stage
     policy, _ = trained(problem, 200)
     last = ms.Controller(problem, policy).step([5], state=[15], stage=2)
     assert last["trucks"] == 0
+
+
+def test_a_policy_of_whole_states_is_right_in_states_that_it_never_reaches():
+    stage = ms.Stage()
+    crew, demand = stage.state("crew", lower=0, upper=12, integer=True), stage.uncertainty("demand")
+    hired, fired = stage.variable("hired", lower=0, upper=3), stage.variable("fired", lower=0)
+    overtime = stage.variable("overtime", lower=0)
+    stage.add([crew.outgoing == crew.incoming + hired - fired, crew.outgoing + overtime >= demand])
+    stage.minimize(10 * crew.outgoing + 6 * hired + 14 * fired + 60 * overtime)
+
+    def cost(t, old, new, demand):
+        changes = 6 * max(new - old, 0) + 14 * max(old - new, 0)
+        return 10 * new + changes + 60 * max(demand - new, 0) if new <= old + 3 else 1e9
+
+    outcomes, transitions = [[2], [2, 8], [2, 8]], [[[1]], [[0.5, 0.5]], [[0.5, 0.5]] * 2]
+    problem = ms.Problem([stage] * 3, [2], ms.MarkovSampler(outcomes, transitions))
+    policy, _ = trained(problem, 300)
+    rest = [[[first], [second]] for first in (2, 8) for second in (2, 8)]
+    for start in (0, 12):
+        found = ms.evaluate(problem, policy, rest, first_stage=1, initial_state=[start]).cost
+        assert found == pytest.approx(optimum(cost, range(13), start, outcomes[1:], transitions[1:]))

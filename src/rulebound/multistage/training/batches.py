@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
@@ -29,6 +31,7 @@ _MAX_DISCRETE_SIZE = 64  # A search takes far longer than its program's size say
 # the tail alone would leave all other scenarios free to cost as much as it does.
 _TAIL_WEIGHTS = 0.5, 0.98
 _TAIL_SAMPLES = 32  # A batch's tail should hold this many scenarios, or its CVaR is biased towards the mean.
+_DETOUR_EVERY = 3  # One batch in so many also starts off the usual paths.
 _TRAINING, HELD_OUT, DECIDING = 1, 2, 3  # Streams of scenarios.
 
 
@@ -72,22 +75,33 @@ class Batch:
         self.repaired |= walk.repaired
         return path
 
-    def detour(self, policy: Any, stage: int, states: np.ndarray, noise: np.ndarray | None) -> Path:
+    def detour(
+        self, policy: Any, stage: int, states: np.ndarray, noise: np.ndarray | None = None, *, feedback: bool = True
+    ) -> Path:
         """The scenarios from `stage` on, starting in `states`. Those whose first stage has no solution are skipped."""
         walk = Walk(self.problem, states, stage, skip=True, numbers=self.samples, repairer=self.recourse.repair_lightly)
-        path = self._follow(walk, policy, noise, True)
+        path = self._follow(walk, policy, noise, feedback)
         self.failed_detours = int((path.failed.numpy() | walk.repaired)[self.takes_detour].sum())
         return path
 
+    def weigh_detour(self, path: Path, losses: Tensor) -> Tensor:
+        """`[B]`: the `losses` of those that took the detour `path`, scaled up to stand for the whole batch."""
+        counts = torch.from_numpy(self.takes_detour) & ~path.failed
+        return torch.where(counts, losses, 0.0) * (self.size / self._detours)
+
     @property
-    def detours(self) -> int:
+    def is_due_a_detour(self) -> bool:
+        return (self.iteration + 1) % _DETOUR_EVERY == 0 and self._detours > 0
+
+    @property
+    def _detours(self) -> int:
         """How many scenarios, over all ranks, a detour is for."""
         return round(self.recourse.detour_share * self.size)
 
     @property
     def takes_detour(self) -> np.ndarray:
         """`[B]`: which of this rank's are among those."""
-        return np.array(self.samples) < self.detours
+        return np.array(self.samples) < self._detours
 
     def _follow(self, walk: Walk, policy: Any, noise: np.ndarray | None, feedback: bool) -> Path:
         pilot = choose_pilot(walk, policy, self.window)

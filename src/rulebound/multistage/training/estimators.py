@@ -28,7 +28,7 @@ _MAX_PULL_COST = 1e-3  # What the growing pull may add to a scenario's cost, as 
 _ROUNDED = 0.03  # Within this share of a step, a pull is proportional to the distance.
 _NOISE_ENDS = 0.5  # Early enough for the margins that noise teaches a policy to keep to wear off.
 _MARGIN = {0.7: 3e-3, 1.0: 3e-4}  # The noise that stays where stages can be infeasible, as a share of a step.
-_DETOUR_EVERY, _DETOUR_WEIGHT = 3, 0.05  # One batch in so many also starts off the usual paths, with this weight.
+_DETOUR_WEIGHT = 0.05
 _DETOUR_SPREAD = 2.0  # The most by which such a start is typically off, in each state's spread.
 
 
@@ -88,17 +88,21 @@ class Pathwise(Estimator):
 
     def _detour(self, policy: nn.Module, batch: Batch, path: Path, noise: np.ndarray | None) -> Tensor:
         """`[B]`: the loss from a random stage on, after a shock to the state that `path` had there."""
-        problem, generator, own = batch.problem, batch.generator, inner_policy(policy)
-        is_memoryless = isinstance(own, TargetPolicy) and own.cell is None
-        stage = int(generator.integers(problem.horizon)) if is_memoryless else 0
+        problem, generator, stage = batch.problem, batch.generator, detour_stage(policy, batch)
         sizes = generator.uniform(0, _DETOUR_SPREAD, (batch.size, 1)) * problem.calibration.state_spread
         shocks = (sizes * generator.standard_normal(sizes.shape))[batch.part] * batch.takes_detour[:, None]
         states = path.states.detach().numpy()[:, stage]
         lower, upper = problem.state_bounds[:, max(stage - 1, 0)]
         start = np.clip(states + shocks, np.minimum(lower, states), np.maximum(upper, states))
         detour, costs, extra, _ = self.estimate(batch.detour(policy, stage, start, noise), batch)
-        counts = torch.from_numpy(batch.takes_detour) & ~detour.failed
-        return problem.discount**stage * torch.where(counts, costs + extra, 0.0) * (batch.size / batch.detours)
+        return problem.discount**stage * batch.weigh_detour(detour, costs + extra)
+
+
+def detour_stage(policy: nn.Module, batch: Batch) -> int:
+    """Any stage, unless the policy may have a memory of the earlier ones."""
+    own = inner_policy(policy)
+    is_memoryless = isinstance(own, TargetPolicy) and own.cell is None
+    return int(batch.generator.integers(batch.problem.horizon)) if is_memoryless else 0
 
 
 def _noise(policy: Policy, batch: Batch) -> np.ndarray | None:
@@ -114,7 +118,7 @@ def _noise(policy: Policy, batch: Batch) -> np.ndarray | None:
 
 def _takes_detour(batch: Batch) -> bool:
     """A risk measure is defined on whole paths, and curved or integer stages may be undefined off the usual ones."""
-    if (batch.iteration + 1) % _DETOUR_EVERY or not batch.detours or (batch.risk.level and batch.risk.weight):
+    if not batch.is_due_a_detour or (batch.risk.level and batch.risk.weight):
         return False
     return all(
         form.constraint_degree <= 1 and form.cost.degree <= 2 and not form.is_discrete

@@ -14,7 +14,7 @@ from rulebound.multistage.rollouts.path import Path
 from rulebound.multistage.training.batches import Batch
 from rulebound.multistage.training.estimators import Estimate, Estimator, Pathwise, pulls
 from rulebound.multistage.training.imitation import CutImitation, imitate, myopic_teacher
-from rulebound.multistage.training.teachers import good_cuts, has_whole_states
+from rulebound.multistage.training.teachers import good_cuts, has_few_states, has_whole_states
 
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
@@ -92,7 +92,7 @@ def default_estimator(problem: Problem, risk: CVaR) -> Estimator:
     if not any(form.is_discrete for form in set(problem.forms)):
         return Pathwise()
     if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
-        return CutImitation(cuts)
+        return CutImitation(cuts, detours=has_few_states(problem))
     if has_whole_states(problem, problem.calibration.states):  # Their pathwise gradients are zero.
         if problem.calibration.is_myopic_near:
             return ScoreFunction(noise=(0.3, 0.03), imitation=_IMITATION)

@@ -30,6 +30,11 @@ def has_whole_states(problem: Problem, states: np.ndarray | None = None) -> bool
     return bool(_is_whole(problem, states)[problem.steered.any(0)].all())
 
 
+def has_few_states(problem: Problem) -> bool:
+    """Whether all states are whole, and so few that a policy can learn what to do in each."""
+    return _state_count(problem) <= _FEW_CASES
+
+
 def good_cuts(problem: Problem) -> CutPolicy | None:
     """The policy of the problem's cuts, if they are cheap to find, prove it nearly optimal, and beat myopia."""
     if problem.cycle is not None or not has_whole_states(problem):
