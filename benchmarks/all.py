@@ -29,6 +29,7 @@ QUALITY = [
     "projection_agreement",
     "logic_accuracy",
     "multistage_quality",
+    "multistage_stress",
     "stage_policies",
 ]
 
