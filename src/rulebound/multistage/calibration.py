@@ -103,17 +103,8 @@ def calibrate(problem: Calibrated) -> Calibration:
     states = foresight.states[foresight.solved] if foresight.solved.any() else myopic.states
     changes = np.diff(states, axis=1)
     step = _step(problem, changes, np.diff(myopic.states, axis=1), states)
-    # The first stage's incoming state is given, so no target has to defend it.
-    prices = np.abs(np.concatenate([foresight.prices, myopic.prices])[:, 1:]).max((0, 1), initial=0.0)
-    if not all(form.is_linear for form in set(problem.forms)):
-        foreseen = np.abs(foresight.prices[:, 1:]).max((0, 1), initial=0.0)
-        prices = np.minimum(prices, _first_positive(_POLE * foreseen, prices))
-    if choices:  # Duals miss the jumps in cost that a step in the state can cause.
-        prices = np.maximum(prices, max(foresight.cost.std(), myopic.cost.std()) / step / len(step))
-    largest = np.max(prices * step, initial=0.0)
-    prices = np.maximum(prices, _FLOOR * largest / step) if largest else np.full_like(step, _largest_price(problem))
+    prices = _largest_marginal_values(problem, foresight, myopic, step, has_choices=choices > 0)
     costs = (foresight if foresight.solved.any() else myopic).cost * problem.discount ** np.arange(problem.horizon)
-    spread = drawn.std((0, 1))
     penalty = _MARGIN * prices * (1 + _UNEVENNESS * np.arange(len(step)) / max(len(step), 1))
     state_spread, slope = states.std((0, 1)), np.zeros_like(step)
     if plain and count > 1:
@@ -133,22 +124,39 @@ def calibrate(problem: Calibrated) -> Calibration:
         least, plain_cost, blind_cost = ((run.cost @ weights).mean() for run in (foresight, myopic, on_mean_path))
         is_myopic_near = bool(on_mean_path.solved.all() and blind_cost - plain_cost > plain_cost - least)
     return Calibration(
-        scenarios[foresight.solved],
-        foresight.states[foresight.solved],
-        drawn.mean((0, 1)),
-        _first_positive(spread * (spread > 1e-9 * np.abs(drawn).max((0, 1))), np.abs(drawn).max((0, 1)), 1.0),
-        states.mean((0, 1)),
-        np.maximum(state_spread, step),
-        changes.mean(0),
-        step,
-        penalty,
-        _MARGIN * worth,
-        (costs.cumsum(1) - costs).mean(0),
-        float(_first_positive(max(costs.cumsum(1).std(0).max(), np.abs(costs).mean() / 10), 1.0)),
-        drawn.mean(0),
-        is_myopic_near,
-        np.minimum(slope, _STEEPEST * _MARGIN * worth),
+        scenarios=scenarios[foresight.solved],
+        states=foresight.states[foresight.solved],
+        uncertainty_mean=drawn.mean((0, 1)),
+        uncertainty_spread=_uncertainty_spread(drawn),
+        state_mean=states.mean((0, 1)),
+        state_spread=np.maximum(state_spread, step),
+        drift=changes.mean(0),
+        step=step,
+        penalty=penalty,
+        worth=_MARGIN * worth,
+        cost_so_far=(costs.cumsum(1) - costs).mean(0),
+        cost_spread=float(_first_positive(max(costs.cumsum(1).std(0).max(), np.abs(costs).mean() / 10), 1.0)),
+        expected=drawn.mean(0),
+        is_myopic_near=is_myopic_near,
+        slope=np.minimum(slope, _STEEPEST * _MARGIN * worth),
     )
+
+
+def _largest_marginal_values(
+    problem: Calibrated, foresight: _Runs, myopic: _Runs, step: np.ndarray, *, has_choices: bool
+) -> np.ndarray:
+    """`[n]`, all positive. The first stage's incoming state is given, so no target has to defend it."""
+    prices = np.abs(np.concatenate([foresight.prices, myopic.prices])[:, 1:]).max((0, 1), initial=0.0)
+    if has_choices:  # Duals miss the jumps in cost that a step in the state can cause.
+        prices = np.maximum(prices, max(foresight.cost.std(), myopic.cost.std()) / step / len(step))
+    largest = np.max(prices * step, initial=0.0)
+    return np.maximum(prices, _FLOOR * largest / step) if largest else np.full_like(step, _largest_price(problem))
+
+
+def _uncertainty_spread(drawn: np.ndarray) -> np.ndarray:
+    """`[W]`. For an uncertainty that never varies, its size stands in."""
+    spread, size = drawn.std((0, 1)), np.abs(drawn).max((0, 1))
+    return _first_positive(spread * (spread > 1e-9 * size), size, 1.0)
 
 
 def _run(

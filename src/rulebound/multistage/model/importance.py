@@ -3,7 +3,6 @@
 An outcome with a chance of one in a million may decide the optimum, and plain sampling would never show it to a policy.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ class ImportanceSampler:
         if self._rounds is None:
             return self._draw(count, generator)
         paths, ratios = zip(*(self._draw(count, generator) for _ in range(self._rounds.count)), strict=True)
-        return self._rounds.join(paths), math.prod(ratios)
+        return self._rounds.join(paths), np.prod(ratios, 0)
 
     def _draw(self, count: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         nodes, ratios, picks = np.zeros(count, np.int64), np.ones(count), []

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +23,13 @@ from rulebound.multistage.problem import Problem, check_problem
 from rulebound.multistage.rollouts.ranks import Ranks
 from rulebound.multistage.rollouts.simulation import skips
 from rulebound.multistage.rollouts.subproblem import Subproblem
+from rulebound.multistage.storage import Owner
 from rulebound.multistage.training.batches import Batch, Batcher
 from rulebound.multistage.training.callbacks import Record, RecordLoss, check_records
 from rulebound.multistage.training.checkpoint import Checkpoint, named_parts, run_owner
 from rulebound.multistage.training.descent import Descent
 from rulebound.multistage.training.estimators import Estimate, Estimator
+from rulebound.multistage.training.gradient import accumulate_gradient
 from rulebound.multistage.training.logs import History, SampleLog
 from rulebound.multistage.training.score_function import default_estimator
 from rulebound.multistage.training.selection import MIN_BATCHES, Selection
@@ -106,12 +108,15 @@ def train(
         parts = named_parts(descent, batcher, [estimator, *records]) | {"recourse": batcher.recourse}
         parts |= {"selection": selection} if selection else {}
         owner = run_owner(problem, policy, measure) | ({} if seed is None else {"the seed": str(seed)})
-        given = {"window": window, "batch_size": batch_size, "learning_rate": learning_rate, "anneal": batcher.factors}
-        settings = {name: str(value) for name, value in given.items()} | {
-            "estimator": repr(estimator) if is_dataclass(estimator) else type(estimator).__name__,
-            "integer_gradients": problem.integer_gradients,
-        }
-        saved = Checkpoint(checkpoint, history, policy, parts, owner, dict(settings), ranks)
+        settings = _settings(
+            estimator,
+            window=window,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            anneal=batcher.factors,
+            integer_gradients=problem.integer_gradients,
+        )
+        saved = Checkpoint(checkpoint, history, policy, parts, owner, settings, ranks)
         saved.resume(batches, seconds)
     if measure.level and measure.weight and window == 1 and (inner := inner_policy(policy)):
         inner.expect_risk()
@@ -134,7 +139,7 @@ def train(
                 if selection:
                     selection.look(done, len(history))
                 batch = batcher.draw(len(history), done)
-                estimate, outcome = _backward(policy, estimator, batch, descent, ranks)
+                estimate, outcome = accumulate_gradient(policy, estimator, batch, descent, ranks)
                 with _uninterrupted():
                     rate = descent.step(done)
                     log = SampleLog(
@@ -201,6 +206,12 @@ def _uninterrupted() -> Iterator[None]:
         handler(*held[0])
 
 
+def _settings(estimator: Estimator, **options: Any) -> Owner:
+    """What a checkpoint remembers of how its run was set up."""
+    name = repr(estimator) if is_dataclass(estimator) else type(estimator).__name__
+    return {"estimator": name, **{option: str(value) for option, value in options.items()}}
+
+
 def _entropy(seed: int | None) -> int:
     """The seed, or one drawn from torch's generator, so that `torch.manual_seed` fixes a whole run."""
     return int(torch.randint(2**62, ())) if seed is None else check_count(seed, "seed", 0)
@@ -215,49 +226,3 @@ def _warn_if_weak(problem: Problem) -> None:
             f"value, so stages will ignore its targets. Leave penalty out to get {advised[i]:.4g}.",
             stacklevel=3,
         )
-
-
-class _Outcome(NamedTuple):
-    """Of one rank's part of a batch, or of all of it."""
-
-    costs: np.ndarray
-    penalties: np.ndarray
-    repaired: np.ndarray
-    failed_detours: float | None  # As a share of the whole batch.
-    failure: Exception | None
-
-
-def _backward(
-    policy: nn.Module, estimator: Estimator, batch: Batch, descent: Descent, ranks: Ranks
-) -> tuple[Estimate, _Outcome]:
-    """Leave the whole batch's gradient in the parameters, and return this rank's estimate and all ranks' outcome."""
-    estimates = []
-
-    def forward() -> _Outcome:
-        estimates.append(estimator(policy, batch))
-        path = estimates[0].path
-        costs, penalties = (field.detach().numpy().sum(1) for field in (path.cost, path.penalty))
-        failed_detours = batch.failed_detours and batch.failed_detours / batch.size
-        return _Outcome(costs, penalties, batch.repaired, failed_detours, path.failure)
-
-    parts = ranks.gather(forward)
-    outcome = _Outcome(
-        costs=np.concatenate([part.costs for part in parts]),
-        penalties=np.concatenate([part.penalties for part in parts]),
-        repaired=np.concatenate([part.repaired for part in parts]),
-        failed_detours=None if batch.failed_detours is None else sum(part.failed_detours or 0 for part in parts),
-        failure=next((part.failure for part in parts if part.failure), None),
-    )
-    estimate, solved = estimates[0], ~np.isnan(outcome.costs)
-    if outcome.failure and not batch.all_weights[solved].any():
-        raise outcome.failure
-    # A hard constraint must hold however rare the outcome that breaks it.
-    chances = np.where(outcome.repaired, np.maximum(batch.all_weights, 1.0), batch.all_weights)
-    weights = np.zeros(len(solved))
-    weights[solved] = batch.risk.weights(outcome.costs[solved], chances[solved])
-    shares = chances if estimate.is_weighted else np.ones(len(chances))
-    extra = estimate.extra * torch.from_numpy(shares[batch.part]) / float(shares[solved].sum())
-    losses = torch.from_numpy(weights[batch.part]) * estimate.costs + extra
-    descent.backward((losses if solved.all() else losses[torch.from_numpy(solved[batch.part])]).sum())
-    ranks.add_gradients(descent.parameters)
-    return estimate, outcome
