@@ -125,6 +125,19 @@ def test_what_cannot_be_solved_is_named():
         layer()
 
 
+def test_a_problem_may_have_no_parameters():
+    (answer,) = CvxpyLayer(cp.Problem(cp.Minimize(cp.sum_squares(x - 1)), [x[0] <= 0]), [], [x])()
+    assert answer.tolist() == pytest.approx([0, 1, 1])
+
+
+def test_a_conflict_speaks_of_the_problem_as_it_was_written():
+    held, budget = cp.Variable((2, 2), name="held"), cp.Parameter(name="budget")
+    rows = [held >= 0, held[0, 1] + held[1, 1] <= budget, held[0, 1] >= 2]
+    with pytest.raises(rb.InfeasibleError, match="budget=1") as error:
+        CvxpyLayer(cp.Problem(cp.Minimize(cp.sum_squares(held - 1)), rows), [budget], [held])(torch.tensor(1.0))
+    assert '"constraints[1]": held[0, 1] + held[1, 1] <= budget' in str(error.value)
+
+
 def test_a_sample_on_the_edge_of_a_cone_shares_a_batch_with_others():
     limit = cp.Parameter(3)
     problem = cp.Problem(cp.Maximize(c @ x + cp.sum(cp.entr(x))), [cp.sum(x) == 1, x <= limit])

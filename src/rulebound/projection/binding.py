@@ -74,7 +74,10 @@ class Binding:
         y = self._forward_one(yhat, parameters)
         return self.forward_batch(yhat, parameters) if y is None else y
 
-    def optimise(self, /, **parameters: Any) -> Tensor:
+    def optimise(self, /, *unnamed: Any, **parameters: Any) -> Tensor:
+        if unnamed:
+            listed = ", ".join(f"{name}=..." for name in self._like_parameters)
+            raise ModelError(f"an OptimizationLayer takes its parameters by keyword: layer({listed})")
         return self.forward(no_prediction(self.outline(), parameters), **parameters)
 
     def own_forward(self, method: Callable[..., Tensor]) -> Callable[..., Tensor]:

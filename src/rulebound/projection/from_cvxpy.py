@@ -19,6 +19,7 @@ from rulebound.modeling.terms import Apply, Term, apply, weighted_sum
 from rulebound.modeling.text import shorten
 from rulebound.programs.cones import EXPONENTIAL, POWER
 from rulebound.projection.model import DisjunctiveModel
+from rulebound.projection.options import RESERVED_NAMES
 
 _SYMMETRIC = ("symmetric", "PSD", "NSD")
 _PACKED = (*_SYMMETRIC, "diag", "sparsity")  # CVXPY keeps only some entries of such a leaf.
@@ -28,7 +29,7 @@ _COMPARISONS = (kinds.Equality, kinds.Inequality, kinds.Zero, kinds.NonNeg)
 class _Reader(CLARABEL):
     """The last step of CVXPY's reductions. It takes semidefinite cones too, so that they can be refused by name."""
 
-    MIP_CAPABLE = True
+    MIP_CAPABLE = REQUIRES_PARAM_TENSORS = True
     SUPPORTED_CONSTRAINTS = MI_SUPPORTED_CONSTRAINTS = [  # noqa: RUF012
         kind for kind in CLARABEL.SUPPORTED_CONSTRAINTS if kind is not kinds.PowConeND
     ]
@@ -60,24 +61,24 @@ def read_problem(
     ties = [twins[v.id] == v for v in variables if v.id in twins]
     with quad_form_dpp_scope():
         whole = cp.Problem(problem.objective, [*problem.constraints, *ties])
-        data, chain, _ = whole.get_problem_data(_Reader(), gp=gp, enforce_dpp=True)
-    program, columns, places = data[cp.settings.PARAM_PROB], chain.compose_var_id_map(), chain.compose_param_id_map()
+        reduced, chain, _ = whole.get_problem_data(_Reader(), gp=gp, enforce_dpp=True)
+    program, columns, places = reduced[cp.settings.PARAM_PROB], chain.compose_var_id_map(), chain.compose_param_id_map()
     if program.cone_dims.psd:
         raise ModelError(
             "this problem needs a semidefinite cone (PSD, as from >>, log_det, lambda_max or a matrix norm). The cones "
             "that rulebound solves are linear, second-order, exponential and power cones."
         )
-    owners = _owners(problem)
-    names = {
-        owners[v.id].id: shorten(str(owners[v.id]), 60) + f" ({owners[v.id].id})" for v in variables if v.id in owners
-    }
+    firsts = {v.id: program.var_id_to_col.get(columns.get(v.id, [v.id])[0]) for v in whole.variables()}
+    model = _model(program, _output_names(program.x.size, whole.variables(), firsts, gp))
+    data = _data(model, program, parameters, places)
+    _add_objective(model, program, data)
+    owners, names = _owners(problem), {own.id: f"constraints[{k}]" for k, own in enumerate(problem.constraints)}
+    _add_rows(model, program, data, names, {owners[v.id].id for v in variables if v.id in owners})
     wanted = [
-        Wanted(v.shape, name=names[owners[v.id].id])
-        if v.id in owners
-        else Wanted(v.shape, program.var_id_to_col[columns.get(v.id, [v.id])[0]])
+        Wanted(v.shape, name=names[owners[v.id].id]) if v.id in owners else Wanted(v.shape, firsts[v.id])
         for v in (twins.get(v.id, v) for v in variables)
     ]
-    return _model(program, parameters, places, names), wanted, [gp and p.id in places for p in parameters]
+    return model, wanted, [gp and p.id in places for p in parameters]
 
 
 def _owners(problem: cp.Problem) -> dict[int, Any]:
@@ -112,54 +113,78 @@ def _check(problem: cp.Problem, parameters: Sequence[Any], variables: Sequence[A
             raise ModelError(f"{leaf.name()} is complex; write its real and imaginary parts apart")
 
 
-def _model(
-    program: Any, parameters: Sequence[cp.Parameter], places: dict[int, list[int]], names: dict[int, str]
-) -> DisjunctiveModel:
-    """The constraints that have `names`, by their ids, are kept apart for their duals."""
-    n, dims = program.x.size, program.cone_dims
+def _output_names(count: int, variables: Sequence[Any], firsts: dict[int, int], gp: bool) -> list[str] | int:
+    """Those of CVXPY's variables, for messages; or just their number, if names repeat."""
+    names = [f"auxiliary[{j}]" for j in range(count)]
+    for variable in variables:
+        if (first := firsts[variable.id]) is not None and not _has(variable, _PACKED):
+            indices = (str(list(index[::-1])) if index else "" for index in np.ndindex(variable.shape[::-1]))
+            names[first : first + variable.size] = [f"{'log ' * gp}{variable.name()}{index}" for index in indices]
+    return names if len(set(names)) == count else count
+
+
+def _model(program: Any, outputs: list[str] | int) -> DisjunctiveModel:
     binary, whole = (
         [int(np.ravel(index)[0]) for index in own] for own in (program.x.boolean_idx, program.x.integer_idx)
     )
-    model = DisjunctiveModel(n, integer=binary + whole)
-    data = _data(model, program, parameters, places)
-    x = model.outputs.terms.tolist()
-    m = program.A.shape[0] // (n + 1) if program.A is not None else 0
-    rows = _linear_terms(program.A, m, x, data) if m else []
+    model = DisjunctiveModel(outputs, integer=binary + whole)
+    lower, upper = model.lower.copy(), model.upper.copy()
+    lower[binary], upper[binary] = 0.0, 1.0
+    model.set_bounds(lower, upper)
+    return model
 
+
+def _add_objective(model: DisjunctiveModel, program: Any, data: list[Term]) -> None:
+    x = model.outputs.terms.tolist()
     cost = _linear_terms(program.q, 1, x, data)[0]
     if program.P is not None:
-        products = [left * right for left, right in zip(x, _linear_terms(program.P, n, x, data), strict=True)]
-        cost += weighted_sum([0.5] * n, products)
+        products = [left * right for left, right in zip(x, _linear_terms(program.P, len(x), x, data), strict=True)]
+        cost += weighted_sum([0.5] * len(x), products)
     model.minimize(Expression(cost))
 
-    linear = [Row(term, "==") for term in rows[: dims.zero]]
-    linear += [Row(-term, "<=", flipped=True) for term in rows[dims.zero : dims.zero + dims.nonneg]]
-    remaining, others, start = iter(rows[len(linear) :]), [], 0
+
+def _add_rows(model: DisjunctiveModel, program: Any, data: list[Term], names: dict[int, str], kept: set[int]) -> None:
+    """Linear rows get the `names` of their constraints' ids. They may become bounds, unless `kept` for their duals."""
+    x, dims, lower, upper = model.outputs.terms.tolist(), program.cone_dims, model.lower.copy(), model.upper.copy()
+    m = program.A.shape[0] // (len(x) + 1) if program.A is not None else 0
+    remaining, start = iter(_linear_terms(program.A, m, x, data) if m else []), 0
+    groups: dict[str, list[Row]] = {}
     for constraint in program.constraints:
-        own, start = linear[start : start + constraint.size], start + constraint.size
-        if constraint.id in names:
-            model.add(own, name=names[constraint.id])
+        if start == dims.zero + dims.nonneg:
+            break
+        terms = itertools.islice(remaining, constraint.size)
+        if start < dims.zero:
+            rows = [Row(term, "==") for term in terms]
         else:
-            others += own
-    model.add([row for row in others if row.sense == "=="], name="equalities")
-    lower, upper = np.full((2, n), [[-np.inf], [np.inf]])
-    lower[binary], upper[binary] = 0.0, 1.0
-    limits = [row for row in others if row.sense == "<=" and not _narrows(-row.term, lower, upper)]
+            limits = [term for term in terms if constraint.id in kept or not _narrows(term, lower, upper)]
+            rows = [Row(-term, "<=", flipped=True) for term in limits]
+        rows = rows if constraint.id in kept else list(map(_upright, rows))
+        groups.setdefault(names.get(constraint.id, "CVXPY's own rows"), []).extend(rows)
+        start += constraint.size
     model.set_bounds(lower, upper)
-    model.add(limits, name="inequalities")
+    for name, rows in groups.items():
+        model.add(rows, name=name)
     balls = [list(itertools.islice(remaining, size)) for size in dims.soc]
     model.add([Row(apply("norm", *entries) - tip, "<=") for tip, *entries in balls], name="second-order cones")
     for kind, power in [(EXPONENTIAL, 0.0)] * dims.exp + [(POWER, float(alpha)) for alpha in dims.p3d]:
         model._add_cone(Membership(kind, tuple(itertools.islice(remaining, 3)), power))
     assert next(remaining, None) is None, "CVXPY gave rows of a cone that was not asked for"
-    return model
+
+
+def _upright(row: Row) -> Row:
+    """With a positive first coefficient when it is printed. That may change the sign of its dual."""
+    is_negative = next((weight < 0 for atom, weight in row.term.coefficients.items() if atom.degree), False)
+    return Row(-row.term, "==") if is_negative and row.sense == "==" else Row(row.term, row.sense, is_negative)
 
 
 def _data(model: DisjunctiveModel, program: Any, parameters: Sequence[Any], places: dict[int, list[int]]) -> list[Term]:
     """Declare the parameters, and return a term for each entry of CVXPY's vector of them, whose last is one."""
     data = [Term({}, 1.0)] * (program.total_param_size + 1)
     for k, parameter in enumerate(parameters):
-        terms = model.parameter(f"parameters[{k}]", parameter.shape).terms
+        name = parameter.name()
+        is_own = name.isidentifier() and not name.startswith(cp.settings.PARAM_PREFIX)
+        is_free = name not in RESERVED_NAMES and name not in model.parameters and name not in model.names
+        terms = model.parameter(name if is_own and is_free else f"parameters[{k}]", parameter.shape).terms
         place = places.get(parameter.id, [parameter.id])[0]
         if place not in program.param_id_to_col:
             continue

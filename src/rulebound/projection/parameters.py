@@ -71,9 +71,8 @@ class ParameterLayout:
                     [a in (1, b) for a, b in zip(leading, batch, strict=False)]
                 )
                 if not fits or found[len(leading) :] != shape:
-                    raise ModelError(
-                        f'parameter "{name}" has shape {found}, but needs {shape} if the samples share it, or {full}'
-                    )
+                    needs = f"{shape} if the samples share it, or {full}" if batch else shape
+                    raise ModelError(f'parameter "{name}" has shape {found}, but needs {needs}')
                 value = library.broadcast_to(value, full)
             aligned.append(value.reshape(math.prod(batch), math.prod(shape)))
         return aligned
