@@ -49,15 +49,6 @@ class Affine(NamedTuple):
             _add_products(total, *_plain(self.parameter, self.index, self.slope, gradient))
         return total
 
-    def pull_back_products(
-        self, rows: np.ndarray, columns: np.ndarray, pairs: Sequence[tuple[np.ndarray, np.ndarray]], total: np.ndarray
-    ) -> None:
-        """Add to `total` `[B, p]` the gradient of `Σ leftᵀ M right` over two `pairs`, where M has this vector at `rows`
-        and `columns`."""
-        left, right = (np.stack(side, axis=2) for side in zip(*pairs, strict=True))
-        rows, columns, slope, left, right = _plain(rows[self.index], columns[self.index], self.slope, left, right)
-        _add_outer_products(total, self.parameter.astype(np.uint64), slope, rows, columns, left, right)
-
     def scatter(self, places: np.ndarray, size: int) -> "Affine":
         """A vector of `size` to which element `i` is added at `places[i]`, or left out where that is negative."""
         kept, moving = places >= 0, places[self.index] >= 0
@@ -79,23 +70,6 @@ def _add_products(
     for b in range(len(out)):
         for e in range(len(slope)):
             out[b, target[e]] += slope[e] * given[b, source[e]]
-
-
-@kernel
-def _add_outer_products(
-    out: np.ndarray,
-    target: np.ndarray,
-    slope: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-) -> None:
-    for b in range(len(out)):
-        own, first, second = out[b], left[b].reshape(-1), right[b].reshape(-1)
-        for e in range(len(slope)):
-            i, j, one = rows[e] + rows[e], columns[e] + columns[e], np.uint64(1)
-            own[target[e]] += slope[e] * (first[i] * second[j] + first[i + one] * second[j + one])
 
 
 @kernel

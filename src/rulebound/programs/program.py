@@ -1,11 +1,13 @@
 """`Program`, which is all that a solver sees of a model, and `Instance`, its numbers for one sample."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rulebound.programs.affine import Affine
+from rulebound.programs.bilinear import Bilinear
 from rulebound.programs.cones import Cone, touch
 
 if TYPE_CHECKING:
@@ -167,11 +169,19 @@ class Program:
         """Add to `total` `[B, p]` the gradient in θ, given answers and the gradients in their bounds and their cost."""
         self.cost.pull_back(cost, total.shape[1], self.shift.pull_back(bounds, total.shape[1], total))
         if len(self.entries.index):
-            pairs = (-bounds[:, x.shape[1] :], x), (-duals, cost)
-            self.entries.pull_back_products(self.rows, self.columns, pairs, total)
+            self._in_rows.pull_back(total, -bounds[:, x.shape[1] :], x, -duals, cost)
         if self.hessian is not None and len(self.hessian.entries.index):
-            self.hessian.entries.pull_back_products(*self.hessian[:2], [(cost / 2, x), (x, cost / 2)], total)
+            self._in_hessian.pull_back(total, cost / 2, x, x, cost / 2)
         return total
+
+    @functools.cached_property
+    def _in_rows(self) -> Bilinear:
+        return Bilinear(self.rows, self.columns, self.entries)
+
+    @functools.cached_property
+    def _in_hessian(self) -> Bilinear:
+        assert self.hessian is not None
+        return Bilinear(*self.hessian, is_symmetric=True)
 
     def scaled(self, units: np.ndarray, objective: float = 1.0) -> "Program":
         """The same program with each variable and row `[n + m]`, and the objective, measured in the given units."""

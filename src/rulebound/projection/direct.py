@@ -39,11 +39,13 @@ class Direct:
         parts = units[:n], objective / units[n:], objective / units**2, origin, _FURTHER * reach, lower, upper, near
         self._unscaling = Struct(Unscaling(*(np.array(part, float) for part in parts)))
 
-    def solve(self, theta: np.ndarray, predictions: np.ndarray, found: Projections) -> tuple[np.ndarray, bool]:
+    def solve(
+        self, theta: np.ndarray, predictions: np.ndarray, found: Projections
+    ) -> tuple[np.ndarray, np.ndarray, bool]:
         """Fill in `found`, unchecked. Returns the moves `[B, n]` by which float32 points have stepped inside their
-        rows, and whether any point is near its prediction."""
+        rows, the solver's own statuses, and whether any point is near its prediction."""
         answers = self._solver.answers(theta, steps_inside=found.rounded.shape[1] > 0)
-        return answers[-1], _unscale(self._unscaling, *answers, predictions, *found)
+        return answers[-1], answers[0], _unscale(self._unscaling, *answers, predictions, *found)
 
     def pull_back(self, theta: np.ndarray, faces: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """The gradient in θ, given that in the model's columns."""

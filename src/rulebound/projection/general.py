@@ -223,7 +223,7 @@ class ProgramRoute:
         points, rounded = np.empty((count, width)), np.empty((count, width * batch.is_single), np.float32)
         statuses = np.empty(count, np.int8)
         found = Projections(points, rounded, np.empty((count, *self.face_shape)), statuses)
-        moves, is_near = direct.solve(theta, batch.predictions, found)
+        moves, verdicts, is_near = direct.solve(theta, batch.predictions, found)
         if batch.is_single and thresholds:
             thresholds.snap(points, features)
             rounded[:] = thresholds.rounded(points + moves[:, :width], features)
@@ -235,7 +235,11 @@ class ProgramRoute:
         self._faces.sign(batch, found.faces)
         if is_near and len(kept := self._acceptance.keep_obedient(batch, points, statuses)) and batch.is_single:
             rounded[kept] = thresholds.rounded(points[kept], features[kept])
-        if is_open and len(left := np.flatnonzero(statuses)):
+        if is_open and len(stuck := np.flatnonzero((verdicts == UNKNOWN) & (statuses == UNKNOWN))):
+            shares = [self._lowered(batch.is_single).rounding(theta[b], batch.noise()).max(initial=0.0) for b in stuck]
+            refuted = stuck[chain.refutes(theta[stuck], np.array(shares))]
+            statuses[refuted], points[refuted], rounded[refuted] = INFEASIBLE, np.nan, np.nan
+        if is_open and len(left := np.flatnonzero(statuses == UNKNOWN)):
             other = self._solve_by_chain(batch.some(left), theta[left], chain)
             replace_samples(found, left, other, np.ones(len(left), bool))
         return found

@@ -82,7 +82,7 @@ class Lowered:
             inputs = inputs + self._functions.pull_back(theta[:, : self.num_inputs], gradient[:, self.num_inputs :])
         to_features, to_predictions = inputs[:, : self.num_given], inputs[:, self.num_given :]
         if model.parameters.width > self.num_given:
-            to_features = np.pad(to_features, ((0, 0), (0, model.parameters.width - self.num_given)))
+            to_features = np.hstack([to_features, np.zeros((len(theta), model.parameters.width - self.num_given))])
         return to_predictions if to_predictions.shape[1] else np.zeros((len(theta), model.num_outputs)), to_features
 
     def rounding(self, theta: np.ndarray, noise: np.ndarray) -> np.ndarray:

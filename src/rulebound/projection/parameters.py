@@ -36,6 +36,7 @@ class ParameterLayout:
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
         self._atoms, self.sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
         self.functions = Features(symbols, self._atoms) if functions else None
+        self._further = Features(symbols, functions) if functions else None  # Without the copies of the entries.
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -106,7 +107,7 @@ class ParameterLayout:
         for span, limits, clip in self._open:
             stretch = given[:, span]
             clip(stretch, limits, out=stretch)
-        return given if self.functions is None else self.functions.evaluate(given, precision)
+        return given if self._further is None else np.concatenate([given, self._further.evaluate(given, precision)], 1)
 
     def pull_back(self, features: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
         """The gradient in each aligned value, given that in the features."""

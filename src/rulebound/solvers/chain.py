@@ -152,6 +152,8 @@ class Chain:
 
     def refutes(self, theta: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """`[B]`: whether a certificate shows that there is no point, even with each parameter off by its share."""
+        if not len(self.program.rows):
+            return np.zeros(len(theta), bool)
         return np.array([found is not None for found in self._refuter.refute(theta, shares)], bool)
 
     @functools.cached_property
@@ -162,7 +164,7 @@ class Chain:
         self, cases: list[Case], found: Solution, rounding: Callable[[int], Rounding | None] | None
     ) -> list[Case]:
         """A certificate is far quicker than the libraries' verdicts on a curved program with linear rows."""
-        if self.first.gives_verdicts or not len(self.program.rows):
+        if self.first.gives_verdicts:
             return cases
         rooms = {case: rounding and rounding(case.sample) for case in cases if found.status[case.sample] == UNKNOWN}
         shares = {

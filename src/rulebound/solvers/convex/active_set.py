@@ -84,13 +84,22 @@ def _take(space: DenseSpace, count: int, q: int, square: float) -> None:
     space.active[count], space.is_active[q] = q, True
 
 
-@step
+@step(fastmath={"contract"})
 def _back_substitute(space: DenseSpace, count: int) -> None:
-    """`rates = R⁻¹ rates`."""
-    for i in range(count - 1, -1, -1):
-        rate = space.rates[i] = space.rates[i] / space.triangle[i, i]
+    """`rates = R⁻¹ rates`, four at a time. The divisions do not wait for the rates."""
+    triangle, rates, whole = space.triangle, space.rates, count - count % 4
+    for i in range(count - 1, whole - 1, -1):
+        rates[i] *= 1 / triangle[i, i]
+        add_scaled(rates, -rates[i], triangle[i], i)
+    for i in range(whole - 4, -1, -4):
+        a, b, c, d = triangle[i], triangle[i + 1], triangle[i + 2], triangle[i + 3]
+        s = rates[i + 3] * (1 / d[i + 3])
+        r = (rates[i + 2] - s * d[i + 2]) * (1 / c[i + 2])
+        q = (rates[i + 1] - s * d[i + 1] - r * c[i + 1]) * (1 / b[i + 1])
+        p = (rates[i] - s * d[i] - r * c[i] - q * b[i]) * (1 / a[i])
+        rates[i], rates[i + 1], rates[i + 2], rates[i + 3] = p, q, r, s
         for j in range(i):
-            space.rates[j] -= rate * space.triangle[i, j]
+            rates[j] -= (p * a[j] + q * b[j]) + (r * c[j] + s * d[j])
 
 
 @step(fastmath={"contract"})

@@ -5,11 +5,22 @@ from typing import Any
 import numpy as np
 
 from rulebound._runtime.jit import kernel, step
-from rulebound._runtime.simd import where
+from rulebound._runtime.simd import transpose, where
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex import cones, interior
 from rulebound.solvers.convex.crossover import cross_over, least_price, step_inside
-from rulebound.solvers.convex.lanes import bits_of, get, get_lane, mask_of, number, put, put_lane, smaller, width_of
+from rulebound.solvers.convex.lanes import (
+    LANES,
+    bits_of,
+    get,
+    get_lane,
+    mask_of,
+    number,
+    put,
+    put_lane,
+    smaller,
+    width_of,
+)
 from rulebound.solvers.convex.layout import ABSENT, UNPROVED
 from rulebound.solvers.convex.ldl import subtract_product
 from rulebound.solvers.convex.system import EVERY_LANE, System, multiplier_of
@@ -22,7 +33,11 @@ _GAPS = (3e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lan
 def load(system: System, theta: np.ndarray, first: int, used: int) -> None:
     """Fill the lanes with the samples from `first` on, repeating the last."""
     source, zero = system.source, number(system.side, 0.0)
-    for j in range(theta.shape[1]):
+    size = theta.shape[1]
+    whole = size - size % LANES if used == LANES else 0
+    for j in range(0, whole, LANES):
+        transpose(theta, first * size + j, size, system.theta, j * LANES, LANES)
+    for j in range(whole, size):
         for lane in range(width_of(system.side)):
             put_lane(system.theta, j, lane, theta[first + min(lane, used - 1), j])
     cones.straighten(system)

@@ -37,6 +37,12 @@ def _pools(layout: Layout, values: np.ndarray) -> bool:
     return bool(not is_mixed.any() or (is_one_sided and count < layout.n and len(rows) == 2 * count))
 
 
+def _has_few_rows(layout: Layout) -> bool:
+    """Whether all limits could be active at once, and none is a bound. Then guessing which are seldom goes round."""
+    nodes = layout.limits.node
+    return len(nodes) <= layout.n and bool((nodes >= layout.n).all())
+
+
 class SparseMethod:
     """An interior-point method and a crossover, on eight samples a vector instruction. Any data may vary."""
 
@@ -74,7 +80,8 @@ class SparseMethod:
         indices = start, position[members], rows, columns, in_rows, in_columns, places, members
         self._cones: dict[str, Any] = dict(zip(Cones._fields, indices, strict=False))
         self._is_separable, self._width = not is_off.any(), len(nominal)
-        self._starts_cold = self._is_separable and len(hessian.rows) == n and not cones and _pools(layout, values)
+        is_easy = _pools(layout, values) if self._is_separable else _has_few_rows(layout)
+        self._starts_cold = int((~is_off).sum()) == n and not cones and is_easy
         self.seconds = sparse_seconds(size, len(self._plan.rows), self._plan.products)
         self._spares: dict[int, Spares[Struct]] = {1: Spares(), LANES: Spares()}
 
@@ -91,7 +98,7 @@ class SparseMethod:
         self._run(pull_duals_batch, arrays)
 
     def _run(self, kernel: Callable[..., None], arrays: Sequence[np.ndarray]) -> None:
-        count = len(arrays[0])
+        count, arrays = len(arrays[0]), [np.ascontiguousarray(arrays[0]), *arrays[1:]]  # θ is read in blocks.
         width = 1 if count <= _FEW or 8 * LANES * len(self._plan.rows) > _MOST_BYTES else LANES
         run_kernel(kernel, arrays, self._spares[width], functools.partial(self._new_system, width), self.seconds, width)
 
