@@ -315,6 +315,14 @@ def test_a_conflict_may_hold_a_cone():
         rb.project(model, np.zeros(3), on_failure="raise")
 
 
+def test_a_conflict_with_a_cone_names_single_rows_of_a_long_block():
+    model = rb.DisjunctiveModel(100)
+    model.add(model.outputs >= np.where(np.isin(np.arange(100), [7, 60]), 0.8, 0.0), name="floor")
+    model.add(rb.norm(model.outputs) <= 1, name="ball")
+    with pytest.raises(rb.InfeasibleError, match=r'together:\n  "floor"\[7\].*\n  "floor"\[60\].*\n  "ball".*\nCheck'):
+        rb.project(model, np.zeros(100), on_failure="raise")
+
+
 def test_pickles_keep_variables_prices_and_the_objective():
     model = ring()[0]
     y = model.outputs

@@ -11,14 +11,14 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, format_formula
 from rulebound.modeling.precision import DOUBLE, UNIFORM
-from rulebound.modeling.terms import Symbol
+from rulebound.modeling.terms import Symbol, Term
 from rulebound.modeling.text import shorten
 from rulebound.programs.as_table import program_of
 from rulebound.programs.conflicts import shrink
 from rulebound.programs.program import INFINITE
 from rulebound.programs.scaling import row_sizes
 from rulebound.programs.sizes import find_sizes
-from rulebound.programs.status import INFEASIBLE
+from rulebound.programs.status import INFEASIBLE, has_point
 from rulebound.programs.table import AT_MOST, EQUAL, TableBuilder
 from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.general import ProgramRoute
@@ -32,6 +32,7 @@ _TRIAL_NODES, _ALL_WORK = 3000, 4_000_000_000
 _TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about two seconds.
 _LEAST_TRIAL_ROWS, _LEAST_CURVED_ROWS = 400, 4000  # What a trial counts for, however small.
 _MOST_LISTED = 8
+_NO_DUAL = 1e-7  # Of the largest, and of a variable's size for its distance from a bound.
 _MOST_SINGLE = 4  # Rows of one constraint, or bounds on one side; more are named together.
 _SMALL = 2000  # Entries. With no more, the simplex method is quick, and its conflict is the smallest.
 _refuters: weakref.WeakKeyDictionary[NumericModel, Any] = weakref.WeakKeyDictionary()
@@ -124,6 +125,8 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
     items += _bounds(model, model.bounds.rows) + [_Item(_WHOLE)] * bool(model.units.integer.any())
     trials = _trials(model)
     test = (_curved_test if model.is_curved else _linear_test)(model, prediction, features)
+    if model.curved and (suspects := _pressing(model, items, prediction, features)) and test(suspects):
+        items = suspects
     groups = shrink(_grouped(items), lambda kept: test([item for group in kept for item in group]), trials)
     for k, group in enumerate(groups):
         if len(group) > 1 and k < _MOST_LISTED:
@@ -132,6 +135,33 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
             needed = shrink(group, is_conflict, max(trials // 4, 2), _MOST_SINGLE)
             groups[k] = needed if len(needed) <= _MOST_SINGLE else group
     return [item for group in groups for item in group]
+
+
+def _pressing(model: NumericModel, items: list[_Item], prediction: np.ndarray, features: np.ndarray) -> list[_Item]:
+    """The rows that have duals, and the bounds that are met, where the nonlinear rows are breached least."""
+    written, hard, soft = model.statement, {}, {}
+    for name in written.constraints:
+        parts = written.constraint(name).parts
+        if name in model.curved:
+            soft[name] = AtLeast(len(parts), parts), np.ones(len(parts))
+        else:
+            hard[name] = AtLeast(len(parts), parts)
+    elastic = dataclasses.replace(written.hard_part(hard), soft=soft, objective=Term({}))
+    route, given = ProgramRoute(compile_model(elastic), Options()), (prediction[None], features[None])
+    found, table = route.solve(*given, UNIFORM[DOUBLE], False)[0], model.table
+    if not has_point(found.statuses[0]):
+        return []
+    duals = {name: np.abs(route.duals(name, *given, found)).ravel() for name in written.constraints}
+    least = _NO_DUAL * max(own.max(initial=0.0) for own in duals.values())
+
+    def is_pressing(item: _Item) -> bool:
+        if item.kind == _CONSTRAINT:
+            return duals[item.name][item.place] > least
+        j = table.column[table.start[item.place]]
+        bound = (model.lower if item.kind == _LOWER else model.upper)[j]
+        return abs(found.points[0, j] - bound) <= _NO_DUAL * model.units.size[j]
+
+    return list(filter(is_pressing, items))
 
 
 def _linear_test(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> Callable[[list[_Item]], bool]:

@@ -14,6 +14,7 @@ from rulebound.programs.table import BELOW, EQUAL, residuals
 from rulebound.programs.tree import Node
 from rulebound.projection.batches import ProjectionBatch
 from rulebound.projection.general import ProgramRoute
+from rulebound.projection.in_turn import InTurn
 from rulebound.projection.numeric import NumericModel, compile_model, row_of
 from rulebound.projection.options import Options
 from rulebound.projection.projector import Projector
@@ -62,6 +63,8 @@ class Duals:
 
     def _kept(self) -> list[_Group]:
         route, samples = self._projector.solver, np.arange(len(self._found.statuses))
+        if isinstance(route, InTurn):
+            return [(one, own, self._batch.some(own), found) for one, own, found in route.parts(self._found)]
         return [(route, samples, self._batch, self._found)] if isinstance(route, ProgramRoute) else []
 
     @functools.cached_property

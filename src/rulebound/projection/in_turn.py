@@ -1,5 +1,8 @@
 """Two routes for one model: a quick one, and a sure one for the samples that it leaves open."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from rulebound.programs.status import INVALID_INPUT, OPTIMAL
@@ -35,13 +38,18 @@ class InTurn:
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         pulled = np.zeros(predictions.shape), np.zeros(features.shape)
+        for route, own, some in self.parts(found):
+            pulled[0][own], pulled[1][own] = route.pull_back(
+                predictions[own], features[own], some, gradients[own], True
+            )
+        return pulled
+
+    def parts(self, found: Projections) -> Iterator[tuple[Any, np.ndarray, Projections]]:
+        """Each route that has answered, its samples, and its answers."""
         for turn, route in enumerate(self._routes):
             if len(own := np.flatnonzero(found.faces[:, -1] == turn)):
                 some = Projections(*(field[own] for field in found))
-                some = some._replace(faces=some.faces[:, : route.face_shape[0]].copy())
-                parts = route.pull_back(predictions[own], features[own], some, gradients[own], True)
-                pulled[0][own], pulled[1][own] = parts
-        return pulled
+                yield route, own, some._replace(faces=some.faces[:, : route.face_shape[0]].copy())
 
     def _solve(self, turn: int, batch: ProjectionBatch) -> Projections:
         found, faces = self._routes[turn].solve(*batch)[0], np.zeros((len(batch.features), *self.face_shape))
