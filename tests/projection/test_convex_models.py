@@ -442,7 +442,7 @@ def test_a_row_of_zeros_has_no_dual_and_no_gradient():
     A = torch.tensor([[1.0, 1.0], [0.0, 0.0]], dtype=torch.float64, requires_grad=True)
     result = rb.project(padded_model(), A.new_tensor([2.0, 2.0]), A=A, b=[1.0, 0.0])
     result.y[0].backward()
-    np.testing.assert_allclose(result.dual("rows"), [-1.5, 0], atol=1e-9)
+    np.testing.assert_allclose(result.dual("rows").detach(), [-1.5, 0], atol=1e-9)
     np.testing.assert_allclose(A.grad, [[-1, 0.5], [0, 0]], atol=1e-9)
 
 

@@ -59,7 +59,7 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
 
 def _priced(program: Program) -> np.ndarray:
     """The variables in the objective."""
-    curved = program.hessian[0] if program.hessian is not None else []
+    curved = program.hessian.rows if program.hessian is not None else np.zeros(0, int)
     return np.concatenate([np.flatnonzero(program.cost.base), program.cost.index, curved])
 
 
