@@ -97,7 +97,7 @@ class LinearBackend(Backend):
         self._chain = Chain(linear.family, nominal, readout=linear.readout, solver=solver, options=options)
         self.seconds = self._chain.first.seconds
         self._stages: dict[StageForm, LinearBackend] = {}
-        self._central_sides: np.ndarray | None = None
+        self._central_start: WarmStart | None = None
         tallest = max(stage.family.shape[0] for stage in linear.stages) + window.forms[0].state_size
         if (
             solver is None
@@ -136,10 +136,9 @@ class LinearBackend(Backend):
         return solved
 
     def start_near(self, centre: Inputs) -> None:
-        if self._chain.first.name == "highs" and not (self.linear.family.integer.any() or self.window.solver_options):
+        if not (self.linear.family.integer.any() or self.window.solver_options):
             found = self._chain.first.solve(self.linear.parameters(centre), self._start(centre, None))
-            if found.status[0] == OPTIMAL and found.start:
-                self._central_sides = found.start["sides"]
+            self._central_start = found.start if found.status[0] == OPTIMAL else None
 
     def adopt(self, other: Backend, warm_start: WarmStart) -> WarmStart | None:
         """Stages that differ only in their numbers, as the months of a year do, pass their bases on."""
@@ -170,8 +169,8 @@ class LinearBackend(Backend):
         write_linear(self.window, inputs, file, reaches)
 
     def _start(self, inputs: Inputs, warm_start: WarmStart | None) -> WarmStart | None:
-        if self._central_sides is not None:
-            return {"sides": self._central_sides.repeat(len(inputs.incoming), 0)}
+        if self._central_start:
+            return {name: array.repeat(len(inputs.incoming), 0) for name, array in self._central_start.items()}
         return {"feasible_sides": self._stagewise_sides(inputs)} if self._stages else warm_start
 
     def _stagewise_sides(self, inputs: Inputs) -> np.ndarray:
