@@ -17,6 +17,7 @@ _MAX_CHOICES = 40  # With more integers and alternatives than this over the hori
 _UNCERTAINTY_PATHS = 64
 _MARGIN = 2.0  # The penalty over the largest marginal value seen; a few paths miss the rare ones.
 _POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
+_POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
 _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a step in the most valuable one.
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
 _JUMPS = 10.0  # With integers, a value up to this many times the ordinary one may be that of a set-up cost.
@@ -147,6 +148,9 @@ def _largest_marginal_values(
 ) -> np.ndarray:
     """`[n]`, all positive. The first stage's incoming state is given, so no target has to defend it."""
     prices = np.abs(np.concatenate([foresight.prices, myopic.prices])[:, 1:]).max((0, 1), initial=0.0)
+    if not all(form.is_linear for form in set(problem.forms)):
+        foreseen = np.abs(foresight.prices[:, 1:]).max((0, 1), initial=0.0)
+        prices = np.minimum(prices, _first_positive(_POLE * foreseen, prices))
     if has_choices:  # Duals miss the jumps in cost that a step in the state can cause.
         prices = np.maximum(prices, max(foresight.cost.std(), myopic.cost.std()) / step / len(step))
     largest = np.max(prices * step, initial=0.0)
