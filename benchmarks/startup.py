@@ -1,13 +1,16 @@
 """From the end of `import torch` to each part's first forward and backward pass, with a cold and a warm cache."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 
-from common import report
+from common import ROOT, report
 
+README = "example of the README"
 FIRST_CALLS = {
+    README: re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0],
     "projection": """
 import rulebound as rb
 model = rb.DisjunctiveModel(2)
@@ -47,6 +50,6 @@ for name, code in FIRST_CALLS.items():
     with tempfile.TemporaryDirectory() as cache:
         (cold, announced), (warm, recompiled) = seconds(code, cache), seconds(code, cache)
     assert announced and not recompiled
-    report(f"first {name}, cold cache", cold, "s", at_most=30)
+    report(f"first {name}, cold cache", cold, "s", at_most=8 if name == README else 30)
     report(f"first {name}, warm cache", warm, "s", at_most=2)
 report("import rulebound", seconds("import rulebound", "")[0] * 1e3, "ms")

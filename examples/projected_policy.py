@@ -20,9 +20,9 @@ price, demand = stage.uncertainty("price"), stage.uncertainty("demand")
 bought, drawn = stage.variable("bought", shape=2, lower=0), stage.variable("drawn", shape=2, lower=0)
 stage.add(level.outgoing == level.incoming + bought - drawn)
 stage.add(drawn.sum() >= demand)
-stage.minimize(price * bought.sum() + 0.1 * level.outgoing.sum())
+stage.minimize(price * bought.sum() + 0.05 * level.outgoing.sum())
 problem = ms.Problem(
-    [stage] * 8, initial_state=[6, 0], sampler=lambda count, rng: rng.uniform([1, 2], [5, 6], (count, 8, 2))
+    [stage] * 8, initial_state=[6, 0], sampler=lambda count, rng: rng.uniform([1, 2], [9, 6], (count, 8, 2))
 )
 
 rules = rb.DisjunctiveModel(2)
