@@ -15,13 +15,14 @@ from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.solvers.barrier.nlp import Nlp
 from rulebound.solvers.libraries.certificates import descent_direction
 
-_RELAXED = 1e-10  # Ipopt widens each bound by this much, relative to its size, so that an interior always exists.
+_RELAXED = 1e-12  # Ipopt widens each bound by this share, so that an interior exists. It is well within the check.
 _DEFAULTS = {
     "print_level": 0,
     "sb": "yes",  # No banner.
     "option_file_name": "",  # Otherwise a stray ipopt.opt in the working folder would change the answers.
     "tol": 1e-9,
     "constr_viol_tol": 1e-8,
+    "compl_inf_tol": 1e-11,  # Ipopt scales `tol` by the multipliers, which leaves flat variables short of optimal.
     "acceptable_tol": 1e-7,
     "acceptable_constr_viol_tol": 1e-7,  # By default a point that breaks a row by 0.01 is "acceptable".
     "acceptable_compl_inf_tol": 1e-6,
@@ -34,7 +35,7 @@ _WARM |= {f"warm_start_{name}": 1e-4 for name in ("bound_push", "slack_bound_pus
 _STATUSES = {"Solve_Succeeded": OPTIMAL, "Solved_To_Acceptable_Level": OPTIMAL, "Feasible_Point_Found": OPTIMAL}
 _STATUSES |= {"Infeasible_Problem_Detected": INFEASIBLE, "Diverging_Iterates": UNBOUNDED}
 _STILL_FEASIBLE = 1e-6  # Of the size of a point that has run off.
-_LAST_BARRIER = 1e-10  # About the product of multiplier and gap with which Ipopt ends.
+_LAST_BARRIER = 1e-12  # About the product of multiplier and gap with which Ipopt ends.
 
 _lock = threading.Lock()  # A CasADi solver keeps one record of its last solve, and MUMPS is not re-entrant.
 
