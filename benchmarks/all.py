@@ -1,6 +1,6 @@
 """`make bench`: run the speed benchmarks one after another, and print one table of figures and targets.
 
-python benchmarks/all.py                # Speed and memory: about twenty minutes.
+python benchmarks/all.py                # Speed and memory: about twelve minutes.
 python benchmarks/all.py --quality      # Also the training runs and the agreement check: about an hour more.
 python benchmarks/all.py --stored       # Only print the figures of the last runs.
 """
