@@ -37,8 +37,10 @@ class Solution(NamedTuple):
     def in_units(self, scaling: Scaling) -> "Solution":
         """The answers of a scaled program, as those of the program itself."""
         (units, objective), n = scaling, self.x.shape[1]
-        stiffness = self.stiffness * (objective / units**2) if self.stiffness.dtype == float else self.stiffness
-        return self._replace(x=self.x * units[:n], duals=self.duals * (objective / units[n:]), stiffness=stiffness)
+        prices, stiffness = objective / units, self.stiffness
+        if stiffness.dtype == float:
+            stiffness = stiffness * (prices / units)
+        return Solution(self.status, self.x * units[:n], self.duals * prices[n:], stiffness, *self[4:])
 
     def take(self, samples: np.ndarray | list[int]) -> "Solution":
         messages = {k: self.messages[b] for k, b in enumerate(samples) if b in self.messages} if self.messages else {}

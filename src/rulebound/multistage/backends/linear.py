@@ -31,7 +31,7 @@ class LinearSolved(Solved):
         self, linear: LinearWindow, chain: Chain, theta: np.ndarray, solution: Solution, columns: Sequence[np.ndarray]
     ) -> None:
         self._linear, self._chain, self._theta, self._columns = linear, chain, theta, columns
-        self._solution, self.warm_start = solution._replace(start=None), solution.start
+        self._solution, self.warm_start = Solution(*solution[:-2], None, solution.rescaled), solution.start
         (k, n), outputs = linear.outgoing.shape, solution.outputs
         self.status, self.cost = solution.status, outputs[:, k * n :]
         self.states = linear.cleaned(outputs[:, : k * n].reshape(len(theta), k, n), linear.state_round_off)

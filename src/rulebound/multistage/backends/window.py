@@ -97,18 +97,22 @@ class Window:
         Without a sampler, that is `share` of its rows. None means that no sample has one.
         """
         magnitudes = np.abs(inputs.uncertainty)
-        is_small = magnitudes < (_RARE if self.is_sampled else share) * self._expected
+        is_small = magnitudes < (self._rare if self.is_sampled else share * self._expected)
         if not np.count_nonzero(is_small) or not np.count_nonzero(is_small := is_small & (magnitudes > 0)):
             return None
         return is_small.any((1, 2))
 
     @functools.cached_property
     def _expected(self) -> np.ndarray:
-        """`[k, W]`."""
-        if not self.is_sampled:
-            return np.array([form.derive(_expected_uncertainty) for form in self.forms])
+        """`[k, W]`, from the rows alone."""
+        return np.array([form.derive(_expected_uncertainty) for form in self.forms])
+
+    @functools.cached_property
+    def _rare(self) -> np.ndarray:
+        """`[1, k, W]`, from the sampler's draws."""
         width = self.nominal.uncertainty.shape[2]
-        return np.array([[form.atom_sizes[symbol] for symbol in form.parameters[:width]] for form in self.forms])
+        sizes = [[form.atom_sizes[symbol] for symbol in form.parameters[:width]] for form in self.forms]
+        return _RARE * np.array([sizes])
 
     def steered(self, j: int) -> np.ndarray:
         """The states whose misses are penalised in stage `j`."""

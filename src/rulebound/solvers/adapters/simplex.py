@@ -27,7 +27,7 @@ class SimplexSolver(Solver):
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
         results, bases = self._simplex.solve(theta, start, inputs)
-        return Solution(*results, messages={}, start=bases)
+        return Solution(*results, {}, bases)
 
     def fingerprint(self) -> str:
         return self._simplex.fingerprint()

@@ -218,15 +218,16 @@ class BatchSimplex:
         count, (m, n) = len(theta), self._shape
         start = start or {name: np.repeat(field, count, axis=0) for name, field in self._first.items()}
         results = Results(
-            status=np.zeros(count, np.int64),
-            x=np.zeros((count, n)),
-            duals=np.zeros((count, m)),
-            stiffness=np.zeros((count, n + m), np.float32),
-            outputs=np.zeros((count, self._outputs)),
-            jacobian=np.zeros((count, inputs, self._outputs)),
+            np.zeros(count, np.int64),
+            np.zeros((count, n)),
+            np.zeros((count, m)),
+            np.zeros((count, n + m), np.float32),
+            np.zeros((count, self._outputs)),
+            np.zeros((count, inputs, self._outputs)),
         )
         arrays = np.ascontiguousarray(theta), *map(start.__getitem__, Basis._fields), *results
-        threads = max(1, min(thread_count(), count, count * len(self._lp.entries) // _ENTRIES_PER_THREAD))
+        wanted = min(count, count * len(self._lp.entries) // _ENTRIES_PER_THREAD)
+        threads = min(thread_count(), wanted) if wanted > 1 else 1
         if count <= (chunk := threads * self._chunk):
             run_team(_solve_all, threads, self._model, *arrays)
         else:
