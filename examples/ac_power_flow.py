@@ -1,6 +1,6 @@
 """Train a hydrothermal policy on the linear DC grid, judge it under SOC and AC power flow, and fine-tune it on AC.
 
-python examples/ac_power_flow.py ../shared/cases/hydro/bolivia --seconds 120
+python examples/ac_power_flow.py path/to/bolivia --seconds 120
 """
 
 import argparse

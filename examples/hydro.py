@@ -1,7 +1,7 @@
 """Plan a hydrothermal system, and prove how near the plan is to the best: a built-in cascade, or the case in a folder.
 
 python examples/hydro.py
-python examples/hydro.py ../shared/cases/hydro/bolivia
+python examples/hydro.py path/to/bolivia
 """
 
 import argparse

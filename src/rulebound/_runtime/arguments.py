@@ -1,5 +1,6 @@
 """Checks of users' arguments. Each returns the value as a plain Python one, or raises `ModelError` with its name."""
 
+import inspect
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -23,6 +24,18 @@ def check_number(value: Any, name: str, least: float = -math.inf, most: float = 
         )
         raise ModelError(f"{name} must be a finite number{limits}, but is {value!r}")
     return float(value)
+
+
+def check_callable(function: Any, name: str, *arguments: str) -> None:
+    """Refuse a function that cannot take so many arguments. One that shows no signature passes."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise ModelError(f"{name} must be a function ({', '.join(arguments)}), but takes {signature}") from None
 
 
 def check_positive(value: Any, name: str) -> float:

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from rulebound._runtime.arguments import check_choice, check_count, check_positive
+from rulebound._runtime.arguments import check_callable, check_choice, check_count, check_positive
 from rulebound.errors import ModelError
+from rulebound.modeling.labels import labels_in
 from rulebound.modeling.precision import HALF, SINGLE, precision_of
 from rulebound.multistage.backends.choice import choose_backend
 from rulebound.multistage.backends.window import Backend, Inputs, Window
 from rulebound.multistage.calibration import Calibration, calibrate
-from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
+from rulebound.multistage.model.arguments import as_vector, check_labels, describe, finite_numbers
 from rulebound.multistage.model.form import StageForm, compile_stage, shapes_of
 from rulebound.multistage.model.graph import Graph
-from rulebound.multistage.model.samplers import Sampler, TrajectorySampler, graph_of, unrolled
+from rulebound.multistage.model.samplers import Sampler, graph_of, is_built_in, unrolled
 from rulebound.multistage.model.stage import Stage
 from rulebound.multistage.stochoptformat.reader import read_problem
 from rulebound.solvers.simplex.batch import MAX_ROWS
@@ -72,8 +73,9 @@ class Problem:
             raise ModelError(f"discount is a factor such as 0.95, so at most 1, but is {discount}")
         if sampler is not None and not callable(sampler):
             raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
-        if self.uncertainty_size == len(self.uncertainty_shapes):
-            _check_columns(sampler, list(self.uncertainty_shapes))
+        check_callable(sampler, "sampler", "count", "generator")
+        if is_built_in(sampler):
+            check_labels(sampler.labels, self.uncertainty_shapes, "a table of the sampler")
         self.sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
         self._one_round = None if cycle is None else sampler  # On a cycle, `sampler` becomes that of all the rounds.
         if self.cycle is None:
@@ -193,7 +195,9 @@ class Problem:
         """Initial states `[count, n]`, all the same unless the problem samples them."""
         if not callable(self.initial_state):
             return np.tile(self.initial_state, (count, 1))
-        states = finite_numbers(self.initial_state(count, np.random.default_rng(seed)), "a sampled initial state")
+        drawn = self.initial_state(count, np.random.default_rng(seed))
+        check_labels(labels_in(drawn, 1), self.state_shapes, "the table of sampled initial states")
+        states = finite_numbers(drawn, "a sampled initial state")
         if states.shape[:1] != (count,) or states.size != count * self.state_size:
             raise ModelError(
                 f"the sampler of initial states must return [{count}, {self.state_size}], for "
@@ -211,6 +215,7 @@ class Problem:
             seed = zlib.crc32(scenarios.tobytes()) if callable(self.initial_state) else 0
             return self.sample_initial_states(count, seed)
         if not isinstance(given, Mapping) and np.shape(given) == (count, self.state_size):
+            check_labels(labels_in(given, 1), self.state_shapes, "initial_state")
             return finite_numbers(given, "initial_state")
         return np.tile(as_vector(given, self.state_shapes, "initial_state"), (count, 1))
 
@@ -220,6 +225,7 @@ class Problem:
             raise ModelError("a rollout has no gradient in its scenarios; detach them")
         if hasattr(scenarios, "shape") and len(scenarios.shape) == 3:
             self.check_size(scenarios.shape[0])
+        check_labels(labels_in(scenarios, 2), self.uncertainty_shapes, f"a table in {what}")
         numbers = finite_numbers(scenarios, f"a value in {what}")
         if numbers.shape[1:] != (self.horizon, self.uncertainty_size) or count not in (None, len(numbers)):
             raise ModelError(
@@ -316,15 +322,6 @@ def check_problem(problem: Any) -> Problem:
             "ms.Problem(stages, initial_state, sampler) makes one"
         )
     return problem
-
-
-def _check_columns(sampler: Sampler | None, names: list[str]) -> None:
-    """A table's columns are taken in their order, which would be a silent mistake where their names say otherwise."""
-    columns = sampler.columns if isinstance(sampler, TrajectorySampler) else ()
-    if any(column in names and names[k : k + 1] != [column] for k, column in enumerate(columns)):
-        raise ModelError(
-            f"the series has the columns {list(columns)}, but the stages declare {names}; put them in that order"
-        )
 
 
 def _usual(values: np.ndarray) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rulebound._runtime import ops
 from rulebound.errors import ModelError
+from rulebound.modeling.labels import check_order, labels_in
 from rulebound.programs.status import Status
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.projector import Projector
@@ -100,6 +101,7 @@ def _prepare(subject: Any, model: NumericModel, y: Tensor, parameters: Mapping[s
 
 
 def project(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> ProjectionResult:
+    check_order(labels_in(yhat, 1), projector.model.names, "the prediction")
     yhat = as_tensor(yhat)
     inputs, ticket = _prepare(projector, projector.model, yhat, parameters)
     y, *found = project_op(inputs, ticket)
@@ -118,6 +120,7 @@ def _result_arrays(
 
 
 def violation(model: NumericModel, y: Any, parameters: Mapping[str, Any]) -> Tensor:
+    check_order(labels_in(y, 1), model.names, "y")
     y = as_tensor(y)
     inputs, ticket = _prepare(model, model, y, parameters)
     worst = _breach(inputs, ticket)[0]

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rulebound._runtime import ops
 from rulebound.errors import ModelError
+from rulebound.modeling.labels import check_order, labels_in
 from rulebound.projection import autograd
 from rulebound.projection.export.operator import stored_layer
 from rulebound.projection.export.text import write_text
@@ -87,6 +88,8 @@ class Binding:
         return MethodType(_copy_of(method, tuple(self._like_parameters), *kinds), self)
 
     def forward_batch(self, yhat: Any, parameters: Mapping[str, Any]) -> Tensor:
+        if not isinstance(yhat, Tensor) and (labels := labels_in(yhat, 1)):
+            check_order(labels, self.projector.model.names, "the prediction")
         yhat = as_tensor(yhat)
         if torch.compiler.is_dynamo_compiling():  # It cannot read an array's dtype.
             parameters = {name: _from_array(value) for name, value in parameters.items()}

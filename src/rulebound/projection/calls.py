@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.modeling.labels import check_order, labels_in
 from rulebound.modeling.precision import DOUBLE, UNIFORM
 from rulebound.modeling.text import shorten
 from rulebound.programs.status import Status
@@ -81,9 +82,7 @@ def _as_array(value: Any, what: str) -> np.ndarray:
 
 
 def _as_points(model: NumericModel, value: Any, what: str) -> np.ndarray:
-    columns = tuple(getattr(value, "columns", ()))
-    if columns and columns != model.names and not set(columns).isdisjoint(model.names):
-        raise ModelError(f"{what} has the columns {shorten(str(list(columns)))}; pass table[list(model.names)]")
+    check_order(labels_in(value, 1), model.names, what)
     return _as_array(value, what)
 
 

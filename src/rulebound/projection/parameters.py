@@ -55,7 +55,8 @@ class ParameterLayout:
                 f"unknown parameter {', '.join(unknown)}" if unknown else f"missing parameter {', '.join(missing)}"
             )
             expected = ", ".join([f"{name}=..." for name in self.shapes]) or "none"
-            late = ". A layer knows only those that were declared before it was made." * bool(unknown)
+            late = ". Check the spelling, of an option too. A layer knows only those declared before it was made."
+            late *= bool(unknown)
             raise ModelError(f"{problem}; the model's parameters, passed by keyword, are: {expected}{late}")
 
     def align(self, values: Mapping[str, Any], batch: Shape, library: Any) -> list[Any]:

@@ -76,6 +76,7 @@ def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
     if type(value) is float and torch.compiler.is_dynamo_compiling():  # `torch.tensor` needs a graph for each value.
         return torch.ones((), dtype=torch.float64) * value
     value = value.toarray() if hasattr(value, "toarray") else value  # A parameter has every entry, even from SciPy.
+    value = value.to_numpy() if hasattr(value, "to_numpy") else value
     try:
         if isinstance(value, list | tuple) and _holds_tensor(value):  # `torch.tensor` would drop their gradients.
             return torch.stack([as_tensor(item, parameter) for item in value])
@@ -87,7 +88,10 @@ def as_tensor(value: Any, parameter: str | None = None) -> Tensor:
 
 
 def _holds_tensor(value: Any) -> bool:
-    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor)
+    """Or a series, which torch would index by label."""
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor) or hasattr(value, "to_numpy")
 
 
 def _is_plain(value: Any) -> bool:

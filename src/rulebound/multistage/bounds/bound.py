@@ -11,11 +11,12 @@ import numpy as np
 from rulebound._runtime.arguments import check_count
 from rulebound._runtime.files import PathLike, write_file
 from rulebound.errors import ModelError, SolverError
+from rulebound.modeling.labels import labels_in
 from rulebound.multistage.bounds.approximation import Approximation
 from rulebound.multistage.bounds.fingerprint import fingerprint
 from rulebound.multistage.bounds.gap import drawn_steps, luck, tail
 from rulebound.multistage.bounds.policy import CutPolicy
-from rulebound.multistage.model.arguments import as_vector, describe, finite_numbers
+from rulebound.multistage.model.arguments import as_vector, check_labels, describe, finite_numbers
 from rulebound.multistage.model.risk import MEAN, CVaR
 from rulebound.multistage.problem import Problem
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
@@ -167,8 +168,9 @@ class Bound:
 
     def _states(self, states: Any) -> np.ndarray:
         shapes, n = self.problem.state_shapes, self.problem.state_size
-        if isinstance(states, Mapping):
+        if isinstance(states, Mapping) or (hasattr(states, "keys") and np.shape(states) == (n,)):
             return as_vector(states, shapes, "states")[None]
+        check_labels(labels_in(states, 1), shapes, "states")
         numbers = finite_numbers(states, "a value in states")
         if numbers.ndim < 2 and (n == 1 or numbers.size == n):
             return numbers.reshape(numbers.size if n == 1 else 1, n)

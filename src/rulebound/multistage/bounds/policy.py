@@ -1,5 +1,6 @@
 """The policy that acts by a bound's cuts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from torch import Tensor
 from rulebound.errors import ModelError, SolverError
 from rulebound.multistage.bounds.approximation import Approximation
 from rulebound.multistage.bounds.nodes import SAME, nearest
+from rulebound.multistage.bounds.prices import duals_with_cuts
 from rulebound.multistage.policies.policy import Policy
 from rulebound.multistage.problem import Problem
+from rulebound.multistage.rollouts.walk import Step
 from rulebound.programs.recourse import Tasks
 from rulebound.programs.status import FEASIBLE, UNKNOWN
 
@@ -52,16 +55,8 @@ class CutPolicy(Policy):
     def forward(self, inputs: Tensor, stage: int = 0, memory: Any = None) -> tuple[Tensor, Any]:
         model, numbers = self._model, inputs.detach().to("cpu", torch.float64).numpy()
         seen, states = np.split(numbers, [model.problem.uncertainty_size], axis=1)
-        layer, forks = model.graph.layers[stage], np.full(len(seen), 0 if stage == 0 else -1)
-        if memory is not None and len(seen) and memory[0, 0] == stage:
-            forks = memory[:, 1].cpu().numpy().astype(np.int64)
-        nodes, distance, _ = nearest(layer, forks, seen)
-        parameters = model.data[stage][nodes]
-        if len(lost := np.flatnonzero(distance > SAME)):
-            nodes[lost] = nearest(layer, np.full(len(lost), -1), seen[lost]).nodes
-            parameters[lost] = model.parameters(stage, seen[lost])
-
-        forks = layer.leads_to[nodes]
+        is_next = memory is not None and len(seen) and memory[0, 0] == stage
+        forks, parameters = self._locate(stage, seen, memory[:, 1].cpu().numpy().astype(np.int64) if is_next else None)
         answers = model.decide(stage, Tasks.at(parameters, forks, model.bits.spelled(states), True))
         if (answers.status == UNKNOWN).any():
             raise SolverError(f"stage {stage} with its cuts was not solved; check the scale of the data")
@@ -69,6 +64,27 @@ class CutPolicy(Policy):
         targets = np.where(answers.status[:, None] <= FEASIBLE, answers.outgoing[:, : states.shape[1]], states)
         memory = np.column_stack([np.full(len(forks), model.graph.after(stage) or 0), forks])
         return torch.from_numpy(targets).to(inputs), torch.from_numpy(memory)
+
+    def duals_with_cuts(self, steps: Sequence[Step], offset: int) -> list[np.ndarray]:
+        """For each stage of a rollout, the duals `[B, rows]` with the cuts in place of the penalty on its targets."""
+        model, forks, duals = self._model, None, []
+        for step in steps:
+            incoming = np.concatenate([step.inputs.incoming[:, None], step.states], axis=1)
+            for j, form in enumerate(step.forms):
+                stage, outcomes = model.problem.position(offset + step.first + j), step.inputs.uncertainty[:, j]
+                forks = self._locate(stage, outcomes.astype(float), forks)[0]
+                duals.append(duals_with_cuts(model, form, stage, forks, incoming[:, j], outcomes))
+        return duals
+
+    def _locate(self, stage: int, seen: np.ndarray, forks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """The forks that the outcomes `seen` lead to, from `forks` if those are known, and the stage's parameters."""
+        model, layer = self._model, self._model.graph.layers[stage]
+        nodes, distance, _ = nearest(layer, np.full(len(seen), -1 if stage else 0) if forks is None else forks, seen)
+        parameters = model.data[stage][nodes]
+        if len(lost := np.flatnonzero(distance > SAME)):
+            nodes[lost] = nearest(layer, np.full(len(lost), -1), seen[lost]).nodes
+            parameters[lost] = model.parameters(stage, seen[lost])
+        return layer.leads_to[nodes], parameters
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return {name: torch.from_numpy(array) for name, array in self._model.arrays().items()}

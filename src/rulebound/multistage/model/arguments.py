@@ -1,13 +1,14 @@
 """Checks of users' arguments that several entry points share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
+from rulebound.modeling.labels import Labels, check_order, labels_in
 from rulebound.modeling.text import shorten
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -27,11 +28,23 @@ def describe(shapes: Shapes) -> str:
     return shorten(", ".join(f"{name}{list(shape) or ''}" for name, shape in shapes.items())) or "none"
 
 
+def check_labels(found: Collection[Labels], shapes: Shapes, what: str) -> None:
+    """Refuse labels that are out of the order of the elements, whose names are such as `volume[0]` and `cash`."""
+    if found:
+        names = [f"{name}{list(index) or ''}" for name, shape in shapes.items() for index in np.ndindex(shape)]
+        check_order(found, names, what, may_mix=True)
+
+
 def as_vector(value: Any, shapes: Shapes, what: str, *, broadcast: bool = False) -> np.ndarray:
-    """One flat vector over named items, from such a vector or from a dictionary by name.
+    """One flat vector over named items, from such a vector, or from a dictionary or a series by name.
 
     With `broadcast`, one number stands for every element, or for every element of its item.
     """
+    if not isinstance(value, Mapping) and (labels := labels_in(value)):
+        if set(*labels) == set(shapes):
+            value = {name: value[name] for name in shapes}
+        else:
+            check_labels(labels, shapes, what)
     if isinstance(value, Mapping):
         if set(value) != set(shapes):
             raise ModelError(f"{what} must name {describe(shapes)}, but names {shorten(', '.join(map(str, value)))}")

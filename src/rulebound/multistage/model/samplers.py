@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from rulebound._runtime.arguments import check_count
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import as_numbers
+from rulebound.modeling.labels import Labels, labels_in
 from rulebound.multistage.model.arguments import SUM_TOLERANCE
 from rulebound.multistage.model.graph import Graph, chain, tree
 
@@ -48,6 +49,7 @@ class _FiniteSampler(ABC):
     """Makes each scenario from one draw of each of its independent choices."""
 
     _choices: list[Choice]
+    labels: Collection[Labels] = ()  # The columns of the tables that the outcomes came in.
 
     def __call__(self, count: int, generator: np.random.Generator) -> np.ndarray:
         return self._at(generator.random((count, len(self._choices))).T)
@@ -87,7 +89,7 @@ class JointSampler(_FiniteSampler):
     __module__ = "rulebound.multistage"
 
     def __init__(self, outcomes: Sequence[Any], probabilities: Sequence[Any] | None = None) -> None:
-        self._choices = []
+        self._choices, self.labels = [], labels_in(outcomes, 2)
         for t, (values, weights) in enumerate(_paired(outcomes, probabilities, "stages")):
             self._choices.append(Choice(_vectors(values, t), weights, f"stage {t}"))
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
@@ -147,7 +149,7 @@ class MarkovSampler(_FiniteSampler):
     __module__ = "rulebound.multistage"
 
     def __init__(self, outcomes: Sequence[Any], transitions: Sequence[Any]) -> None:
-        stages = enumerate(_paired(outcomes, None, "stages"))
+        stages, self.labels = enumerate(_paired(outcomes, None, "stages")), labels_in(outcomes, 2)
         self._choices = [Choice(_vectors(values, t), None, f"stage {t}") for t, (values, _) in stages]
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
         sizes = [len(choice.outcomes) for choice in self._choices]
@@ -210,13 +212,11 @@ class TrajectorySampler(_FiniteSampler):
 
     __module__ = "rulebound.multistage"
 
-    columns: tuple[str, ...] = ()  # Of the table that a series came in.
-
     def __init__(self, paths: Any, probabilities: Any = None) -> None:
         numbers = as_numbers(paths, "the array of paths")
         if numbers.ndim != 3:
             raise ModelError(f"paths must have shape [paths, stages, uncertainties], not {list(numbers.shape)}")
-        self._choices = [Choice(numbers, probabilities, "the set of paths")]
+        self._choices, self.labels = [Choice(numbers, probabilities, "the set of paths")], labels_in(paths, 2)
 
     @property
     def paths(self) -> np.ndarray:
@@ -232,7 +232,7 @@ class TrajectorySampler(_FiniteSampler):
         runs = np.lib.stride_tricks.sliding_window_view(history.reshape(len(history), -1), horizon, axis=0)
         sampler = cls.__new__(cls)  # The constructor would copy every overlapping run.
         sampler._choices = [Choice(runs[::stride].transpose(0, 2, 1), None, "the series")]
-        sampler.columns = tuple(map(str, getattr(series, "columns", ())))
+        sampler.labels = labels_in(series) if history.ndim == 2 else ()
         return sampler
 
     def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:

@@ -189,6 +189,8 @@ class Controller:
 
     def _measured(self, state: Any, planned: np.ndarray) -> np.ndarray:
         shapes = self.problem.state_shapes
+        if hasattr(state, "keys") and set(state.keys()) <= set(shapes):
+            state = dict(state)
         if isinstance(state, dict) and not np.isnan(planned).any():
             ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
             state = dict(zip(shapes, np.split(planned, ends), strict=False)) | state

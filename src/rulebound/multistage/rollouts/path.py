@@ -92,6 +92,8 @@ class Path:
 
     __module__ = "rulebound.multistage"
 
+    pricer: Callable[[Sequence[Step]], list[np.ndarray]] | None = None  # Gives each stage's duals, if a policy can.
+
     def __init__(self, walk: Walk, steps: list[Step], fields: Fields) -> None:
         self._problem, self._forms, self._numbers = walk.problem, walk.problem.forms[walk.first :], walk.numbers
         self._steps, self._fields, self._has_gradient = steps, fields, torch.is_grad_enabled()
@@ -138,14 +140,22 @@ class Path:
     def dual(self, name: str) -> Tensor:
         """`[B, T, ...]`: how much the stage's own optimum rises for each unit added to the constraint's right side.
 
-        That optimum includes the target penalty and is not discounted. Duals have no gradient.
+        That optimum is not discounted. It includes the target penalty, or under a bound's policy the cuts' value of
+        the future. Duals have no gradient.
         """
         places, shape = self._find(name, "constraints", "named comparison")
         duals = _collect(self._steps, places, int(np.prod(shape)), "duals")
+        for t, priced in enumerate(self._priced):
+            if (place := places[t]) is not None:
+                duals[:, t] = priced[:, place.ravel()]
         for t, (form, place) in enumerate(zip(self._forms, places, strict=True)):
             if place is not None:
                 duals[:, t] *= [-1 if form.rows[i].flipped else 1 for i in place.flat]
         return self._masked(torch.from_numpy(duals + 0.0).reshape(*self.cost.shape, *shape))
+
+    @functools.cached_property
+    def _priced(self) -> list[np.ndarray]:
+        return self.pricer(self._steps) if self.pricer else []
 
     def subproblems(self, sample: int) -> list[Subproblem]:
         """One scenario's solved windows, in order, up to the first that failed."""

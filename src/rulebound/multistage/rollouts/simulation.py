@@ -1,5 +1,6 @@
 """The differentiable rollout: one mechanism for single shooting, multiple shooting and the deterministic equivalent."""
 
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from rulebound._runtime.arguments import check_choice, check_count
 from rulebound.errors import ModelError
+from rulebound.modeling.labels import labels_in
+from rulebound.multistage.model.arguments import check_labels
 from rulebound.multistage.policies.policy import adapted, inner_policy
 from rulebound.multistage.policies.target_policy import TargetPolicy
 from rulebound.multistage.problem import Problem, check_problem
@@ -36,7 +39,10 @@ class Journey(NamedTuple):
         walk = Walk(self.problem, self.initial[part], self.stage, skip=self.skip, numbers=samples)
         pilot = choose_pilot(walk, policy, window, feeds_targets=self.feeds_targets)
         pilot.offset = self.offset
-        return follow(pilot, self.scenarios[part], window)
+        path = follow(pilot, self.scenarios[part], window)
+        if pricer := getattr(inner_policy(policy), "duals_with_cuts", None):
+            path.pricer = functools.partial(pricer, offset=self.offset)
+        return path
 
 
 def follow(pilot: Pilot, scenarios: np.ndarray, window: int) -> Path:
@@ -70,6 +76,7 @@ def plan_journey(
     elif (first := check_count(first_stage, "first_stage", 0)) and _length(scenarios) == problem.horizon - first > 0:
         if initial_state is None:
             raise ModelError(f"to start at stage {first}, pass the state in which it begins as initial_state=")
+        check_labels(labels_in(scenarios, 2), problem.uncertainty_shapes, "a table in scenarios")
         stage, scenarios = first, _padded(scenarios, first)
     else:
         offset = first

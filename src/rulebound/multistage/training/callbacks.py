@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rulebound._runtime.arguments import check_choice, check_count
+from rulebound._runtime.arguments import check_callable, check_choice, check_count
 from rulebound._runtime.files import check_writable
 from rulebound.errors import ModelError
 from rulebound.multistage.problem import Problem
@@ -30,10 +30,13 @@ def check_records(record: Record | Sequence[Record] | None, record_loss: RecordL
     records = list(record) if isinstance(record, Sequence) else [] if record is None else [record]
     if not all(map(callable, records)):
         raise ModelError("record must be a function (log, iteration, policy), or a list of them")
+    for function in records:
+        check_callable(function, "record", "log", "iteration", "policy")
     if record_loss is None:
         return records
     if not callable(record_loss):
         raise ModelError(f"record_loss must be a function (iteration, policy, loss, tag), but is {record_loss!r}")
+    check_callable(record_loss, "record_loss", "iteration", "policy", "loss", "tag")
 
     def record_both(log: SampleLog, iteration: int, policy: nn.Module) -> bool:
         losses = {"metrics/loss": log.cost, "metrics/training_loss": log.objective}
