@@ -451,3 +451,19 @@ def test_a_row_of_zeros_has_no_dual_and_no_gradient():
 def test_a_parameter_may_come_as_a_sparse_matrix(A, as_prediction):
     result = rb.project(padded_model(), as_prediction([2.0, 2.0]), A=A, b=[1.0, 3.0])
     np.testing.assert_allclose(result.y, [1, 2], atol=1e-6)
+
+
+def test_a_limit_on_a_maximum_has_the_duals_of_its_pieces():
+    """Both sides of `abs` bind, in different rows. The other model writes the sides apart."""
+    rows, results = np.random.default_rng(0).normal(size=(30, 50)), []
+    for is_apart in (False, True):
+        model = rb.DisjunctiveModel(50)
+        level, limit = rows @ model.outputs, model.parameter("limit", 30)
+        model.add(level <= limit if is_apart else limit >= abs(level), name="upper")
+        model.add(-level <= limit + 9.0 * (not is_apart), name="lower")
+        inputs = torch.linspace(-3, 3, 50).double().requires_grad_(), torch.ones(30).double().requires_grad_()
+        result = rb.project(model, inputs[0], limit=inputs[1])
+        duals = result.dual("upper") + result.dual("lower")
+        assert not is_apart or (result.dual("upper").min() < 0 and result.dual("lower").min() < 0)
+        results.append([result.y, duals, *torch.autograd.grad(duals.square().sum() + result.y.sum(), inputs)])
+    torch.testing.assert_close(*results, atol=1e-8, rtol=1e-7)

@@ -2,25 +2,23 @@
 
 import numpy as np
 
-from rulebound.programs.table import AT_MOST, EQUAL, Table
+from rulebound.programs.table import EQUAL, Table
 from rulebound.projection.general import ProgramRoute
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.options import Options
 from rulebound.projection.routes import Route
 from rulebound.solvers.search.solver import MAX_FACTOR_BYTES
 
-# In numbers of the search's dense factorisation: from where a model leaves it; one with maxima or strict rows, which
-# the search treats more finely; and one with the L1 norm's ties or a time limit, which only the search keeps.
-_LARGE, _VERY_LARGE, _TOO_LARGE = 1200, 250_000, MAX_FACTOR_BYTES // 24
+# In numbers of the search's dense factorisation: from where a model leaves it, and one with the L1 norm's ties or a
+# time limit, which only the search keeps.
+_LARGE, _TOO_LARGE = 1200, MAX_FACTOR_BYTES // 24
 
 
 def convex_route(model: NumericModel, options: Options) -> Route | None:
     table, is_convex = model.table, not (model.rules or model.always.need or model.units.integer.any())
     if not (model.is_plain and is_convex) or options.regularises_copies:
         return None
-    least = _LARGE if np.isin(table.sense, (AT_MOST, EQUAL)).all() else _VERY_LARGE
-    if options.norm == "l1" or options.max_seconds is not None:
-        least = _TOO_LARGE
+    least = _TOO_LARGE if options.norm == "l1" or options.max_seconds is not None else _LARGE
     n = model.num_outputs
     is_large = n * min(n, table.num_rows) >= least and _largest_factorisation(table, n) >= least
     return ProgramRoute(model, options) if is_large else None

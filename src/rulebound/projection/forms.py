@@ -11,8 +11,9 @@ from rulebound.modeling.form import LOOSE_ACCURACY, Form, FormBuilder, Origin, a
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.hoisting import hoist
 from rulebound.modeling.sizes import with_functions
-from rulebound.modeling.terms import Atom, Symbol, Term, apply, has_decisions, has_functions, weighted_sum
+from rulebound.modeling.terms import Atom, Symbol, Term, apply, atoms_of, has_decisions, has_functions, is_maximum, weighted_sum
 from rulebound.programs.margins import SINGLE_ROUNDING
+from rulebound.projection.linear import pieces_of
 from rulebound.projection.numeric import NumericModel
 from rulebound.projection.statement import ModelStatement
 
@@ -23,10 +24,12 @@ class ModelForm(Form):
 
     Each row of its rules is linear, is not strict, and has no maximum. Its cost is convex only where none of
     the `factors` is negative. It has `written` only the rows that tie its further columns to the model's.
+    A part of a constraint may have become several rows: `further` has the parts, and their rows after the first.
     """
 
     aliases: dict[Atom, int] = field(kw_only=True)
     factors: list[Term] = field(kw_only=True, default_factory=list)
+    further: dict[str, tuple[np.ndarray, np.ndarray]] = field(kw_only=True, default_factory=dict)
 
     @functools.cached_property
     def position(self) -> dict[Symbol, int]:
@@ -85,7 +88,12 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         constraint = written.constraint(name)
         # A function of parameters that may have no value is joined to flags, which follow the rows.
         guarded = [list(resolver(part).rows()) if _is_guarded(part) else [part] for part in constraint.parts]
-        add_constraint(builder, resolver, constraint._replace(parts=[rows[0] for rows in guarded]))
+        pieces = [_pieces(rows[0]) for rows in guarded]
+        add_constraint(builder, resolver, constraint._replace(parts=[own[0] for own in pieces]))
+        if owners := [k for k, own in enumerate(pieces) for _ in own[1:]]:
+            further = Constraint(f"pieces of {name}", [row for own in pieces for row in own[1:]], (len(owners),), None)
+            add_constraint(builder, resolver, further)
+            form.further[name] = np.array(owners), form.constraints.pop(str(further.name))
         add_constraint(builder, resolver, Constraint(None, [flag for rows in guarded for flag in rows[1:]], (), None))
     rules = [Origin(name, _closed(builder, resolver(rule, in_rule=True))) for name, rule in written.rules.items()]
     return builder.build(
@@ -95,6 +103,19 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         factors=factors,
         written=builder.definitions,
     )
+
+
+def _pieces(part: Formula) -> list[Formula]:
+    """A limit on one maximum of linear terms, as a limit on each. A column for it would have no curvature."""
+    if not isinstance(part, Row) or part.sense == "==" or not has_functions(part.term):
+        return [part]
+    maxima = list(filter(is_maximum, atoms_of([part.term])))
+    if len(maxima) != 1 or part.term.coefficients.get(maxima[0], 0.0) <= 0:
+        return [part]
+    pieces = pieces_of(part.term)
+    if any(piece.degree != 1 for piece in pieces):
+        return [part]
+    return [Row(piece, part.sense, part.flipped) for piece in pieces]
 
 
 def _is_guarded(part: Formula) -> bool:

@@ -101,7 +101,7 @@ class Lowered:
     def duals(self, name: str, theta: np.ndarray, duals: np.ndarray) -> np.ndarray:
         """`[B, *shape]`: the rise of the objective, as written, for a unit more on the right of a constraint."""
         places = self.form.constraints[name]
-        own = duals[:, places.ravel()]
+        own = self._summed(name, duals)
         values = own * np.where(own == 0, 0.0, self._dual_factors(name).evaluate(theta[:, : self.num_inputs]))
         return values.reshape(len(theta), *places.shape) + 0.0
 
@@ -116,8 +116,17 @@ class Lowered:
         )
         to_duals, to_theta = np.zeros(duals.shape), np.zeros(theta.shape)
         to_duals[:, rows] = gradients * np.nan_to_num(factors.evaluate(inputs), posinf=0.0, neginf=0.0)
-        to_theta[:, : self.num_inputs] = factors.pull_back(inputs, gradients * duals[:, rows])
+        if further := self.form.further.get(name):
+            to_duals[:, further[1]] = to_duals[:, rows[further[0]]]
+        to_theta[:, : self.num_inputs] = factors.pull_back(inputs, gradients * self._summed(name, duals))
         return to_duals, to_theta
+
+    def _summed(self, name: str, duals: np.ndarray) -> np.ndarray:
+        """`[B, parts]`: the program's duals of a constraint, over all the rows that each part has become."""
+        own = duals[:, self.form.constraints[name].ravel()]
+        if further := self.form.further.get(name):
+            np.add.at(own.T, further[0], duals[:, further[1]].T)
+        return own
 
     def _dual_factors(self, name: str) -> Features:
         """What the program's duals are multiplied by, to be those of a constraint as it was written."""
