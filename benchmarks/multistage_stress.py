@@ -164,9 +164,11 @@ def main(seeds):
             usual.append(case.percent_above(problem, policy, 0, case.initial))
             if case.elsewhere:
                 elsewhere.append(case.percent_above(problem, policy, 1, case.elsewhere))
-        report(f"{name}: worst gap of {seeds} seeds", max(usual), "%", at_most=1, note=str(usual))
+        report(
+            f"{name}: worst gap of {seeds} seeds", max(usual), "%", at_most=1, note=" ".join(f"{g:.3g}" for g in usual)
+        )
         if elsewhere:
-            report("  from a state off its path", max(elsewhere), "%", note=str(elsewhere))
+            report("  from a state off its path", max(elsewhere), "%", note=" ".join(f"{g:.3g}" for g in elsewhere))
 
 
 if __name__ == "__main__":

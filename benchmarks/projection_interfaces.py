@@ -68,10 +68,10 @@ def coefficients(size, rows):
     report(f"parameters in coefficients, {rows} x {size}: with backward", both / 256 * 1e6, "us")
 
 
-def beside_torch(name, model, peer, formula):
+def beside_torch(name, model, peer, formula, accuracy=1e-9):
     """Forward and backward, on standard normal predictions."""
     x, layer = np.random.default_rng(0).normal(size=(BATCH, model.num_outputs)), rb.DisjunctiveProjectionLayer(model)
-    torch.testing.assert_close(layer(torch.tensor(x)), formula(torch.tensor(x)), atol=1e-9, rtol=0)
+    torch.testing.assert_close(layer(torch.tensor(x)), formula(torch.tensor(x)), atol=accuracy, rtol=0)
     ours, theirs = (best_time(forward_backward(function, x, {}), 0.1) / BATCH for function in (layer, formula))
     compare(f"{name} of {model.num_outputs:,} outputs: against {peer}", ours, theirs)
 
@@ -120,6 +120,23 @@ def halfspace(size):
     beside_torch("a halfspace", model, "its formula", lambda x: x - (x @ normal - 1).relu()[:, None] * step)
 
 
+def ball(size):
+    model = rb.DisjunctiveModel(size)
+    model.add(rb.norm(model.outputs) <= 1)
+    beside_torch("a ball", model, "its formula", lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=1), 1e-7)
+
+
+def l1_ball(size):
+    model, counts = rb.DisjunctiveModel(size), torch.arange(1, size + 1)
+    model.add(abs(model.outputs).sum() <= 3)
+
+    def by_sorting(x):
+        shift = ((x.abs().sort(descending=True)[0].cumsum(1) - 3) / counts).amax(1, keepdim=True).relu()
+        return x.sign() * (x.abs() - shift).relu()
+
+    beside_torch("an L1 ball", model, "torch.sort", by_sorting)
+
+
 def order(size):
     """Forward alone, since SciPy has no backward pass, on a noisy trend. It takes one sample a call."""
     model, x = rb.DisjunctiveModel(size), np.random.default_rng(0).normal(np.linspace(0, 5, size), 1, (BATCH, size))
@@ -137,6 +154,6 @@ if __name__ == "__main__":
         one_sample(name)
     for shape in ((4, 3), (40, 30)):
         coefficients(*shape)
-    for kind in (simplex, top_k, box, halfspace, order):
+    for kind in (simplex, top_k, box, halfspace, ball, l1_ball, order):
         for size in (10, 100, 3000):
             kind(size)

@@ -1,5 +1,6 @@
 """`CvxpyLayer`: the torch layer of cvxpylayers, solved by rulebound. It needs `pip install "rulebound[cvxpy]"`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ class CvxpyLayer(nn.Module):
     """Maps the `parameters` of a DPP problem to the optimal values of its `variables`, with gradients.
 
     The problem may have linear, quadratic, second-order, exponential and power cones; or integer variables, where the
-    rest is linear or quadratic. With `gp=True` it is a geometric program. `options` are those of `rb.Options`.
+    constraints are linear. With `gp=True` it is a geometric program. `options` are those of `rb.Options`.
     Among the `variables` may be `constraint.dual_variables[0]`, for a constraint written with <=, >= or ==.
 
     `solver`, `verbose`, `canon_backend`, `solver_args` and `warm_start` are taken so that calls written for cvxpylayers
@@ -80,12 +81,12 @@ class CvxpyLayer(nn.Module):
         result = self.layer.solve(**given)
         if self.layer.options.max_gap is None:
             warn_if_unproved(np.array(torch.as_tensor(result.status).tolist()))
-        return tuple(
-            _unpacked(result.dual(own.name).reshape(*result.y.shape[:-1], -1), 0, own.shape).to(result.y.dtype)
-            if own.name
-            else self._primal(result.y, own)
-            for own in self._wanted
-        )
+
+        def dual(own: Wanted) -> Tensor:
+            entries = result.dual(own.name).reshape(*result.y.shape[:-1], math.prod(own.shape))
+            return _unpacked(entries, 0, own.shape).to(result.y.dtype)
+
+        return tuple(dual(own) if own.name else self._primal(result.y, own) for own in self._wanted)
 
 
 def _unpacked(x: Tensor, first: int, shape: tuple[int, ...]) -> Tensor:

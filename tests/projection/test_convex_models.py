@@ -463,7 +463,7 @@ def test_a_limit_on_a_maximum_has_the_duals_of_its_pieces():
         model.add(-level <= limit + 9.0 * (not is_apart), name="lower")
         inputs = torch.linspace(-3, 3, 50).double().requires_grad_(), torch.ones(30).double().requires_grad_()
         result = rb.project(model, inputs[0], limit=inputs[1])
-        duals = result.dual("upper") + result.dual("lower")
+        duals = result.dual("upper") * (1 if is_apart else -1) + result.dual("lower")
         assert not is_apart or (result.dual("upper").min() < 0 and result.dual("lower").min() < 0)
         results.append([result.y, duals, *torch.autograd.grad(duals.square().sum() + result.y.sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-8, rtol=1e-7)

@@ -148,3 +148,27 @@ def test_a_sample_on_the_edge_of_a_cone_shares_a_batch_with_others():
     gradients = [torch.autograd.grad(own[:2, 0].sum(), scores)[0] for own in (answer, expected)]
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
     assert answer[2].isnan().all()
+
+
+def test_a_geometric_program_may_have_one_parameter_as_factor_and_exponent():
+    u, v, a = cp.Variable(pos=True), cp.Variable(pos=True), cp.Parameter(pos=True)
+    layer = CvxpyLayer(cp.Problem(cp.Minimize(a * u + 1 / u + v**a + 1 / v)), [a], [u, v], gp=True)
+    given = torch.tensor([2.0, 3.5], dtype=torch.float64, requires_grad=True)
+    for found, right in zip(layer(given), (given**-0.5, given ** (-1 / (given + 1))), strict=True):
+        torch.testing.assert_close(found, right, atol=1e-6, rtol=0)
+        slopes = [torch.autograd.grad(own.sum(), given, retain_graph=True) for own in (found, right)]
+        torch.testing.assert_close(*slopes, atol=1e-5, rtol=0)
+
+
+def test_an_empty_batch_has_duals():
+    x, target = cp.Variable(2), cp.Parameter(2)
+    floor = x >= 0
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(x - target)), [floor])
+    assert CvxpyLayer(problem, [target], [floor.dual_variables[0]])(torch.zeros(0, 2))[0].shape == (0, 2)
+
+
+def test_a_conflict_names_the_cones_that_it_needs():
+    x, least = cp.Variable(2), cp.Parameter()
+    layer = CvxpyLayer(cp.Problem(cp.Minimize(cp.sum(x)), [cp.log_sum_exp(x) <= 0, x >= least]), [least], [x])
+    with pytest.raises(rb.InfeasibleError, match="the exponential cones"):
+        layer(torch.tensor(0.0))

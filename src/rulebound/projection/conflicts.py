@@ -31,7 +31,7 @@ from rulebound.solvers.search.solver import ExactSolver
 _TRIAL_NODES, _ALL_WORK = 3000, 4_000_000_000
 _TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about two seconds.
 _LEAST_TRIAL_ROWS, _LEAST_CURVED_ROWS = 400, 4000  # What a trial counts for, however small.
-_MOST_LISTED = 8
+_MOST_LISTED, _MOST_LABELS = 8, 50
 _NO_DUAL = 1e-7  # Of the largest, and of a variable's size for its distance from a bound.
 _MOST_SINGLE = 4  # Rows of one constraint, or bounds on one side; more are named together.
 _SMALL = 2000  # Entries. With no more, the simplex method is quick, and its conflict is the smallest.
@@ -50,10 +50,13 @@ class _Item(NamedTuple):
 
 def explain(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> list[str]:
     """Lines of text, for a sample that has no point."""
-    conflict = _linear_conflict(model, features) or _search(model, prediction, features)
+    certified = _linear_conflict(model, features)
+    conflict = certified or _search(model, prediction, features)
     lines = [
         line for items in _grouped(sorted(conflict, key=lambda item: item.kind)) for line in _describe(model, items)
     ]
+    if not certified:  # Every trial has kept them.
+        lines += [f"the {kind} cones" for kind in dict.fromkeys(cone.kind for cone in model.statement.cones)]
     return lines[:_MOST_LISTED] + [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
 
 
@@ -223,7 +226,8 @@ def _describe(model: NumericModel, items: list[_Item]) -> list[str]:
     labels = [str([int(i) for i in np.unravel_index(item.place, shape)]) if len(parts) > 1 else "" for item in items]
     if len(items) > _MOST_SINGLE:
         which = "all" if len(items) == len(parts) else f"{len(items):,}"
-        return [f'"{name}": {which} of its {len(parts):,} rows, {shorten(", ".join(labels), 60)}']
+        ending = ", ..." * (len(labels) > _MOST_LABELS)
+        return [f'"{name}": {which} of its {len(parts):,} rows, {", ".join(labels[:_MOST_LABELS])}{ending}']
 
     def own_name(symbol: Symbol) -> str:  # A `LinearConstraint` does not know the outputs' names.
         return model.names[symbol.index] if symbol.owner is None and symbol.degree else symbol.name

@@ -11,7 +11,17 @@ from rulebound.modeling.form import LOOSE_ACCURACY, Form, FormBuilder, Origin, a
 from rulebound.modeling.formulas import AtLeast, Formula, Row
 from rulebound.modeling.hoisting import hoist
 from rulebound.modeling.sizes import with_functions
-from rulebound.modeling.terms import Atom, Symbol, Term, apply, atoms_of, has_decisions, has_functions, is_maximum, weighted_sum
+from rulebound.modeling.terms import (
+    Atom,
+    Symbol,
+    Term,
+    apply,
+    atoms_of,
+    has_decisions,
+    has_functions,
+    is_maximum,
+    weighted_sum,
+)
 from rulebound.programs.margins import SINGLE_ROUNDING
 from rulebound.projection.linear import pieces_of
 from rulebound.projection.numeric import NumericModel

@@ -179,24 +179,24 @@ def _upright(row: Row) -> Row:
 
 def _data(model: DisjunctiveModel, program: Any, parameters: Sequence[Any], places: dict[int, list[int]]) -> list[Term]:
     """Declare the parameters, and return a term for each entry of CVXPY's vector of them, whose last is one."""
-    data = [Term({}, 1.0)] * (program.total_param_size + 1)
+    data = {program.total_param_size: Term({}, 1.0)}
     for k, parameter in enumerate(parameters):
         name = parameter.name()
         is_own = name.isidentifier() and not name.startswith(cp.settings.PARAM_PREFIX)
         is_free = name not in RESERVED_NAMES and name not in model.parameters and name not in model.names
         terms = model.parameter(name if is_own and is_free else f"parameters[{k}]", parameter.shape).terms
         place = places.get(parameter.id, [parameter.id])[0]
-        if place not in program.param_id_to_col:
-            continue
-        if program.param_id_to_size[place] == parameter.size:
-            entries = terms.ravel("F")
-        elif _has(parameter, _SYMMETRIC) and parameter.ndim == 2:
-            entries = terms[np.triu_indices(len(terms))]
-        else:
-            raise ModelError(f"the parameter {parameter.name()} is diagonal or sparse; declare only its entries")
-        first = program.param_id_to_col[place]
-        data[first : first + len(entries)] = entries
-    return data
+        for own in {place, parameter.id}.intersection(program.param_id_to_col):
+            if program.param_id_to_size[own] == parameter.size:
+                entries = terms.ravel("F").tolist()
+            elif _has(parameter, _SYMMETRIC) and parameter.ndim == 2:
+                entries = terms[np.triu_indices(len(terms))].tolist()
+            else:
+                raise ModelError(f"the parameter {parameter.name()} is diagonal or sparse; declare only its entries")
+            if own != place:  # A geometric program has taken its logarithm, and also has it as an exponent.
+                entries = [apply("exp", entry) for entry in entries]
+            data |= dict(enumerate(entries, program.param_id_to_col[own]))
+    return [data[k] for k in range(program.total_param_size + 1)]
 
 
 def _linear_terms(tensor: Any, count: int, x: list[Term], data: list[Term]) -> list[Term]:

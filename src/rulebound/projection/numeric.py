@@ -15,6 +15,7 @@ from rulebound.modeling.formulas import AtLeast, Formula, Row, conjuncts, format
 from rulebound.modeling.linear_program import Places, split_linear
 from rulebound.modeling.precision import data_rounding
 from rulebound.modeling.terms import (
+    Apply,
     Atom,
     Symbol,
     Term,
@@ -345,7 +346,10 @@ def _open_sides(model: ModelStatement, table: Table, functions: list[Atom], othe
     is_limit = np.append(np.zeros(len(table.column), bool), table.sense <= BELOW)[table.slot]
     can_rise[table.feature[~is_limit | (table.weight < 0)]] = False
     can_fall[table.feature[~is_limit | (table.weight > 0)]] = False
-    hidden = [Term(dict.fromkeys(functions, 1.0)), model.objective or Term({})]
+    # A limit on parameters alone, such as a row of zeros, has become a flag.
+    flags = dict.fromkeys(atom for atom in functions if isinstance(atom, Apply) and atom.op == "far_above")
+    others = [*others, *(Row(flag.args[0], "<=") for flag in flags)]
+    hidden = [Term({atom: 1.0 for atom in functions if atom not in flags}), model.objective or Term({})]
     hidden += [member for cone in model.cones for member in cone.members]
     for row in others:
         for atom, weight in row.term.coefficients.items():

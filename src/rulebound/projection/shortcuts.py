@@ -64,7 +64,7 @@ class Shortcut:
         self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray, is_single: bool
     ) -> tuple[Projections, bool]:
         count, size = predictions.shape
-        points, rounded = np.empty((count, size)), np.empty((count, size if is_single else 0), np.float32)
+        points, rounded = np.empty((count, size)), np.zeros((count, size if is_single else 0), np.float32)
         statuses = np.empty(count, np.int8)
         self._run(self._method.project, self._in_order(predictions), features, points, rounded, statuses)
         faces = np.empty((count, 0), np.int32)

@@ -184,7 +184,7 @@ class Chain:
         """The second step, after the first solver has `found` what it did."""
         for case in cases:
             case.review(self.first, found.take([case.sample]))
-        for kind in self._kinds[1:]:
+        for kind in sorted(self._kinds[1:], key=lambda kind: kind.is_slow_on(self.program)):
             if left := [case for case in cases if self._goes_on(case, kind) and not self._verdict(case)]:
                 if kind not in self._others:
                     self._others[kind] = self._make(kind, self.first.task)
@@ -267,6 +267,8 @@ class Chain:
             search = case.afresh()
             verdict = self._try(search, self.program.without_objective())
             status = status if search.has_point else verdict
+            if status == UNKNOWN and search.has_point and self._has_ray(case.theta):
+                status = UNBOUNDED
         if status != UNBOUNDED and rounding and (room := rounding(case.sample)):
             case.votes.clear()
             self._try(case, widened(self.program, case.theta, room))

@@ -76,6 +76,11 @@ class Solver(ABC):
     @abstractmethod
     def takes(program: Program) -> bool: ...
 
+    @staticmethod
+    def is_slow_on(program: Program) -> bool:
+        """Whether a sample that the first solver leaves open should meet all others before this one."""
+        return False
+
     @abstractmethod
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
         """Solve at each row of `theta` `[B, p]`. `start` may be overwritten.

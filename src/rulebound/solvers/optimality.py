@@ -13,6 +13,7 @@ _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 _DUAL_SHARE = 1e-4  # Dependent rows have huge duals that cancel, and excuse little more than their round-off.
 _NEAR, _WASTE_WEIGHT = 1e-6, 30.0  # A variable that near its bound may still add much to the cost, at a steep price.
 _LEAST_TOTAL = 1e-8  # Beside the steepest slope, a smaller objective is zero.
+_VALLEY, _CANCELLED = 1e3, 1e-15  # The squares of a cost over its linear part; and what round-off leaves of them.
 _NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
 
 
@@ -35,6 +36,26 @@ def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray, least: float
     A cone's members have one unit, however they differ in size. So the slope of a large one, as of `log(x)` at a
     million, is too flat for `instance_error` to see.
     """
+    gap, total, steepest = _gap(instance, x, duals)
+    total += least * steepest
+    return gap / total if total else 0.0
+
+
+def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
+    """The same for a point far along a flat valley of a quadratic cost, and 0 for any other.
+
+    Each variable's own curvature is then huge beside the slope along the valley, and `instance_error` excuses that.
+    """
+    first, second, values = instance.hessian or _NO_HESSIAN
+    squares, linear = np.abs(values * x[first] * x[second]).sum(), np.abs(instance.cost) @ np.abs(x)
+    if not 0 < _VALLEY * linear < squares:
+        return 0.0
+    gap, total, _ = _gap(instance, x, duals)
+    return max(gap - _CANCELLED * squares, 0.0) / total
+
+
+def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
+    """The duality gap, the sum of the objective's terms, and its steepest slope."""
     (m, n), (first, second, values) = instance.shape, instance.hessian or _NO_HESSIAN
     gradient = instance.cost + np.bincount(first, values * x[second], n)
     reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
@@ -43,8 +64,8 @@ def gap_share(instance: Instance, x: np.ndarray, duals: np.ndarray, least: float
     room = np.abs(levels - np.where(prices > 0, instance.lower, instance.upper))
     room[:n] = np.minimum(room[:n], np.abs(x))
     gap = np.abs(prices) @ np.where(room < np.inf, room, 0.0)
-    total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x) + least * np.abs(gradient).max(initial=0.0)
-    return float(gap / total) if total else 0.0
+    total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x)
+    return float(gap), float(total), float(np.abs(gradient).max(initial=0.0))
 
 
 def errors(

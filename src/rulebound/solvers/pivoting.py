@@ -60,27 +60,45 @@ def solve_adjoint(
     if not np.isfinite(data).all():
         return None
 
-    units = np.ones(size)
+    # Fixed variables are taken out first. They may stand for parameters, whose slopes would set the rows' units.
+    matrix, fixed = (
+        sparse.csr_array((data, (i, j)), (size, size)),
+        np.flatnonzero((instance.lower == instance.upper)[:n]),
+    )
+    right = np.append(cotangent, np.zeros(size - n) if gaps is None else rate * gaps[held])
+    pins, solution = n + (held.cumsum() - 1)[fixed], np.zeros(size)
+    solution[fixed], rest = right[pins], np.setdiff1d(np.arange(size), np.append(fixed, pins))
+    found = _solve_balanced(sparse.coo_array(matrix[rest][:, rest]), (right - matrix @ solution)[rest], n - len(fixed))
+    if found is None:
+        return None
+    solution[rest] = found
+    solution[pins] = (right - matrix @ solution)[fixed]
+    bounds = np.zeros(len(held))
+    bounds[held] = solution[n:]
+    return bounds, -solution[:n] / rate
+
+
+def _solve_balanced(matrix: sparse.coo_array, right: np.ndarray, n: int) -> np.ndarray | None:
+    """For a symmetric matrix whose first `n` pivots are positive and whose others are negative, if not zero."""
+    (i, j), size, units = (matrix.row, matrix.col), len(right), np.ones(len(right))
+    if not right.any():
+        return right
     for _ in range(_BALANCINGS):  # Ruiz, 2001.
         largest = np.zeros(size)
-        np.maximum.at(largest, i, np.abs(data) * units[i] * units[j])
+        np.maximum.at(largest, i, np.abs(matrix.data) * units[i] * units[j])
         units /= np.sqrt(np.where(largest > 0, largest, 1.0))
-    matrix = sparse.csc_array((data * units[i] * units[j], (i, j)), (size, size))
+    scaled = sparse.csc_array((matrix.data * units[i] * units[j], (i, j)), (size, size))
     try:
-        factors = splu(sparse.csc_array(matrix + sparse.diags(np.where(np.arange(size) < n, _PROXIMAL, -_PROXIMAL))))
+        factors = splu(sparse.csc_array(scaled + sparse.diags(np.where(np.arange(size) < n, _PROXIMAL, -_PROXIMAL))))
     except RuntimeError:  # It met an exact zero.
         return None
-    residual = right = np.append(cotangent, np.zeros(size - n) if gaps is None else rate * gaps[held]) * units
+    residual = right = right * units
     solution, least, best = np.zeros(size), np.abs(right).max() * _SOLVED, None
     for _ in range(_REFINEMENTS):
         solution = solution + factors.solve(residual)
-        residual = right - matrix @ solution
+        residual = right - scaled @ solution
         if (error := np.abs(residual).max()) <= least:
             least, best = error, solution * units
         if error <= _EXACT * np.abs(right).max():
             break
-    if best is None:
-        return None
-    bounds = np.zeros(len(held))
-    bounds[held] = best[n:]
-    return bounds, -best[:n] / rate
+    return best

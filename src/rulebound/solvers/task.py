@@ -82,7 +82,9 @@ class Task:
     def error(self, instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
         """How far an answer is from optimal, given its `instance`."""
         error = optimality.instance_error(instance, x, duals)
-        return max(error, optimality.gap_share(instance, x, duals)) if self.program.cones else error
+        if self.program.cones:
+            return max(error, optimality.gap_share(instance, x, duals))
+        return max(error, optimality.valley_share(instance, x, duals)) if self.program.smooth is None else error
 
     def instances(self, theta: np.ndarray) -> list[Instance]:
         """`instance` for each row of `theta`."""
@@ -131,7 +133,10 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
         return _quadratic_scaling(program, program.at(nominal), columns)
     columns = curved_units(sizes[:n], [members for _, members in smooth.cones], is_quadratic=smooth.kind == "quadratic")
     instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
-    room = np.nan_to_num(np.abs(instance.upper[n:]), posinf=0.0)
+    # In a curved row, a given variable may be a coefficient far below its unit, and its term is then that small.
+    shares = np.where(instance.lower[:n] == instance.upper[:n], np.minimum(np.abs(instance.lower[:n]), 1.0), 1.0)
+    entries = instance.entries * np.where(smooth.is_curved[instance.rows], shares[instance.columns], 1.0)
+    instance, room = instance._replace(entries=entries), np.nan_to_num(np.abs(instance.upper[n:]), posinf=0.0)
     least = np.where(smooth.is_curved, np.maximum(room, columns.min(initial=1.0) * _FLATTEST), 0.0)
     units, objective = find_curved_scaling(instance, np.ones(n), least, smooth.is_penalty)
     units[:n] = columns

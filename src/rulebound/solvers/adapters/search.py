@@ -18,7 +18,7 @@ from rulebound.solvers.search.solver import DEFAULT_MAX_NODES, Attempt, ExactSol
 from rulebound.solvers.search.units import find_units
 from rulebound.solvers.task import Task
 
-_MOST_ENTRIES = 4_000_000  # Of its dense factorisation, in variables × rows.
+_QUICK_ENTRIES, _MOST_ENTRIES = 100_000, 4_000_000  # Of its dense factorisation, in variables × rows.
 _SECONDS_AN_ENTRY = 2e-8
 
 
@@ -51,6 +51,10 @@ class SearchSolver(Solver):
         if hessian is None or program.smooth is not None or len(hessian.entries.index) or n * min(n, m) > _MOST_ENTRIES:
             return False
         return bool((hessian.rows == hessian.columns).all() and (_diagonal(program) > 0).all())
+
+    @staticmethod
+    def is_slow_on(program: Program) -> bool:
+        return program.shape[1] * min(program.shape) > _QUICK_ENTRIES
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
         program, (predictions, features, found) = self.task.program, self._project(theta)

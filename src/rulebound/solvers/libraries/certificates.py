@@ -1,6 +1,7 @@
 """Why a linear program has no solution: bounds that conflict, or a direction in which the cost falls for ever."""
 
 import numpy as np
+from scipy import sparse
 
 from rulebound.programs.conflicts import shrink
 from rulebound.programs.program import Instance
@@ -9,7 +10,8 @@ from rulebound.solvers.libraries.highs import Highs
 
 _SEARCH_BUDGET = 5_000_000  # Solves times nonzeros: a few seconds. Past it, the conflict found so far will do.
 _TRIAL_NODES = 1000  # Without their bounds, whole numbers can keep a search going for ever.
-_SMALL = 1e-7
+_SMALL, _TINY = 1e-7, 1e-300
+_FLAT = 1e-13  # Of a row of the Hessian. HiGHS's own tolerance would let a slight curvature pass.
 
 
 def conflict(program: Instance, kept: int = 0) -> np.ndarray:
@@ -37,22 +39,27 @@ def conflict(program: Instance, kept: int = 0) -> np.ndarray:
 
 
 def descent_direction(program: Instance) -> np.ndarray:
-    """`[n]`: a direction with few nonzeros that no bound stops and along which the cost falls, or zeros."""
+    """`[n]`: a direction with few nonzeros that no bound stops and along which the cost falls, or zeros.
+
+    A quadratic cost does not curve along it.
+    """
     m, n = program.shape
     lower, upper = (np.where(np.isinf(bound), bound, 0.0) for bound in (program.lower, program.upper))
-    if program.hessian is not None:
-        curved = program.hessian[0][program.hessian[2] != 0]
-        lower[curved] = upper[curved] = 0
+    first, second, values = program.hessian or (np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+    hessian = sparse.csr_array((values, (first, second)), (n, n))
+    flat = sparse.coo_array(sparse.diags_array(1 / np.maximum(abs(hessian).sum(axis=1), _TINY)) @ hessian)
     priced = np.flatnonzero(program.cost * (lower[:n] < upper[:n]))
     if not len(priced):
         return np.zeros(n)
     falling = Instance(
-        np.concatenate([program.rows, np.full(len(priced), m)]),
-        np.concatenate([program.columns, priced]),
-        np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost[priced]).max()]),
-        np.append(lower, -1.0),
-        np.append(upper, -1.0),
+        np.concatenate([program.rows, np.full(len(priced), m), m + 1 + flat.row]),
+        np.concatenate([program.columns, priced, flat.col]),
+        np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost[priced]).max(), flat.data]),
+        np.concatenate([lower, [-1.0], np.zeros(n)]),
+        np.concatenate([upper, [-1.0], np.zeros(n)]),
         np.where(lower[:n] == 0, 1.0, np.where(upper[:n] == 0, -1.0, 0.0)),
     )
     answer = Highs().solve(falling)
-    return np.where((answer.status == OPTIMAL) & (np.abs(answer.x) > _SMALL * np.abs(answer.x).max()), answer.x, 0.0)
+    largest = np.abs(answer.x).max()
+    is_ray = answer.status == OPTIMAL and np.abs(flat @ answer.x).max() <= _FLAT * largest
+    return np.where(is_ray & (np.abs(answer.x) > _SMALL * largest), answer.x, 0.0)
