@@ -82,11 +82,11 @@ class CvxpyLayer(nn.Module):
         if self.layer.options.max_gap is None:
             warn_if_unproved(np.array(torch.as_tensor(result.status).tolist()))
 
-        def dual(own: Wanted) -> Tensor:
-            entries = result.dual(own.name).reshape(*result.y.shape[:-1], math.prod(own.shape))
-            return _unpacked(entries, 0, own.shape).to(result.y.dtype)
+        def dual(name: str, shape: tuple[int, ...]) -> Tensor:
+            entries = result.dual(name).reshape(*result.y.shape[:-1], math.prod(shape))
+            return _unpacked(entries, 0, shape).to(result.y.dtype)
 
-        return tuple(dual(own) if own.name else self._primal(result.y, own) for own in self._wanted)
+        return tuple(dual(own.name, own.shape) if own.name else self._primal(result.y, own) for own in self._wanted)
 
 
 def _unpacked(x: Tensor, first: int, shape: tuple[int, ...]) -> Tensor:

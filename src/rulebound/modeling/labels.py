@@ -11,6 +11,8 @@ Labels = tuple[str, ...]
 
 def labels_in(value: Any, depth: int = 0) -> set[Labels]:
     """The columns of a table or the index of a series, or those of each one in lists that nest `depth` deep."""
+    if hasattr(value, "columns"):
+        return {tuple(map(str, value.columns))}
     if hasattr(value, "keys"):
         return {tuple(map(str, value.keys()))}
     if depth and isinstance(value, list | tuple):
