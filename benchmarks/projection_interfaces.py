@@ -1,5 +1,6 @@
 """The projection's other interfaces and its simplest models, each beside a peer, small and large. One thread."""
 
+import clarabel
 import daqp
 import numpy as np
 import pyscipopt
@@ -7,6 +8,7 @@ import torch
 from common import best_time, report
 from projection import time_daqp
 from projection_cases import SMALL, batch_of, casefiles, compare, forward_backward, load
+from scipy import sparse
 from scipy.optimize import isotonic_regression
 
 import rulebound as rb
@@ -146,6 +148,22 @@ def order(size):
     compare(f"an order of {size:,} outputs: against SciPy", *(best_time(way, 0.1) / BATCH for way in ways))
 
 
+def convex_fit(size):
+    """Forward alone, on four noisy ramps. Second differences are ill-conditioned. The peer is set up for each sample."""
+    model, x = rb.DisjunctiveModel(size), np.random.default_rng(0).normal(np.linspace(0, 5, size), 1, (4, size))
+    bends = sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(size - 2, size), format="csc")
+    model.add(bends @ model.outputs >= 0)
+    settings, identity = clarabel.DefaultSettings(), sparse.eye_array(size, format="csc")
+    settings.verbose, rows = False, (-bends, np.zeros(size - 2), [clarabel.NonnegativeConeT(size - 2)])
+
+    def theirs():
+        return [clarabel.DefaultSolver(identity, -row, *rows, settings).solve().x for row in x]
+
+    ways = lambda: rb.project(model, x).y, theirs
+    np.testing.assert_allclose(*(np.linalg.norm(way() - x, axis=1) for way in ways), rtol=1e-4)
+    compare(f"a convex fit of {size:,} outputs: against Clarabel", *(best_time(way, 0.1) / len(x) for way in ways))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for count in (50, 5000):
@@ -157,3 +175,5 @@ if __name__ == "__main__":
     for kind in (simplex, top_k, box, halfspace, ball, l1_ball, order):
         for size in (10, 100, 3000):
             kind(size)
+    for size in (10, 100, 2000):
+        convex_fit(size)
