@@ -130,7 +130,7 @@ def plot(file):
             axes.plot(luts, accuracy, "s", label=f"{name}, published")
         axes.set(title=title, xscale="log", xlim=(100, 10_000), xlabel="LUTs", ylabel="Test accuracy, %")
         axes.margins(y=0.3)
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper right" if data == "adult" else "lower right", fontsize="small")
     figure.savefig(file, dpi=90)
 
 
