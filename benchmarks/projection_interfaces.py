@@ -149,7 +149,7 @@ def order(size):
 
 
 def convex_fit(size):
-    """Forward alone, on four noisy ramps. Second differences are ill-conditioned. The peer is set up for each sample."""
+    """Forward alone, on four noisy ramps. Second differences are ill-conditioned. The peer is set up each time."""
     model, x = rb.DisjunctiveModel(size), np.random.default_rng(0).normal(np.linspace(0, 5, size), 1, (4, size))
     bends = sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(size - 2, size), format="csc")
     model.add(bends @ model.outputs >= 0)
