@@ -76,6 +76,15 @@ def test_a_prediction_must_be_in_order(shaped, limit):
             call(shaped(point[["bond", "cash"]]), limit=limit)
 
 
+@pytest.mark.parametrize("write", [lambda y, s: y <= s, lambda y, s: (y * s).sum() <= 5, lambda y, s: y @ s <= 5])
+def test_a_series_beside_named_outputs_must_be_in_order(write):
+    model, limits = rb.DisjunctiveModel(["cash", "bond"]), pd.Series({"cash": 1.0, "bond": 2.0})
+    model.add(write(model.outputs, limits))
+    assert rb.project(model, np.array([2.0, 4.0])).y == pytest.approx([1, 2])
+    with pytest.raises(rb.ModelError, match="a series has the index"):
+        write(model.outputs, limits[["bond", "cash"]])
+
+
 def test_a_function_with_other_arguments_is_named():
     with pytest.raises(rb.ModelError, match=r"sampler must be a function \(count, generator\)"):
         treasury(sampler=lambda: np.ones((2, 2)))

@@ -27,7 +27,10 @@ def check_number(value: Any, name: str, least: float = -math.inf, most: float = 
 
 
 def check_callable(function: Any, name: str, *arguments: str) -> None:
-    """Refuse a function that cannot take so many arguments. One that shows no signature passes."""
+    """Refuse what cannot be called with so many arguments. A function that shows no signature passes."""
+    wanted = f"{name} must be a function ({', '.join(arguments)})"
+    if not callable(function):
+        raise ModelError(f"{wanted}, but is {function!r}")
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
@@ -35,7 +38,7 @@ def check_callable(function: Any, name: str, *arguments: str) -> None:
     try:
         signature.bind(*arguments)
     except TypeError:
-        raise ModelError(f"{name} must be a function ({', '.join(arguments)}), but takes {signature}") from None
+        raise ModelError(f"{wanted}, but takes {signature}") from None
 
 
 def check_positive(value: Any, name: str) -> float:

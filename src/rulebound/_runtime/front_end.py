@@ -1,7 +1,6 @@
 """Numba's front end, with less to do: it skips what a record's `Flag` rules out, and types each operator once."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,8 @@ from numba.core import ir, types
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.untyped_passes import IRProcessing
+
+from rulebound._runtime.garbage import no_collections
 
 _resolve_afresh = types.Function.get_call_type
 _signatures: dict[Any, Any] = {}
@@ -61,17 +62,14 @@ def _resolve_once(function: Any, context: Any, arguments: Any, keywords: Any) ->
 
 
 @contextlib.contextmanager
-def _in_haste() -> Iterator[None]:
-    """Numba's lock is held. With torch loaded, the garbage collector would take a tenth of the time."""
-    was_collecting, resolve = gc.isenabled(), types.Function.get_call_type
-    gc.disable()
+def _resolving_once() -> Iterator[None]:
+    """Numba's lock is held, so no other thread compiles meanwhile."""
+    resolve = types.Function.get_call_type
     types.Function.get_call_type = _resolve_once
     try:
         yield
     finally:
         types.Function.get_call_type = resolve
-        if was_collecting:
-            gc.enable()
 
 
 class FrontEnd(CompilerBase):
@@ -82,5 +80,5 @@ class FrontEnd(CompilerBase):
         return [passes]
 
     def compile_extra(self, function: Any) -> Any:
-        with _in_haste():
+        with no_collections(), _resolving_once():
             return super().compile_extra(function)

@@ -17,7 +17,6 @@ _MAX_CHOICES = 40  # With more integers and alternatives than this over the hori
 _UNCERTAINTY_PATHS = 64
 _MARGIN = 2.0  # The penalty over the largest marginal value seen; a few paths miss the rare ones.
 _POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
-_POLE = 10.0  # Times foresight's largest price. Myopia may end where a curved cost has no slope, as `log` at 0.
 _FLOOR = 0.05  # A step in any state is priced at this share, at least, of a step in the most valuable one.
 _ORDINARY = 2.0  # A marginal value up to this many times the median is no extreme.
 _JUMPS = 10.0  # With integers, a value up to this many times the ordinary one may be that of a set-up cost.

@@ -71,9 +71,10 @@ class Problem:
         self.discount = check_positive(discount, "discount")
         if self.discount > 1:
             raise ModelError(f"discount is a factor such as 0.95, so at most 1, but is {discount}")
-        if sampler is not None and not callable(sampler):
-            raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
-        check_callable(sampler, "sampler", "count", "generator")
+        if sampler is not None:
+            if not callable(sampler):
+                raise ModelError("sampler must be callable; wrap an array of paths in ms.TrajectorySampler")
+            check_callable(sampler, "sampler", "count", "generator")
         if is_built_in(sampler):
             check_labels(sampler.labels, self.uncertainty_shapes, "a table of the sampler")
         self.sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)

@@ -1,11 +1,14 @@
 """Vectors that are affine in a sample's parameters."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rulebound._runtime.jit import kernel
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 
 class Affine(NamedTuple):
@@ -37,6 +40,14 @@ class Affine(NamedTuple):
             given = theta.reshape(-1, theta.shape[-1])
             _add_products(result.reshape(len(given), -1), *_plain(self.index, self.parameter, self.slope, given))
         return result
+
+    def as_matrix(self, width: int) -> "sparse.csr_array":
+        """Column 0 is the base, and the `width` others multiply θ."""
+        from scipy import sparse
+
+        count = len(self.base)
+        places = np.append(np.arange(count), self.index), np.append(np.zeros(count, int), 1 + self.parameter)
+        return sparse.csr_array((np.append(self.base, self.slope), places), (count, 1 + width))
 
     def times(self, factor: np.ndarray | float) -> "Affine":
         factors = np.broadcast_to(factor, self.base.shape)

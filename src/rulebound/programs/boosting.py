@@ -21,7 +21,7 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
 
     `width` is that of θ. Only the values of cones' members change, and the duals of the equalities that tie them.
     """
-    (m, n), entries = program.shape, _as_matrix(program.entries, width)
+    (m, n), entries = program.shape, program.entries.as_matrix(width)
     by_rows, by_columns = sparse.eye_array(m, format="lil"), sparse.eye_array(n, format="lil")
     lower, upper, is_changed = program.lower.copy(), program.upper.copy(), False
     is_tied = (np.bincount(program.columns, minlength=n) == 1) & ~np.isin(np.arange(n), _priced(program))
@@ -51,7 +51,7 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
     mixing = sparse.csr_array((left.data[both.row] * both.data, (new, left.row[both.row])), (len(keys), left.shape[0]))
     data = mixing @ entries
     is_kept = abs(data).sum(axis=1) > 0
-    shift = sparse.block_diag([sparse.eye_array(n), by_rows], format="csr") @ _as_matrix(program.shift, width)
+    shift = sparse.block_diag([sparse.eye_array(n), by_rows], format="csr") @ program.shift.as_matrix(width)
     rows, columns = np.divmod(keys[is_kept], n)
     changes = {"entries": _as_affine(data[is_kept]), "shift": _as_affine(shift), "lower": lower, "upper": upper}
     return replace(program, rows=rows, columns=columns, **changes), by_columns  # type: ignore[arg-type]
@@ -61,12 +61,6 @@ def _priced(program: Program) -> np.ndarray:
     """The variables in the objective."""
     curved = program.hessian.rows if program.hessian is not None else np.zeros(0, int)
     return np.concatenate([np.flatnonzero(program.cost.base), program.cost.index, curved])
-
-
-def _as_matrix(numbers: Affine, width: int) -> sparse.csr_array:
-    """Column 0 is constant, and the others multiply θ."""
-    slopes = sparse.coo_array((numbers.slope, (numbers.index, numbers.parameter)), (len(numbers.base), width))
-    return sparse.csr_array(sparse.hstack([sparse.coo_array(numbers.base[:, None]), slopes]))
 
 
 def _as_affine(matrix: sparse.csr_array) -> Affine:

@@ -95,6 +95,7 @@ class Readout(NamedTuple):
         return outputs
 
 
+NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)  # Stands in for that of an `Instance`.
 NO_READOUT = Readout(np.zeros(0, np.int64), np.zeros(0, np.int64), Affine.of([]), Affine.of([]))
 
 
@@ -148,8 +149,8 @@ class Program:
 
     def touching(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray) -> Instance:
         """`at`, with each cone replaced by what touches it at an answer."""
-        instance, none = self.at(theta), np.zeros(0, np.int64)
-        rows, hessian = [instance[:3]], [instance.hessian or (none, none, np.zeros(0))]
+        instance = self.at(theta)
+        rows, hessian = [instance[:3]], [instance.hessian or NO_HESSIAN]
         for cone in self.cones:
             members = cone.members
             if (surface := touch(cone, x[members])) is None:

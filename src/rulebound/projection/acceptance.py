@@ -7,6 +7,7 @@ import numpy as np
 from rulebound.modeling.check import Check
 from rulebound.modeling.memberships import MembershipCheck
 from rulebound.programs.status import OPTIMAL, has_point
+from rulebound.projection.audit import LAST_DIGITS, OUTPUT_ROUNDING
 from rulebound.projection.batches import ProjectionBatch
 from rulebound.projection.chains import needs_branching
 from rulebound.projection.thresholds import Thresholds
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 
 NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
 NEAR, _WITHIN_TOLERANCE = 1e-3, 1e-10  # In scales: an answer this near its prediction may be that prediction.
-_OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
-_LAST_DIGITS = 1e-15
 _ON_NO_LIMIT = 1e30
 
 
@@ -36,7 +35,7 @@ class Acceptance:
 
     def passes(self, batch: ProjectionBatch, points: np.ndarray, rounded: np.ndarray | None = None) -> np.ndarray:
         """Whether points obey the model as they would be returned: in float32 as `rounded`, if that is given."""
-        features, returned, rounding = batch.features, points, _OUTPUT_ROUNDING if batch.is_single else 0.0
+        features, returned, rounding = batch.features, points, OUTPUT_ROUNDING if batch.is_single else 0.0
         if batch.is_single:
             returned = self.thresholds.rounded(points, features) if rounded is None else rounded
         sizes = self._model.units.floor
@@ -71,7 +70,7 @@ class Acceptance:
             return none
         near = batch.some(samples)
         kept = np.hstack([near.predictions, points[samples, n:]])
-        obeys = self._check.passes(kept, near.features, np.zeros(kept.shape[1]), near.precision, _LAST_DIGITS, 0.0, 0.0)
+        obeys = self._check.passes(kept, near.features, np.zeros(kept.shape[1]), near.precision, LAST_DIGITS, 0.0, 0.0)
         if kept.shape[1] > n:  # Then its rows can hold only as closely as the variables were found.
             is_inside = ((model.lower <= kept) & (kept <= model.upper)).all(axis=1)
             obeys |= is_inside & (moves[samples] <= _WITHIN_TOLERANCE) & self.passes(near, kept)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import gc
 import itertools
 import numbers
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rulebound._runtime.garbage import no_collections
 from rulebound.errors import ModelError
 from rulebound.modeling.cases import as_cases
 from rulebound.modeling.declarations import Constraint, Domain, read_constraint, read_cost, read_domains
@@ -264,7 +263,7 @@ class DisjunctiveModel:
                 raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
             if len(self._projectors) == _CACHED_PROJECTORS:
                 del self._projectors[next(iter(self._projectors))]
-            with _no_collections():
+            with no_collections():
                 projector = self._projectors[options] = Projector(self.numeric(), options or Options(on_failure="nan"))
         return projector
 
@@ -411,18 +410,6 @@ class DisjunctiveModel:
         mask = np.zeros(self.num_outputs, bool)
         mask[[self._position(item) for item in items]] = True
         return mask
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Compiling makes many small objects and no garbage in circles. Looking for that would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _is_choice(formula: Formula) -> bool:

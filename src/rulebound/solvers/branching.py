@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from rulebound.programs.affine import Affine
-from rulebound.programs.program import INFINITE, Instance, Program
+from rulebound.programs.program import INFINITE, NO_HESSIAN, Instance, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.programs.table import EQUAL, TableBuilder
 from rulebound.programs.tree import Node, conjunction
@@ -181,7 +181,7 @@ class _Search:
         self._units[: len(owner.floors)] = np.minimum(self._units[: len(owner.floors)], owner.floors)
         rows, columns, entries = self._instance[:3]
         self._always = sparse.csr_array((entries, (rows, columns)), self._instance.shape)
-        first, second, values = self._instance.hessian or (np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+        first, second, values = self._instance.hessian or NO_HESSIAN
         self._hessian = sparse.csr_array((values, (first, second)), (n, n))
         self._is_empty = self._magnitudes @ self._units == 0
         self._is_false = self._is_empty & np.where(self._is_equal, self._sides != 0, self._sides < 0)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from rulebound.programs.program import Answer, Instance
+from rulebound.programs.program import NO_HESSIAN, Answer, Instance
 from rulebound.programs.status import OPTIMAL
 
 _PROXIMAL = 1e-11  # Beside the flattest slope. It keeps the system regular, and refinement removes its bias.
@@ -25,7 +25,7 @@ class Face:
         self._places = np.append(np.arange(n), n + instance.rows)
         self._columns = np.append(np.arange(n), instance.columns)
         self._entries = np.append(np.ones(n), instance.entries)
-        self._hessian = first, second, values = instance.hessian or (np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+        self._hessian = first, second, values = instance.hessian or NO_HESSIAN
         self._cost, curvature = instance.cost, np.bincount(first, values * (first == second), n)
         slopes = (np.abs(instance.cost) + np.abs(curvature))[instance.lower[:n] < instance.upper[:n]]
         self._steepest = slopes.max(initial=0.0) or 1.0

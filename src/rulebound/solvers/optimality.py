@@ -7,19 +7,18 @@ variable's reduced cost is held against its own terms, or against the flattest s
 import numpy as np
 
 from rulebound._runtime.jit import kernel
-from rulebound.programs.program import Instance
+from rulebound.programs.program import NO_HESSIAN, Instance
 
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 _DUAL_SHARE = 1e-4  # Dependent rows have huge duals that cancel, and excuse little more than their round-off.
 _NEAR, _WASTE_WEIGHT = 1e-6, 30.0  # A variable that near its bound may still add much to the cost, at a steep price.
 _LEAST_TOTAL = 1e-8  # Beside the steepest slope, a smaller objective is zero.
 _VALLEY, _CANCELLED = 1e3, 1e-15  # The squares of a cost over its linear part; and what round-off leaves of them.
-_NO_HESSIAN = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0)
 
 
 def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
     """The error of one answer to a scaled `instance`. Whole numbers count as fixed."""
-    (m, n), (first, second, values) = instance.shape, instance.hessian or _NO_HESSIAN
+    (m, n), (first, second, values) = instance.shape, instance.hessian or NO_HESSIAN
     lower, upper = instance.lower, instance.upper
     if instance.integer is not None:
         lower, upper = (np.append(np.where(instance.integer, x, b[:n]), b[n:]) for b in (lower, upper))
@@ -46,7 +45,7 @@ def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
 
     Each variable's own curvature is then huge beside the slope along the valley, and `instance_error` excuses that.
     """
-    first, second, values = instance.hessian or _NO_HESSIAN
+    first, second, values = instance.hessian or NO_HESSIAN
     squares, linear = np.abs(values * x[first] * x[second]).sum(), np.abs(instance.cost) @ np.abs(x)
     if not 0 < _VALLEY * linear < squares:
         return 0.0
@@ -56,7 +55,7 @@ def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
 
 def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
     """The duality gap, the sum of the objective's terms, and its steepest slope."""
-    (m, n), (first, second, values) = instance.shape, instance.hessian or _NO_HESSIAN
+    (m, n), (first, second, values) = instance.shape, instance.hessian or NO_HESSIAN
     gradient = instance.cost + np.bincount(first, values * x[second], n)
     reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
     levels = np.append(x, np.bincount(instance.rows, instance.entries * x[instance.columns], m))

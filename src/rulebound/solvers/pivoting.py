@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsmr, splu
 
-from rulebound.programs.program import Instance
+from rulebound.programs.program import NO_HESSIAN, Instance
 
 _BALANCINGS, _REFINEMENTS, _MOST_SWEEPS = 12, 12, 10
 _PROXIMAL = 1e-13
@@ -23,8 +23,8 @@ def solve_adjoint_of_duals(
     The duals of rows that depend on one another are not unique. Only that part of `weights` counts which is blind to
     the choice among them.
     """
-    (m, n), none = instance.shape, np.zeros(0, np.int64)
-    instance = instance._replace(hessian=instance.hessian or (none, none, np.zeros(0)))
+    m, n = instance.shape
+    instance = instance._replace(hessian=instance.hessian or NO_HESSIAN)
     held = (stiffness > 1) | (instance.lower == instance.upper)
     gaps = np.append(np.zeros(n), -weights) * held
     if found := solve_adjoint(instance, stiffness, np.zeros(n), gaps):
@@ -61,10 +61,8 @@ def solve_adjoint(
         return None
 
     # Fixed variables are taken out first. They may stand for parameters, whose slopes would set the rows' units.
-    matrix, fixed = (
-        sparse.csr_array((data, (i, j)), (size, size)),
-        np.flatnonzero((instance.lower == instance.upper)[:n]),
-    )
+    fixed = np.flatnonzero((instance.lower == instance.upper)[:n])
+    matrix = sparse.csr_array((data, (i, j)), (size, size))
     right = np.append(cotangent, np.zeros(size - n) if gaps is None else rate * gaps[held])
     pins, solution = n + (held.cumsum() - 1)[fixed], np.zeros(size)
     solution[fixed], rest = right[pins], np.setdiff1d(np.arange(size), np.append(fixed, pins))

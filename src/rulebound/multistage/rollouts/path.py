@@ -144,7 +144,8 @@ class Path:
         the future. Duals have no gradient.
         """
         places, shape = self._find(name, "constraints", "named comparison")
-        duals = _collect(self._steps, places, int(np.prod(shape)), "duals")
+        unpriced = [None] * len(places) if self._priced else places
+        duals = _collect(self._steps, unpriced, int(np.prod(shape)), "duals")
         for t, priced in enumerate(self._priced):
             if (place := places[t]) is not None:
                 duals[:, t] = priced[:, place.ravel()]

@@ -28,14 +28,10 @@ STRIDE = 25
 def check_records(record: Record | Sequence[Record] | None, record_loss: RecordLoss | None) -> list[Record]:
     """All that `train` calls after a batch."""
     records = list(record) if isinstance(record, Sequence) else [] if record is None else [record]
-    if not all(map(callable, records)):
-        raise ModelError("record must be a function (log, iteration, policy), or a list of them")
     for function in records:
         check_callable(function, "record", "log", "iteration", "policy")
     if record_loss is None:
         return records
-    if not callable(record_loss):
-        raise ModelError(f"record_loss must be a function (iteration, policy, loss, tag), but is {record_loss!r}")
     check_callable(record_loss, "record_loss", "iteration", "policy", "loss", "tag")
 
     def record_both(log: SampleLog, iteration: int, policy: nn.Module) -> bool:

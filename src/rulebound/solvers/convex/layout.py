@@ -51,15 +51,10 @@ def lay_out(program: Program, width: int) -> Layout:
     node = np.where(owner >= 0, np.cumsum(is_kept)[owner] - 1, -1)
     is_varying = np.bincount(program.entries.index, minlength=len(rows)) > 0
     used = np.flatnonzero(is_kept[n + rows] & (is_varying | (program.entries.base != 0)))
-    matrix = Entries(node[n + rows[used]], columns[used], _data(program.entries, width)[used])
+    matrix = Entries(node[n + rows[used]], columns[used], program.entries.as_matrix(width)[used])
     limits, bounds = _limits(program, node, factor, width)
-    return Layout(n, int(is_kept.sum()), matrix, _hessian(program, width), _data(program.cost, width), limits, bounds)
-
-
-def _data(affine: Affine, width: int) -> sparse.csr_array:
-    count = len(affine.base)
-    places = np.append(np.arange(count), affine.index), np.append(np.zeros(count, int), 1 + affine.parameter)
-    return sparse.csr_array((np.append(affine.base, affine.slope), places), (count, 1 + width))
+    cost = program.cost.as_matrix(width)
+    return Layout(n, int(is_kept.sum()), matrix, _hessian(program, width), cost, limits, bounds)
 
 
 def _hessian(program: Program, width: int) -> Entries:
@@ -68,7 +63,7 @@ def _hessian(program: Program, width: int) -> Entries:
     places, inverse = np.unique((rows * n + columns)[rows >= columns], return_inverse=True)
     targets = np.full(len(rows), -1)
     targets[rows >= columns] = inverse
-    data = _data(entries.scatter(targets, len(places)), width)
+    data = entries.scatter(targets, len(places)).as_matrix(width)
     data.eliminate_zeros()
     used = np.flatnonzero(np.diff(data.indptr))
     return Entries(places[used] // n, places[used] % n, data[used])
@@ -113,7 +108,7 @@ def _limits(program: Program, node: np.ndarray, factor: np.ndarray, width: int) 
     order = np.lexsort((sign, node[place]))
     constant = np.append(np.append(lower[below], upper[above])[order], upper[equal])
     place, sign = np.append(place[order], equal), np.append(sign[order], np.ones(len(equal)))
-    shifts = _data(program.shift, width)[place] + _data(Affine.of(constant), width)
+    shifts = program.shift.as_matrix(width)[place] + Affine.of(constant).as_matrix(width)
     bounds = sparse.csr_array(sparse.diags_array(sign / factor[place]) @ shifts)
     needs_room = (node[place] >= program.shape[1]) & (np.arange(len(place)) < len(order))
     needs_room &= ~(_is_order(program)[place] & (abs(bounds).sum(axis=1) == 0))

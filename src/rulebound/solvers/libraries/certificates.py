@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from rulebound.programs.conflicts import shrink
-from rulebound.programs.program import Instance
+from rulebound.programs.program import NO_HESSIAN, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL
 from rulebound.solvers.libraries.highs import Highs
 
@@ -45,7 +45,7 @@ def descent_direction(program: Instance) -> np.ndarray:
     """
     m, n = program.shape
     lower, upper = (np.where(np.isinf(bound), bound, 0.0) for bound in (program.lower, program.upper))
-    first, second, values = program.hessian or (np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+    first, second, values = program.hessian or NO_HESSIAN
     hessian = sparse.csr_array((values, (first, second)), (n, n))
     flat = sparse.coo_array(sparse.diags_array(1 / np.maximum(abs(hessian).sum(axis=1), _TINY)) @ hessian)
     priced = np.flatnonzero(program.cost * (lower[:n] < upper[:n]))

@@ -11,7 +11,7 @@ from scipy import sparse
 from rulebound._runtime.threads import run_apart
 from rulebound.errors import ModelError
 from rulebound.programs.cones import EXPONENTIAL, SECOND_ORDER, Cone, settle
-from rulebound.programs.program import Answer, Instance
+from rulebound.programs.program import NO_HESSIAN, Answer, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 _DEFAULTS = {"verbose": False, "max_threads": 1, "presolve_enable": False}
@@ -54,7 +54,7 @@ class Clarabel:
         stacked = sparse.csr_matrix((np.append(np.ones(n), program.entries), places), (n + m, n))[picked]
         stacked.data *= np.repeat(signs, np.diff(stacked.indptr))
         right = np.concatenate([lower[equal], -lower[below], upper[above], np.zeros(len(self._members))])
-        rows, columns, values = program.hessian or ([], [], [])
+        rows, columns, values = program.hessian or NO_HESSIAN
         hessian = sparse.triu(sparse.coo_matrix((values, (rows, columns)), (n, n)), format="csc")
         cones = [clarabel.ZeroConeT(len(equal)), clarabel.NonnegativeConeT(len(below) + len(above))]
         cones += map(_library_cone, self._cones)

@@ -9,7 +9,7 @@ import piqp
 from scipy import sparse
 
 from rulebound.errors import ModelError
-from rulebound.programs.program import Answer, Instance
+from rulebound.programs.program import NO_HESSIAN, Answer, Instance
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.solvers.libraries.certificates import descent_direction
 from rulebound.solvers.libraries.highs import Highs
@@ -66,7 +66,7 @@ class Piqp:
         )
         is_absent = (np.isinf(program.lower) & np.isinf(program.upper))[loose]
         inequalities.data[is_absent[inequalities.indices]] = 0.0  # It becomes 0 <= 1, which PIQP takes in silence.
-        rows, columns, values = program.hessian or ([], [], [])
+        rows, columns, values = program.hessian or NO_HESSIAN
         hessian = sparse.csc_matrix((values, (rows, columns)), (n, n))
         bounds = np.where(equal[:n], -np.inf, program.lower[:n]), np.where(equal[:n], np.inf, program.upper[:n])
         return (
