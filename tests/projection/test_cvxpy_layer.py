@@ -172,3 +172,24 @@ def test_a_conflict_names_the_cones_that_it_needs():
     layer = CvxpyLayer(cp.Problem(cp.Minimize(cp.sum(x)), [cp.log_sum_exp(x) <= 0, x >= least]), [least], [x])
     with pytest.raises(rb.InfeasibleError, match="the exponential cones"):
         layer(torch.tensor(0.0))
+
+
+@pytest.mark.parametrize("integer", [False, True])
+@pytest.mark.parametrize(("attribute", "sign"), [("nonneg", 1), ("pos", 1), ("nonpos", -1), ("neg", -1)])
+def test_a_parameter_of_another_sign_than_declared_is_refused(attribute, sign, integer):
+    x, weights = cp.Variable(2, integer=integer), cp.Parameter(2, name="weights", **{attribute: True})
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(x)), [sign * weights @ cp.abs(x) <= r - 1])
+    given, limits = sign * torch.tensor([[1.0, 2.0], [1.0, -1.0]]), torch.tensor([2.0, 0.0])
+    with pytest.raises(rb.InfeasibleError, match="the declared sign of weights"):
+        CvxpyLayer(problem, [weights, r], [x])(given, limits)
+    (answer,) = CvxpyLayer(problem, [weights, r], [x], on_failure="nan")(given, limits)
+    assert answer[0].tolist() == pytest.approx([0, 0], abs=1e-6) and answer[1].isnan().all()
+
+
+@pytest.mark.parametrize("rows", [[], [cp.norm(x) <= 9], [cp.sum(cp.exp(x)) <= 99]])
+def test_a_parameter_may_be_zero_and_its_sign_adds_nothing_to_the_gradient(rows):
+    weights = cp.Parameter(3, nonneg=True)
+    layer = CvxpyLayer(cp.Problem(cp.Minimize(cp.sum_squares(x - 2) + weights @ x), rows), [weights], [x])
+    (answer,) = layer(given := leaf([0.0, 1.0, 0.0]))
+    assert answer.tolist() == pytest.approx([2, 1.5, 2], abs=1e-6)
+    assert torch.autograd.grad(answer.sum(), given)[0].tolist() == pytest.approx([-0.5] * 3, abs=1e-6)

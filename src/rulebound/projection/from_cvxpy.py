@@ -74,11 +74,15 @@ def read_problem(
     _add_objective(model, program, data)
     owners, names = _owners(problem), {own.id: f"constraints[{k}]" for k, own in enumerate(problem.constraints)}
     _add_rows(model, program, data, names, {owners[v.id].id for v in variables if v.id in owners})
+    is_logged = [gp and p.id in places for p in parameters]
+    for parameter, name, own in zip(parameters, model.parameters, is_logged, strict=True):
+        if not own:
+            _require_sign(model, name, parameter)
     wanted = [
         Wanted(v.shape, name=names[owners[v.id].id]) if v.id in owners else Wanted(v.shape, firsts[v.id])
         for v in (twins.get(v.id, v) for v in variables)
     ]
-    return model, wanted, [gp and p.id in places for p in parameters]
+    return model, wanted, is_logged
 
 
 def _owners(problem: cp.Problem) -> dict[int, Any]:
@@ -169,6 +173,13 @@ def _add_rows(model: DisjunctiveModel, program: Any, data: list[Term], names: di
     for kind, power in [(EXPONENTIAL, 0.0)] * dims.exp + [(POWER, float(alpha)) for alpha in dims.p3d]:
         model._add_cone(Membership(kind, tuple(itertools.islice(remaining, 3)), power))
     assert next(remaining, None) is None, "CVXPY gave rows of a cone that was not asked for"
+
+
+def _require_sign(model: DisjunctiveModel, name: str, parameter: cp.Parameter) -> None:
+    """CVXPY's reductions rely on a parameter's declared sign. With the other one, they give another problem."""
+    if parameter.is_nonneg() or parameter.is_nonpos():
+        excess = -model.parameters[name] if parameter.is_nonneg() else model.parameters[name]
+        model.add((excess.max() if parameter.size > 1 else excess) <= 0, name=f"the declared sign of {name}")
 
 
 def _upright(row: Row) -> Row:
