@@ -300,8 +300,7 @@ class ProgramRoute:
             return direct.pull_back(theta, faces, gradients)
         cotangent = np.zeros((len(theta), self._faces.x.stop))
         cotangent[:, : gradients.shape[1]] = gradients
-        pull_back = functools.partial(chain.pull_back_to_parameters, **({} if self._branches else {"refines": True}))
-        return self._through(pull_back, chain, batch, theta, faces, cotangent)
+        return self._through(chain.pull_back_to_parameters, chain, batch, theta, faces, cotangent)
 
     def _through(
         self, pull_back: Any, chain: Any, batch: ProjectionBatch, theta: np.ndarray, faces: np.ndarray, seed: np.ndarray

@@ -99,12 +99,10 @@ class Chain:
             adjoint.cost[samples] = pulled.cost * (units[:n] / objective)
         return adjoint
 
-    def pull_back_to_parameters(
-        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, refines: bool = False
-    ) -> np.ndarray:
-        """`[B, p]`: the gradient of `cotangent · x` in θ. With `refines`, a rough one takes a far slower solve."""
+    def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
+        """`[B, p]`: the gradient of `cotangent · x` in θ. A rough one takes a far slower solve."""
         gradient = np.zeros(theta.shape)
-        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent, refines):
+        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent, refines=True):
             total = solver.task.program.pull_back(
                 scaled.x, scaled.duals, adjoint.bounds, adjoint.cost, gradient[samples]
             )

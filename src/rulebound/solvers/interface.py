@@ -1,5 +1,6 @@
 """What every solver offers: solve a batch, give duals, and pull a gradient back."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -115,6 +116,8 @@ class Solver(ABC):
         for b in np.flatnonzero(adjoint.is_rough):
             if found := solve_adjoint(self.task.instance(theta[b], x[b], duals[b]), stiffness[b], cotangent[b]):
                 adjoint.bounds[b], adjoint.cost[b] = found
+            else:
+                warnings.warn("a gradient may be inexact: its linear system is singular", RuntimeWarning, stacklevel=2)
 
     def fingerprint(self) -> str:
         """Equal for two solvers, in any process, only if the warm starts of one are safe in the other."""

@@ -1,18 +1,20 @@
 """Gradients whose quick solve did not converge, solved again in their own units and with pivoting.
 
 The kernels factorise without pivoting, so they add 1e-8 to each pivot and refine. That fails where the curvature at an
-answer is far from one, as that of `1 / x` soon is.
+answer is far from one, as that of `1 / x` soon is, and where the answer is one of many that tie.
 """
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import lsmr, splu
+from scipy.sparse.linalg import SuperLU, lsmr, splu
 
 from rulebound.programs.program import NO_HESSIAN, Instance
 
 _BALANCINGS, _REFINEMENTS, _MOST_SWEEPS = 12, 12, 10
 _PROXIMAL = 1e-13
-_EXACT, _SOLVED = 1e-14, 1e-5  # Residuals, as shares of the right side.
+_FLAT, _FILTERINGS, _SHARPENINGS = 1e-12, 8, 4  # A balanced curvature below the first is a tie.
+_SLACK = 1e-5  # A barrier leaves less stiffness than this in a limit that is not reached.
+_EXACT, _SETTLED, _SOLVED = 1e-14, 1e-12, 1e-5  # Residuals, as shares of the right side.
 
 
 def solve_adjoint_of_duals(
@@ -24,7 +26,6 @@ def solve_adjoint_of_duals(
     the choice among them.
     """
     m, n = instance.shape
-    instance = instance._replace(hessian=instance.hessian or NO_HESSIAN)
     held = (stiffness > 1) | (instance.lower == instance.upper)
     gaps = np.append(np.zeros(n), -weights) * held
     if found := solve_adjoint(instance, stiffness, np.zeros(n), gaps):
@@ -39,18 +40,17 @@ def solve_adjoint_of_duals(
 def solve_adjoint(
     instance: Instance, stiffness: np.ndarray, cotangent: np.ndarray, gaps: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The gradients in the bounds and in the cost. None if the answer is not unique, and so has no derivative.
+    """The gradients in the bounds and in the cost. None if the conditions of optimality give none.
 
     The response moves the variables and rows that are held by their `gaps` `[n + m]`, which are zero by default.
+    Among answers that tie, a change of cost makes the answer jump. As between vertices, that counts as no move.
     """
-    if instance.hessian is None:
-        return None
     stiffness = np.where(instance.lower < instance.upper, stiffness, np.inf)
-    (first, second, values), n = instance.hessian, len(cotangent)
+    (first, second, values), n = instance.hessian or NO_HESSIAN, len(cotangent)
     curvatures = np.abs(values[(first == second) & (values != 0) & np.isfinite(stiffness[first])])
     rate = np.median(curvatures) if len(curvatures) else 1.0
     compliance = rate / stiffness
-    held = np.isfinite(compliance)
+    held = stiffness > _SLACK * min(rate, 1.0)
     places, columns = np.append(np.arange(n), n + instance.rows), np.append(np.arange(n), instance.columns)
     used, size = held[places], n + int(held.sum())
     rows, columns, own = n + (held.cumsum() - 1)[places[used]], columns[used], np.arange(n, size)
@@ -77,26 +77,75 @@ def solve_adjoint(
 
 
 def _solve_balanced(matrix: sparse.coo_array, right: np.ndarray, n: int) -> np.ndarray | None:
-    """For a symmetric matrix whose first `n` pivots are positive and whose others are negative, if not zero."""
-    (i, j), size, units = (matrix.row, matrix.col), len(right), np.ones(len(right))
+    """For a symmetric matrix whose first `n` pivots are positive and whose others are negative, if not zero.
+
+    Bad units can make a regular matrix look singular, so a tie is believed only if it shows in two kinds of unit.
+    """
     if not right.any():
         return right
-    for _ in range(_BALANCINGS):  # Ruiz, 2001.
-        largest = np.zeros(size)
-        np.maximum.at(largest, i, np.abs(matrix.data) * units[i] * units[j])
-        units /= np.sqrt(np.where(largest > 0, largest, 1.0))
-    scaled = sparse.csc_array((matrix.data * units[i] * units[j], (i, j)), (size, size))
+    signs = sparse.diags(np.where(np.arange(len(right)) < n, 1.0, -1.0))
+    attempts = []
     try:
-        factors = splu(sparse.csc_array(scaled + sparse.diags(np.where(np.arange(size) < n, _PROXIMAL, -_PROXIMAL))))
+        for start in (lambda: np.ones(len(right)), lambda: _geometric_units(matrix)):
+            scaled, units = _balanced(matrix, start())
+            factors = splu(sparse.csc_array(scaled + _PROXIMAL * signs))
+            found, error = _refined(scaled, factors, right * units, np.abs(right * units).max())
+            if error <= _SETTLED:
+                return found * units
+            attempts.append((error, found * units, scaled, units, factors))
+        error, best, *_ = min(attempts, key=lambda attempt: attempt[0])
+        scaled, units, factors = attempts[0][2:]
+        ties = splu(sparse.csc_array(scaled + _FLAT * signs))
     except RuntimeError:  # It met an exact zero.
         return None
-    residual = right = right * units
-    solution, least, best = np.zeros(size), np.abs(right).max() * _SOLVED, None
+    found, rest = _refined(scaled, factors, _without_ties(ties, right * units, n), np.abs(right * units).max())
+    if rest < error:
+        best, error = _without_ties(ties, found, n) * units, rest
+    return best if error <= _SOLVED else None
+
+
+def _balanced(matrix: sparse.coo_array, units: np.ndarray) -> tuple[sparse.csc_array, np.ndarray]:
+    """With each row's largest entry near one (Ruiz, 2001), and the units of that. They depend on the given ones."""
+    i, j = matrix.row, matrix.col
+    for _ in range(_BALANCINGS):
+        largest = np.zeros(len(units))
+        np.maximum.at(largest, i, np.abs(matrix.data) * units[i] * units[j])
+        units = units / np.sqrt(np.where(largest > 0, largest, 1.0))
+    return sparse.csc_array((matrix.data * units[i] * units[j], (i, j)), matrix.shape), units
+
+
+def _geometric_units(matrix: sparse.coo_array) -> np.ndarray:
+    """Those that bring the entries' logarithms nearest to zero (Curtis and Reid, 1972), whatever units they came in."""
+    used, identity = matrix.data != 0, sparse.eye_array(matrix.shape[0], format="csr")
+    ends = identity[matrix.row[used]] + identity[matrix.col[used]]
+    return np.exp(lsmr(ends, -np.log(np.abs(matrix.data[used])))[0])
+
+
+def _refined(matrix: sparse.csc_array, factors: SuperLU, right: np.ndarray, unit: float) -> tuple[np.ndarray, float]:
+    """The best solution that refinement reaches, and its residual in that `unit`."""
+    residual, least = right, np.inf
+    best = solution = np.zeros(len(right))
     for _ in range(_REFINEMENTS):
         solution = solution + factors.solve(residual)
-        residual = right - scaled @ solution
-        if (error := np.abs(residual).max()) <= least:
-            least, best = error, solution * units
-        if error <= _EXACT * np.abs(right).max():
+        residual = right - matrix @ solution
+        if (error := np.abs(residual).max() / unit) <= least:
+            least, best = error, solution
+        if error <= _EXACT:
             break
-    return best
+    return best, least
+
+
+def _without_ties(factors: SuperLU, vector: np.ndarray, n: int) -> np.ndarray:
+    """Less its part along the moves that cost nothing and break no row.
+
+    With the factors of `K + δ`, `δ·(K + δ)⁻¹` keeps its null space, and shrinks the rest by δ over its curvature.
+    """
+    is_move = np.arange(len(vector)) < n
+    for _ in range(_FILTERINGS):
+        part = vector * is_move
+        for _ in range(_SHARPENINGS):
+            part = _FLAT * factors.solve(part) * is_move
+        vector = vector - part
+        if np.abs(part).max() <= _EXACT * np.abs(vector).max():
+            break
+    return vector

@@ -9,6 +9,7 @@ from rulebound.solvers.faces import Face
 from rulebound.solvers.task import Task
 
 _MOST_DENSE, _AT_ONCE = 20_000, 128  # Numbers in one sample's dense matrix, and samples in one solve.
+_ROUGH, _ROUND_OFF = 1e-10, 1e-15  # A residual, as shares of the cotangent and of the cost.
 _FIRMEST = 1e30  # An infinite stiffness marks a given variable or an equality to the barrier method's system.
 # Its regularisation would swamp a flatter objective, or the rows beside a steeper one, so that is multiplied.
 _FLATTEST, _STEEPEST, _MOST_STEEPENING = 1e-4, 1e4, 1e16
@@ -28,7 +29,7 @@ def pull_back(
         bounds, cost, _, is_rough = task.batch_nlp.pull_back(points, firm * factors, cotangent)
         return bounds, cost * factors, is_rough
     bounds, cost = np.zeros(stiffness.shape), np.zeros(x.shape)
-    is_done = np.zeros(len(x), bool)
+    is_done, is_rough = np.zeros(len(x), bool), np.full(len(x), bool(task.program.cones))
     if not task.program.is_curved and x.shape[1] * len(task.program.lower) <= _MOST_DENSE:
         is_done = (np.isinf(stiffness).sum(axis=1) == x.shape[1]) & ((stiffness > 1).sum(axis=1) == x.shape[1])
         for own in np.array_split(np.flatnonzero(is_done), 1 + len(x) // _AT_ONCE):
@@ -39,9 +40,13 @@ def pull_back(
         if instance.hessian is None and np.isinf(stiffness[b, held]).all() and held.sum() == x.shape[1]:
             bounds[b] = pull_back_to_bounds(instance, ~held, cotangent[b])
         else:
-            response, bounds[b] = Face(instance, held).solve(cotangent[b], np.zeros(len(held)))
-            cost[b] = -response * (instance.hessian is not None)
-    return bounds, cost, np.full(len(x), bool(task.program.cones))
+            face = Face(instance, held)
+            response, bounds[b] = face.solve(cotangent[b], np.zeros(len(held)))
+            if instance.hessian is not None:
+                left = cotangent[b] + instance.cost - face.reduced_costs(response, -bounds[b])
+                sizes = np.abs(cotangent[b]).max() * _ROUGH + np.abs(instance.cost) * _ROUND_OFF
+                cost[b], is_rough[b] = -response, is_rough[b] or (np.abs(left) > sizes).any()
+    return bounds, cost, is_rough
 
 
 def _pull_back_at_vertices(program: Program, theta: np.ndarray, held: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
