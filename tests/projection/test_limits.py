@@ -4,10 +4,13 @@ import time
 
 import numpy as np
 import pytest
+from numba.core.compiler_lock import global_compiler_lock
 
 import rulebound as rb
+from rulebound._runtime import clock
 from rulebound.modeling.precision import DOUBLE, UNIFORM
 from rulebound.projection.options import Options
+from rulebound.solvers.adapters.convex import ConvexSolver
 from tests.projection import casefiles
 
 
@@ -62,3 +65,28 @@ def test_limits_are_checked_and_their_names_are_reserved():
             rb.project(model, [0.0, 0.0], **options)
     with pytest.raises(rb.ModelError, match="cannot name a parameter"):
         model.parameter("max_gap")
+
+
+def test_compiling_does_not_count_against_the_limit(monkeypatch):
+    """Each relaxation seems to compile for an hour."""
+    n, hours, real, solve = 12, [], time.perf_counter, ConvexSolver.solve
+    model = rb.DisjunctiveModel(n, integer=range(2, n))
+    model.set_bounds(-3, 3)
+    y, v = model.outputs, model.variable("v", 2, lower=-9, upper=9)
+    model.add(v[0] + 2 * v[1] == y[0])
+    model.add(np.random.default_rng(0).uniform(size=(5, n)) @ y + v[0] / 9 <= 1)
+    unhurried = rb.project(model, np.full(n, 1.3), max_nodes=10**6)
+
+    def compile_and_solve(*arguments):
+        with global_compiler_lock, global_compiler_lock:
+            hours.append(1)
+        return solve(*arguments)
+
+    monkeypatch.setattr(clock._COMPILATIONS, "seconds", clock._COMPILATIONS.seconds)
+    monkeypatch.setattr(clock._COMPILATIONS, "_last_end", -np.inf)
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + 3600 * len(hours))
+    monkeypatch.setattr(ConvexSolver, "solve", compile_and_solve)
+    result = rb.project(model, np.full(n, 1.3), max_seconds=1800)
+    assert len(hours) > 1
+    assert result.status == unhurried.status == rb.Status.OPTIMAL
+    assert result.distance == pytest.approx(unhurried.distance)

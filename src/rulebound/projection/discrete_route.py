@@ -1,10 +1,10 @@
 """The route for tightly coupled rules and whole numbers: a quick pass over the batch, then sample by sample."""
 
 import functools
-import time
 
 import numpy as np
 
+from rulebound._runtime import clock
 from rulebound._runtime.tasks import share_out
 from rulebound._runtime.threads import thread_count
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNKNOWN
@@ -69,12 +69,12 @@ class DiscreteRoute:
         is_usual = np.abs(np.hstack([predictions, features])).max(axis=1) <= MAX_INPUT
         if not self._is_prepared[is_single] and is_usual.any():
             self._prepare(batch.some(np.flatnonzero(is_usual)[:1]))
-        start, found = time.perf_counter(), None
+        start, found = clock.now(), None
         if len(is_usual) and is_usual.all():
             found = self._solve_together(batch)
         found = found or self.tools.no_answers(batch)
         if found.statuses.any():
-            self._solve_apart(batch, found, is_usual, (time.perf_counter() - start) / len(is_usual))
+            self._solve_apart(batch, found, is_usual, (clock.now() - start) / len(is_usual))
         if self.tools.objective is None and not self._is_whole:
             self._keep_obedient(batch, found)
         return found, not found.statuses.any()
@@ -133,7 +133,7 @@ class DiscreteRoute:
         samples, budgets = np.flatnonzero(found.statuses), list[Budget]()
 
         def pursue(_: int, k: int) -> None:
-            one, budget = samples[k : k + 1], Budget(self.tools.limits, time.perf_counter() - spent)
+            one, budget = samples[k : k + 1], Budget(self.tools.limits, clock.now() - spent)
             budgets.append(budget)
             other = Pursuit(self.tools, batch.some(one), budget).run(bool(is_usual[one[0]]))
             replace_samples(found, one, other, np.ones(1, bool))

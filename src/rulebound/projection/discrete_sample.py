@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import time
 
 import numpy as np
 
+from rulebound._runtime import clock
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.projection.batches import ProjectionBatch
 from rulebound.projection.discrete_tools import Tools
@@ -103,7 +103,7 @@ class Pursuit:
         budget = self._budget
         if budget.seconds_left > 0 and not budget.is_cancelled:
             work = min(work, DEFAULT_MAX_WORK if budget.limits.work < math.inf else UNLIMITED)
-            search = self._tools.search.within(int(work), time.perf_counter() + share * budget.seconds_left)
+            search = self._tools.search.within(int(work), clock.now() + share * budget.seconds_left)
             other, _ = search.solve(*self._batch)
             self._adopt(other, search.bound_of(self._batch.predictions, other))
 

@@ -1,10 +1,10 @@
 """The search under the options `max_nodes`, `max_gap` and `max_seconds`."""
 
 import math
-import time
 
 import numpy as np
 
+from rulebound._runtime import clock
 from rulebound._runtime.tasks import share_out
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.projection.audit import Audit
@@ -50,14 +50,14 @@ class TimedSearch:
     ) -> tuple[Projections, bool]:
         batch = ProjectionBatch(predictions, features, precision, is_single)
         self._search.solve(*batch.some(np.zeros(0, int)))  # Kernels are loaded before the clock starts.
-        start = time.perf_counter()
+        start = clock.now()
         found, is_optimal = self._search.within(_GLANCE).solve(*batch)
         bounds, seconds = np.full(len(predictions), np.nan), self._seconds
         samples = np.flatnonzero((found.statuses == FEASIBLE) | (found.statuses == UNKNOWN))
-        seconds -= (time.perf_counter() - start) / max(len(predictions), 1)
+        seconds -= (clock.now() - start) / max(len(predictions), 1)
 
         def pursue(_: int, k: int) -> None:
-            search, one = self._search.within(deadline=time.perf_counter() + seconds), samples[k : k + 1]
+            search, one = self._search.within(deadline=clock.now() + seconds), samples[k : k + 1]
             other, _ = search.solve(*batch.some(one))
             bounds[one] = search.bound_of(predictions[one], other)
             replace_samples(found, one, other, (other.statuses <= FEASIBLE) | (found.statuses[one] == UNKNOWN))

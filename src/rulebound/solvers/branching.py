@@ -8,7 +8,6 @@ import functools
 import heapq
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from rulebound._runtime import clock
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import INFINITE, NO_HESSIAN, Instance, Program
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
@@ -193,13 +193,13 @@ class _Search:
 
     def run(self) -> int:
         limits, rules = self._owner.limits, self._owner.source.rules
-        deadline, most = time.perf_counter() + (limits.seconds or math.inf), limits.nodes or math.inf
+        deadline, most = clock.now() + (limits.seconds or math.inf), limits.nodes or math.inf
         if limits.nodes is None and limits.seconds is None:
             most = _DEFAULT_SECONDS / (_SECONDS_A_NODE + self.chain.first.seconds)
         self._push(self._enforce(_Node(-np.inf, self._owner.start, ()), [rules.root] if rules else []))
         while self._open and not self._is_unbounded and not self._is_content(self._open[0][0]):
             is_diving = self.best is None
-            if self._count >= most * (_LONGER_FOR_A_POINT if is_diving else 1) or time.perf_counter() > deadline:
+            if self._count >= most * (_LONGER_FOR_A_POINT if is_diving else 1) or clock.now() > deadline:
                 break
             wave = [heapq.heappop(self._open)[2] for _ in range(min(2 if is_diving else _WAVE, len(self._open)))]
             self._explore([node for node in wave if node.bound < self.cost - self._slack][::-1])

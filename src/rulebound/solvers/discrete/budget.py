@@ -1,8 +1,9 @@
 """When to stop working on a sample."""
 
 import math
-import time
 from dataclasses import dataclass, field
+
+from rulebound._runtime import clock
 
 PROOF_GAP = 1e-9  # Of the cost: a bound that is this close proves a point optimal.
 
@@ -23,13 +24,13 @@ class Budget:
     """What is left of the `Limits` for one sample."""
 
     limits: Limits
-    start: float = field(default_factory=time.perf_counter)
+    start: float = field(default_factory=clock.now)
     work: float = 0.0
     is_cancelled: bool = False
 
     @property
     def seconds_left(self) -> float:
-        return self.start + self.limits.seconds - time.perf_counter()
+        return self.start + self.limits.seconds - clock.now()
 
     @property
     def work_left(self) -> float:

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-import time
 
 import numpy as np
 from scipy import sparse
 
+from rulebound._runtime import clock
 from rulebound._runtime.structs import Struct
 from rulebound._runtime.threads import Spares
 from rulebound.solvers.discrete.budget import Budget, is_within
@@ -51,7 +51,7 @@ class BlockSolver:
             self._problem.weight @ np.clip(sample.target, sample.lower, sample.upper) ** 2
         )
         for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS), 1):
-            steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, time.perf_counter()
+            steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, clock.now()
             bound = ascend(space, steps, count == 1)
             blocks.target[:] = sample.target if count % 3 else shifted
             if count > _LEAST_REPAIRS and count % 5 < 3:
@@ -79,7 +79,7 @@ class BlockSolver:
             is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, limits.good_gap)
             allowed = most_work * (1 if is_within(found.cost, found.bound, _WIDE_GAP) else _LONGER_IF_WIDE)
             is_tired = (budget.work - start > allowed and count >= _LEAST_REPAIRS) or count >= limits.nodes
-            is_late = budget.seconds_left < time.perf_counter() - before
+            is_late = budget.seconds_left < clock.now() - before
             if found.x is not None and (is_good or is_tired or is_late):
                 break
         self._spaces.give_back(space)

@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import math
 import threading
-import time
 from typing import NamedTuple
 
 import numpy as np
 
+from rulebound._runtime import clock
 from rulebound._runtime.batches import run_batch
 from rulebound._runtime.structs import Flag, Struct
 from rulebound._runtime.threads import Spares, run_threads, thread_count
@@ -115,7 +115,7 @@ class ExactSolver:
         self._adjoints: Spares[Struct] = Spares()
 
     def within(self, work: int | None = None, deadline: float = math.inf) -> "ExactSolver":
-        """This solver with other limits, for one call. A `deadline`, on `time.perf_counter`, needs a batch of one.
+        """This solver with other limits, for one call. A `deadline`, on `clock.now`, needs a batch of one.
 
         For each such batch, `shortfalls` gains the `Worker.shortfall` of each `solve`.
         """
@@ -151,7 +151,7 @@ class ExactSolver:
         def work(_: int) -> None:
             self._project(first.worker, predictions, features, *found, _NO_QUEUE, 1, UNLIMITED)
 
-        seconds = self._deadline - time.perf_counter()
+        seconds = self._deadline - clock.now()
         first.allowance[0], timer = UNLIMITED if seconds > 0 else 0, threading.Timer(max(seconds, 0.0), stop)
         found.points[:] = found.rounded[:] = np.nan
         timer.start()
@@ -193,7 +193,7 @@ class ExactSolver:
             faces=np.full((count, *self.face_shape), -1, self.face_dtype),
             statuses=np.full(count, UNKNOWN, np.int8),
         )
-        if time.perf_counter() > self._deadline or not self.can_be_precise:
+        if clock.now() > self._deadline or not self.can_be_precise:
             return found
         sample = new_sample(self._table, self._units, self._table.column)._replace(tolerances=attempt.tolerances)
         sample.noise[: len(attempt.noise)] = attempt.noise[: len(sample.noise)]
