@@ -1,5 +1,6 @@
 """`max_seconds`, `max_gap` and the proved bound, on models that the search takes."""
 
+import threading
 import time
 
 import numpy as np
@@ -83,10 +84,23 @@ def test_compiling_does_not_count_against_the_limit(monkeypatch):
         return solve(*arguments)
 
     monkeypatch.setattr(clock._COMPILATIONS, "seconds", clock._COMPILATIONS.seconds)
-    monkeypatch.setattr(clock._COMPILATIONS, "_last_end", -np.inf)
     monkeypatch.setattr(time, "perf_counter", lambda: real() + 3600 * len(hours))
     monkeypatch.setattr(ConvexSolver, "solve", compile_and_solve)
     result = rb.project(model, np.full(n, 1.3), max_seconds=1800)
     assert len(hours) > 1
     assert result.status == unhurried.status == rb.Status.OPTIMAL
     assert result.distance == pytest.approx(unhurried.distance)
+
+
+def test_another_threads_compilation_does_not_extend_the_limit(monkeypatch):
+    seconds = [0.0]
+
+    def compile_for_an_hour():
+        with global_compiler_lock:
+            seconds[0] += 3600
+
+    monkeypatch.setattr(time, "perf_counter", lambda: seconds[0])
+    start, other = clock.now(), threading.Thread(target=compile_for_an_hour)
+    other.start()
+    other.join()
+    assert clock.now() - start == pytest.approx(3600)

@@ -1,4 +1,7 @@
-"""The clock of a sample's time limit. It skips the time that kernels take to compile or to load."""
+"""The clock of a sample's time limit. It stands still while its thread compiles or loads a kernel, or waits to.
+
+Each thread has its own, so only readings from one thread can be compared.
+"""
 
 import threading
 import time
@@ -6,22 +9,19 @@ import time
 from numba.core import event
 
 
-class _Compilations(event.Listener):
-    """Numba takes its compiler's lock again at each level of a compilation, and other threads may wait for it."""
+class _Compilations(event.Listener, threading.local):
+    """Numba takes its compiler's lock again at each level of a compilation."""
 
     def __init__(self) -> None:
-        self.seconds, self._last_end, self._own = 0.0, -float("inf"), threading.local()
+        self.seconds, self._starts = 0.0, list[float]()
 
     def on_start(self, _: event.Event) -> None:
-        vars(self._own).setdefault("starts", []).append(time.perf_counter())
+        self._starts.append(time.perf_counter())
 
     def on_end(self, _: event.Event) -> None:
-        if not (starts := vars(self._own).get("starts")):  # This module was imported during the compilation.
-            return
-        start = starts.pop()
-        if not starts:
-            last, self._last_end = self._last_end, time.perf_counter()
-            self.seconds += self._last_end - max(start, last)
+        if len(self._starts) == 1:
+            self.seconds += time.perf_counter() - self._starts[0]
+        del self._starts[-1:]  # There is none if this module was imported during the compilation.
 
 
 _COMPILATIONS = _Compilations()
