@@ -61,3 +61,74 @@ def test_a_slight_curvature_is_no_tie(curvature):
     model.minimize(0.5 * (y[0] + y[1]) ** 2 + 0.5 * curvature * (y[0] - y[1]) ** 2 + model.parameter("c", 2) @ y)
     rb.solve(model, c=c).y[0].backward()
     np.testing.assert_allclose(c.grad, -(1 + np.array([1, -1]) / curvature) / 4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("links", [None, 5])
+def test_flat_outputs_in_scattered_units(links):
+    """A linear program with known prices, beside a square that no row, or only a long chain of rows, joins it to."""
+    n, rows = 12, 3
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        A, prices, units = rng.normal(size=(rows, n)), rng.normal(size=rows), 10 ** rng.uniform(-5, 5, n)
+        is_held = np.arange(n) < 4
+        best, costs = np.where(is_held, -3, rng.uniform(-1, 1, n)), A.T @ prices + is_held
+        model = rb.DisjunctiveModel(n + 1)
+        y, last = model.outputs[:n] / units, model.outputs[n]
+        model.set_bounds([*-3 * units, -3], [*3 * units, 3])
+        model.add(A @ y == model.parameter("b", rows))
+        model.minimize(costs @ y + last**2)
+        if links:
+            chain = model.variable("chain", links)
+            model.add([chain[0] == last, chain[1:] == chain[:-1], chain[-1] + y[-1] <= 10])
+        b = torch.tensor(A @ best, requires_grad=True)
+        result = rb.solve(model, b=b)
+        for cost in (result.objective, result.y[:n] @ torch.tensor(costs / units)):
+            np.testing.assert_allclose(torch.autograd.grad(cost, b, retain_graph=True)[0], prices, atol=1e-6)
+
+
+@pytest.mark.parametrize(("price", "amount"), [(1e3, 1e3), (1e4, 1e3)])
+def test_a_barrier_is_not_taken_for_curvature(price, amount):
+    """Shipments are constant in their costs between jumps, whatever a smooth term does beside them."""
+    model, rng = rb.DisjunctiveModel(10), np.random.default_rng(0)
+    model.set_bounds(0, 10 * amount)
+    y, z = model.outputs[:9], model.outputs[9]
+    model.add(y.reshape(3, 3).sum(0) == model.parameter("demand", 3))
+    model.add(y.reshape(3, 3).sum(1) <= model.parameter("supply", 3))
+    model.minimize(model.parameter("c", 9) @ y + rb.exp(z) - 2 * z)
+    c = torch.tensor(price * rng.integers(1, 4, (40, 9)), requires_grad=True)
+    demand, supply = amount * rng.uniform(1, 1.7, (40, 3)), amount * rng.uniform(1.8, 2.5, (40, 3))
+    result = rb.solve(model, c=c, demand=demand, supply=supply)
+    (result.y[:, :9] @ torch.tensor(rng.normal(size=9))).sum().backward()
+    np.testing.assert_allclose(c.grad * price / amount, 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["box", "ball", "rule"])
+def test_the_objectives_slope_in_a_cost_is_the_answer(kind):
+    """Danskin's theorem. Rounding to float32 turns the ties of a low rank into curvatures near 1e-8."""
+    n, rng = 30, np.random.default_rng(1)
+    model = rb.DisjunctiveModel(n + 1)
+    y, last = model.outputs[:n], model.outputs[n]
+    model.set_bounds(0, 2)
+    model.add(y.sum() == 1)
+    model.minimize(0.5 * rb.quad_form(y, model.parameter("Q", (n, n))) + model.parameter("c", n) @ y + last**2)
+    if kind != "box":
+        model.add(rb.norm(y) <= 2 if kind == "ball" else (last <= 0.5) | (last >= 1))
+    F, c = torch.tensor(rng.normal(size=(32, 3, n)), dtype=torch.float32), torch.zeros(32, n, requires_grad=True)
+    result, weights = rb.solve(model, Q=F.mT @ F, c=c), torch.logspace(-9, 3, 32, dtype=torch.float64)
+    (result.objective @ weights).backward()
+    np.testing.assert_allclose(c.grad / weights[:, None], result.y[:, :n].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("radius", [0.4, 2.0])
+def test_a_rounded_low_rank_objective_beside_a_cone(radius):
+    """Rounding leaves Q slightly indefinite. The factors are centred, so the even mix has no risk."""
+    n, rng = 40, np.random.default_rng(2)
+    model = rb.DisjunctiveModel(n)
+    y = model.outputs
+    model.add([y >= 0, y.sum() == 1, rb.norm(y) <= radius])
+    model.minimize(0.5 * rb.quad_form(y, model.parameter("Q", (n, n))))
+    F = torch.tensor(rng.normal(size=(16, 5, n)), dtype=torch.float32)
+    F -= F.mean(2, keepdim=True)
+    result = rb.solve(model, Q=F.mT @ F)
+    assert (result.status == rb.Status.OPTIMAL).all()
+    np.testing.assert_allclose((F @ result.y[..., None]).square().sum((1, 2)), 0, atol=1e-6)

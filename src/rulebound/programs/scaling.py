@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rulebound.programs.program import Instance
+from rulebound.programs.sizes import find_sizes
 
 _ALIKE = 4.0  # Sizes this near the median one share its unit, so that a network's matrix keeps its ones.
 _ORDINARY = 32.0  # In a curved program, a size between this and its inverse needs no unit.
@@ -60,7 +61,8 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     """`[n]`: units in which the objective curves alike in all variables that it curves in, if it does in any.
 
     A distance says more of the variables' sizes than the matrix does, whose tiny entries may make them drift by many
-    orders along a chain of rows. Each other variable is sized to be on a par with the rest of its rows.
+    orders along a chain of rows. Each other variable is sized to be on a par with the rest of its rows. Those
+    that are too many rows away share one size, unless the data speak of quite another.
     """
     assert instance.hessian is not None
     (m, n), (first, second, values), lower, upper = instance.shape, instance.hessian, instance.lower, instance.upper
@@ -88,7 +90,10 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     for members in cones:
         sizes[members] = sizes[members].max()
     flat = sizes[~is_curved & (sizes > 0)]
-    sizes[sizes == 0] = np.median(flat if len(flat) else sizes[is_curved])
+    if not sizes.all():
+        own = find_sizes(instance, [members.tolist() for members in cones])[sizes == 0]
+        usual = np.median(flat if len(flat) else sizes[is_curved])
+        sizes[sizes == 0] = own / np.clip(own / usual, 1 / _ORDINARY, _ORDINARY)
     return _power_of_two(sizes) if np.isfinite(sizes).all() else None
 
 

@@ -47,7 +47,7 @@ class Direct:
         answers = self._solver.answers(theta, steps_inside=found.rounded.shape[1] > 0)
         return answers[-1], answers[0], _unscale(self._unscaling, *answers, predictions, *found)
 
-    def pull_back(self, theta: np.ndarray, faces: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    def pull_back(self, theta: np.ndarray, faces: np.ndarray, gradients: np.ndarray, is_objective: bool) -> np.ndarray:
         """The gradient in θ, given that in the model's columns."""
         (m, n), count = self._shape, len(theta)
         x, duals, stiffness, cotangent = (np.empty((count, width)) for width in (n, m, n + m, n))
@@ -61,7 +61,7 @@ class Direct:
             cotangent,
         )
         adjoint = self._solver.adjoint(theta, x, duals, stiffness, cotangent)
-        self._solver.refine(adjoint, theta, x, duals, stiffness, cotangent)
+        self._solver.refine(adjoint, theta, x, duals, stiffness, cotangent, is_objective=is_objective)
         return self._solver.task.program.pull_back(x, duals, adjoint.bounds, adjoint.cost, np.zeros(theta.shape))
 
 

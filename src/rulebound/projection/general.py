@@ -94,7 +94,9 @@ class ProgramRoute:
         found: Projections,
         gradients: np.ndarray,
         to_features: bool,
+        is_objective: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
+        """With `is_objective`, `gradients` are the objective's slopes."""
         is_solved = has_point(found.statuses)
         if not is_solved.any():
             return np.zeros(predictions.shape), np.zeros(features.shape)
@@ -103,11 +105,14 @@ class ProgramRoute:
         theta = lowered.theta(*batch[:3])
         (capped, groups), faces = self._as_solved(theta, found), self._without_empty_rows(theta, found.faces)
         if len(groups) == 1 and groups[0][1] is None:
-            return lowered.pull_back(theta, self._pull_back(batch, capped, groups[0][0], faces, gradients))
+            pulled = self._pull_back(batch, capped, groups[0][0], faces, gradients, is_objective)
+            return lowered.pull_back(theta, pulled)
         pulled = np.zeros(theta.shape)
         for levels, own in groups:
             assert own is not None
-            pulled[own] = self._pull_back(batch.some(own), capped[own], levels, faces[own], gradients[own])
+            pulled[own] = self._pull_back(
+                batch.some(own), capped[own], levels, faces[own], gradients[own], is_objective
+            )
         return lowered.pull_back(np.where(is_solved[:, None], theta, 0.0), pulled)
 
     def duals(self, name: str, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
@@ -292,15 +297,22 @@ class ProgramRoute:
         return ProgramRoute(compile_model(written.hard_part(linear)), Options())
 
     def _pull_back(
-        self, batch: ProjectionBatch, theta: np.ndarray, levels: bytes, faces: np.ndarray, gradients: np.ndarray
+        self,
+        batch: ProjectionBatch,
+        theta: np.ndarray,
+        levels: bytes,
+        faces: np.ndarray,
+        gradients: np.ndarray,
+        is_objective: bool,
     ) -> np.ndarray:
         """The gradient in θ, for samples that have points."""
         chain = self._chain(levels, batch.is_single)
         if (direct := self._directs.get(chain)) is not None and not faces[:, OWN_UNITS].any():
-            return direct.pull_back(theta, faces, gradients)
+            return direct.pull_back(theta, faces, gradients, is_objective)
         cotangent = np.zeros((len(theta), self._faces.x.stop))
         cotangent[:, : gradients.shape[1]] = gradients
-        return self._through(chain.pull_back_to_parameters, chain, batch, theta, faces, cotangent)
+        pull_back = functools.partial(chain.pull_back_to_parameters, is_objective=is_objective)
+        return self._through(pull_back, chain, batch, theta, faces, cotangent)
 
     def _through(
         self, pull_back: Any, chain: Any, batch: ProjectionBatch, theta: np.ndarray, faces: np.ndarray, seed: np.ndarray

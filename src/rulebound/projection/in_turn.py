@@ -36,11 +36,12 @@ class InTurn:
         found: Projections,
         gradients: np.ndarray,
         to_features: bool,
+        is_objective: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         pulled = np.zeros(predictions.shape), np.zeros(features.shape)
         for route, own, some in self.parts(found):
             pulled[0][own], pulled[1][own] = route.pull_back(
-                predictions[own], features[own], some, gradients[own], True
+                predictions[own], features[own], some, gradients[own], True, is_objective
             )
         return pulled
 

@@ -12,6 +12,8 @@ from rulebound._runtime import ops
 from rulebound.programs.status import has_point
 from rulebound.projection.batches import ProjectionBatch
 from rulebound.projection.duals import Duals, shape_of_duals
+from rulebound.projection.general import ProgramRoute
+from rulebound.projection.in_turn import InTurn
 from rulebound.projection.projector import Projector
 from rulebound.projection.tensors import as_batch, as_doubles, as_gradients
 from rulebound.projection.tickets import PLAIN, Ticket, subject_of
@@ -31,9 +33,12 @@ class _Objective:
         """By the chain rule, with no `leak`. At a kink that holds the point, any slope gives the same sum."""
         projector, is_solved = self.projector, has_point(found.statuses)[:, None]
         slopes = projector.model.objective_slopes(found.points, *batch[:2], projector.options.norm)
-        to_points, *direct = (np.where(is_solved, gradients * own, 0.0) for own in slopes)
-        through = projector.pull_back_exactly(*batch[:2], found, to_points, True)
-        return [first + second for first, second in zip(direct, through, strict=True)]
+        to_points, *direct = (np.where(is_solved, own, 0.0) for own in slopes)
+        if isinstance(projector.solver, ProgramRoute | InTurn):
+            through = projector.solver.pull_back(*batch[:2], found, to_points, True, is_objective=True)
+        else:
+            through = projector.pull_back_exactly(*batch[:2], found, to_points, True)  # type: ignore[assignment]
+        return [np.where(is_solved, gradients * (one + other), 0.0) for one, other in zip(direct, through, strict=True)]
 
 
 class _Dual:

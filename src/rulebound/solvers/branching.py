@@ -146,9 +146,11 @@ class Branching:
                     rescaled[b] = found.rescaled.get(0, search.chain.first)
         return solution._replace(rescaled=rescaled)
 
-    def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
+    def pull_back_to_parameters(
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, is_objective: bool = False
+    ) -> np.ndarray:
         inputs = np.hstack([theta, solution.outputs[:, :-1]])
-        return self.chain.pull_back_to_parameters(inputs, solution, cotangent)[:, : theta.shape[1]]
+        return self.chain.pull_back_to_parameters(inputs, solution, cotangent, is_objective)[:, : theta.shape[1]]
 
 
 def _one(check: Checker, sample: int, _: object, x: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from rulebound.solvers.case import Case, Checker
 from rulebound.solvers.choose import choose
 from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
 from rulebound.solvers.refuting import Refuter
-from rulebound.solvers.rescaling import Rounding, as_written, rescaled_tasks, widened
+from rulebound.solvers.rescaling import Rounding, as_written, convexified, rescaled_tasks, widened
 from rulebound.solvers.task import Task
 
 _ALL = slice(None)
@@ -93,16 +93,20 @@ class Chain:
     def pull_back(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> Adjoint:
         """The gradient of `cotangent · x` in the program's data; zero for a sample with no point."""
         adjoint, n = Adjoint(np.zeros(solution.stiffness.shape), np.zeros(solution.x.shape)), self.program.shape[1]
-        for solver, samples, _, pulled in self._pull_back_in_units(theta, solution, cotangent):
+        for solver, samples, _, _, pulled in self._pull_back_in_units(theta, solution, cotangent):
             units, objective = solver.task.scaling
             adjoint.bounds[samples] = pulled.bounds / units
             adjoint.cost[samples] = pulled.cost * (units[:n] / objective)
         return adjoint
 
-    def pull_back_to_parameters(self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray) -> np.ndarray:
-        """`[B, p]`: the gradient of `cotangent · x` in θ. A rough one takes a far slower solve."""
+    def pull_back_to_parameters(
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, is_objective: bool = False
+    ) -> np.ndarray:
+        """`[B, p]`: the gradient of `cotangent · x` in θ. A rough one takes the far slower `Solver.refine`."""
         gradient = np.zeros(theta.shape)
-        for solver, samples, scaled, adjoint in self._pull_back_in_units(theta, solution, cotangent, refines=True):
+        for solver, samples, scaled, weights, adjoint in self._pull_back_in_units(theta, solution, cotangent):
+            arrays = theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights
+            solver.refine(adjoint, *arrays, is_objective=is_objective)
             total = solver.task.program.pull_back(
                 scaled.x, scaled.duals, adjoint.bounds, adjoint.cost, gradient[samples]
             )
@@ -120,15 +124,12 @@ class Chain:
         return gradient
 
     def _pull_back_in_units(
-        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, refines: bool = False
-    ) -> Iterator[tuple[Solver, Any, Solution, Adjoint]]:
-        """`_in_units`, with the adjoint."""
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray
+    ) -> Iterator[tuple[Solver, Any, Solution, np.ndarray, Adjoint]]:
+        """`_in_units`, with the cotangent in those units and its adjoint."""
         for solver, samples, scaled in self._in_units(solution):
             weights = cotangent[samples] * solver.task.scaling.units[: self.program.shape[1]]
-            adjoint = solver.pull_back(theta[samples], scaled, weights)
-            if refines:
-                solver.refine(adjoint, theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights)
-            yield solver, samples, scaled, adjoint
+            yield solver, samples, scaled, weights, solver.pull_back(theta[samples], scaled, weights)
 
     def _in_units(self, solution: Solution) -> Iterator[tuple[Solver, Any, Solution]]:
         """For each solver that has units of its own: its samples that have points, and their answers in those units."""
@@ -251,7 +252,9 @@ class Chain:
                 case.adopt(trial)
 
     def _settle(self, case: Case, rounding: Callable[[int], Rounding | None] | None) -> None:
-        status = INFEASIBLE if self._is_plainly_infeasible(case) else self._try(case, self.program)
+        room = rounding(case.sample) if rounding and self.program.hessian is not None else None
+        program = (room and convexified(self.program, case.theta, room)) or self.program
+        status = INFEASIBLE if self._is_plainly_infeasible(case) else self._try(case, program, is_equivalent=True)
         if self.program.cones and status == UNKNOWN:
             self._try_boosted(case)
         if case.has_point:

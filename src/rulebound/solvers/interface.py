@@ -12,6 +12,7 @@ from rulebound.programs.scaling import Scaling
 from rulebound.solvers.task import Task
 
 DOUBTFUL = -1  # In place of a status: there is a point, but its duals do not show that it is the best.
+_STILL = 1e-6  # In a solver's units: the most that an answer's error may add to the objective's slope in a cost.
 
 # Arrays with one row for each sample, so that they can be stored.
 WarmStart = dict[str, np.ndarray]
@@ -98,23 +99,32 @@ class Solver(ABC):
 
     def pull_back_duals(self, theta: np.ndarray, solution: Solution, weights: np.ndarray) -> Adjoint:
         """The gradient of `weights · duals`, for samples that have points. It is NaN where there is none."""
-        from rulebound.solvers.pivoting import solve_adjoint_of_duals
+        from rulebound.solvers.pivoting import solve_adjoint_of_duals, without_barrier
 
         bounds, cost = np.full(solution.stiffness.shape, np.nan), np.full(solution.x.shape, np.nan)
         for b, (x, duals, stiffness) in enumerate(zip(*solution[1:4], strict=True)):
-            if found := solve_adjoint_of_duals(self.task.instance(theta[b], x, duals), stiffness, weights[b]):
+            instance = self.task.instance(theta[b], x, duals)
+            if found := solve_adjoint_of_duals(instance, without_barrier(instance, x, stiffness), weights[b]):
                 bounds[b], cost[b] = found
         return Adjoint(bounds, cost)
 
-    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray) -> None:
-        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents."""
-        if adjoint.is_rough is None or not np.count_nonzero(adjoint.is_rough):
+    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, is_objective: bool = False) -> None:
+        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents.
+
+        With `is_objective`, the cotangents are the slopes of the objective in the program's own units.
+        """
+        is_rough = adjoint.is_rough
+        if is_objective and is_rough is not None:
+            is_rough = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * self.task.scaling.objective)
+        if is_rough is None or not np.count_nonzero(is_rough):
             return
-        from rulebound.solvers.pivoting import solve_adjoint
+        from rulebound.solvers.pivoting import solve_adjoint, without_barrier
 
         x, duals, stiffness, cotangent = arrays
-        for b in np.flatnonzero(adjoint.is_rough):
-            if found := solve_adjoint(self.task.instance(theta[b], x[b], duals[b]), stiffness[b], cotangent[b]):
+        for b in np.flatnonzero(is_rough):
+            instance = self.task.instance(theta[b], x[b], duals[b])
+            firm = without_barrier(instance, x[b], stiffness[b])
+            if found := solve_adjoint(instance, firm, cotangent[b], is_objective=is_objective):
                 adjoint.bounds[b], adjoint.cost[b] = found
             else:
                 warnings.warn("a gradient may be inexact: its linear system is singular", RuntimeWarning, stacklevel=2)

@@ -13,8 +13,15 @@ from rulebound.programs.program import NO_HESSIAN, Instance
 _BALANCINGS, _REFINEMENTS, _MOST_SWEEPS = 12, 12, 10
 _PROXIMAL = 1e-13
 _FLAT, _FILTERINGS, _SHARPENINGS = 1e-12, 8, 4  # A balanced curvature below the first is a tie.
-_SLACK = 1e-5  # A barrier leaves less stiffness than this in a limit that is not reached.
+_SLACK, _APART = 1e-5, 1e-4  # A barrier leaves a limit that is not reached less stiffness, and more room.
 _EXACT, _SETTLED, _SOLVED = 1e-14, 1e-12, 1e-5  # Residuals, as shares of the right side.
+
+
+def without_barrier(instance: Instance, x: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
+    """`stiffness`, with none in the limits that `x` is clear of. Along a tie it would pass for curvature."""
+    levels = np.append(x, np.bincount(instance.rows, instance.entries * x[instance.columns], instance.shape[0]))
+    room = np.minimum(levels - instance.lower, instance.upper - levels)
+    return np.where((stiffness < _SLACK) & (room > _APART), 0.0, stiffness)
 
 
 def solve_adjoint_of_duals(
@@ -38,17 +45,26 @@ def solve_adjoint_of_duals(
 
 @np.errstate(all="ignore")
 def solve_adjoint(
-    instance: Instance, stiffness: np.ndarray, cotangent: np.ndarray, gaps: np.ndarray | None = None
+    instance: Instance,
+    stiffness: np.ndarray,
+    cotangent: np.ndarray,
+    gaps: np.ndarray | None = None,
+    is_objective: bool = False,
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The gradients in the bounds and in the cost. None if the conditions of optimality give none.
 
     The response moves the variables and rows that are held by their `gaps` `[n + m]`, which are zero by default.
     Among answers that tie, a change of cost makes the answer jump. As between vertices, that counts as no move.
+
+    With `is_objective`, the cotangent is the objective's own slope. The limits bear all of it, and only the answer's
+    error could meet the curvature, which would magnify that where it is slight. So an even one takes its place.
     """
     stiffness = np.where(instance.lower < instance.upper, stiffness, np.inf)
     (first, second, values), n = instance.hessian or NO_HESSIAN, len(cotangent)
     curvatures = np.abs(values[(first == second) & (values != 0) & np.isfinite(stiffness[first])])
     rate = np.median(curvatures) if len(curvatures) else 1.0
+    if is_objective:
+        first, second, values = np.arange(n), np.arange(n), np.full(n, rate)
     compliance = rate / stiffness
     held = stiffness > _SLACK * min(rate, 1.0)
     places, columns = np.append(np.arange(n), n + instance.rows), np.append(np.arange(n), instance.columns)
@@ -73,7 +89,7 @@ def solve_adjoint(
     solution[pins] = (right - matrix @ solution)[fixed]
     bounds = np.zeros(len(held))
     bounds[held] = solution[n:]
-    return bounds, -solution[:n] / rate
+    return bounds, np.zeros(n) if is_objective else -solution[:n] / rate
 
 
 def _solve_balanced(matrix: sparse.coo_array, right: np.ndarray, n: int) -> np.ndarray | None:

@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import Program, Readout
+from rulebound.programs.semidefinite import ROUND_OFF, is_semidefinite
 from rulebound.solvers.task import Task, sample_sizes
 
 _FINE = 2.0**-10  # In smaller units a solver's absolute tolerances are tighter than the check's.
@@ -44,6 +46,23 @@ def rescaled_tasks(
     if point is not None:
         yield _task(program, theta, readout, np.maximum(sizes, np.abs(point)))
     yield _task(program, theta, readout, sizes, _FINE)
+
+
+def convexified(program: Program, theta: np.ndarray, rounding: Rounding) -> Program | None:
+    """`program` with its Hessian's diagonal raised by a few times what `rounding` has left it short of convexity.
+
+    None if it needs none, or more than rounding accounts for.
+    """
+    assert program.hessian is not None
+    (rows, columns, entries), n = program.hessian, program.shape[1]
+    matrix, share = sparse.csr_array((entries.at(theta), (rows, columns)), (n, n)), ROUND_OFF
+    most = 4 * rounding.shares[entries.parameter].max(initial=0.0) * np.sqrt(n)
+    while share <= most and not is_semidefinite(matrix, share):
+        share *= 2
+    if not ROUND_OFF < share <= most:
+        return None
+    raised = entries.times(1 + 2 * share * (rows == columns))  # Solvers stall on one that is barely convex.
+    return replace(program, hessian=program.hessian._replace(entries=raised))
 
 
 def widened(program: Program, theta: np.ndarray, rounding: Rounding) -> Program:
