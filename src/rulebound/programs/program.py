@@ -41,6 +41,10 @@ class Instance(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.lower) - len(self.cost), len(self.cost)
 
+    def levels(self, x: np.ndarray) -> np.ndarray:
+        """`[x, A x]`, which the bounds limit."""
+        return np.append(x, np.bincount(self.rows, self.entries * x[self.columns], self.shape[0]))
+
 
 class Vertex(NamedTuple):
     """A simplex method's answer to a `Instance`; its arrays are meaningful only if `status` is OPTIMAL."""

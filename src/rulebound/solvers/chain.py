@@ -252,9 +252,12 @@ class Chain:
                 case.adopt(trial)
 
     def _settle(self, case: Case, rounding: Callable[[int], Rounding | None] | None) -> None:
-        room = rounding(case.sample) if rounding and self.program.hessian is not None else None
-        program = (room and convexified(self.program, case.theta, room)) or self.program
-        status = INFEASIBLE if self._is_plainly_infeasible(case) else self._try(case, program, is_equivalent=True)
+        if self._is_plainly_infeasible(case):
+            status = INFEASIBLE
+        elif self.program.hessian is not None and rounding and (room := rounding(case.sample)):
+            status = self._try(case, convexified(self.program, case.theta, room), is_equivalent=True)
+        else:
+            status = self._try(case, self.program)
         if self.program.cones and status == UNKNOWN:
             self._try_boosted(case)
         if case.has_point:

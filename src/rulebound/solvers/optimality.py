@@ -18,12 +18,12 @@ _VALLEY, _CANCELLED = 1e3, 1e-15  # The squares of a cost over its linear part; 
 
 def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
     """The error of one answer to a scaled `instance`. Whole numbers count as fixed."""
-    (m, n), (first, second, values) = instance.shape, instance.hessian or NO_HESSIAN
+    n, (first, second, values) = len(x), instance.hessian or NO_HESSIAN
     lower, upper = instance.lower, instance.upper
     if instance.integer is not None:
         lower, upper = (np.append(np.where(instance.integer, x, b[:n]), b[n:]) for b in (lower, upper))
     gradient = instance.cost + np.bincount(first, values * x[second], n)
-    levels = np.bincount(instance.rows, instance.entries * x[instance.columns], m).astype(float)
+    levels = instance.levels(x)[n:]
     samples = (part[None] for part in (x, duals, levels, gradient, instance.entries, values))
     patterns = np.array([instance.rows, instance.columns], np.int64), np.array([first, second], np.int64)
     return float(errors(*patterns, lower, upper, *samples)[0])
@@ -55,10 +55,10 @@ def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
 
 def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
     """The duality gap, the sum of the objective's terms, and its steepest slope."""
-    (m, n), (first, second, values) = instance.shape, instance.hessian or NO_HESSIAN
+    n, (first, second, values) = len(x), instance.hessian or NO_HESSIAN
     gradient = instance.cost + np.bincount(first, values * x[second], n)
     reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
-    levels = np.append(x, np.bincount(instance.rows, instance.entries * x[instance.columns], m))
+    levels = instance.levels(x)
     prices = np.append(reduced, duals)
     room = np.abs(levels - np.where(prices > 0, instance.lower, instance.upper))
     room[:n] = np.minimum(room[:n], np.abs(x))

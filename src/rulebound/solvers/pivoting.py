@@ -19,7 +19,7 @@ _EXACT, _SETTLED, _SOLVED = 1e-14, 1e-12, 1e-5  # Residuals, as shares of the ri
 
 def without_barrier(instance: Instance, x: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
     """`stiffness`, with none in the limits that `x` is clear of. Along a tie it would pass for curvature."""
-    levels = np.append(x, np.bincount(instance.rows, instance.entries * x[instance.columns], instance.shape[0]))
+    levels = instance.levels(x)
     room = np.minimum(levels - instance.lower, instance.upper - levels)
     return np.where((stiffness < _SLACK) & (room > _APART), 0.0, stiffness)
 

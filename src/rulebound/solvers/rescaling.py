@@ -48,10 +48,10 @@ def rescaled_tasks(
     yield _task(program, theta, readout, sizes, _FINE)
 
 
-def convexified(program: Program, theta: np.ndarray, rounding: Rounding) -> Program | None:
+def convexified(program: Program, theta: np.ndarray, rounding: Rounding) -> Program:
     """`program` with its Hessian's diagonal raised by a few times what `rounding` has left it short of convexity.
 
-    None if it needs none, or more than rounding accounts for.
+    It stays as it is if it needs nothing, or more than rounding accounts for.
     """
     assert program.hessian is not None
     (rows, columns, entries), n = program.hessian, program.shape[1]
@@ -60,7 +60,7 @@ def convexified(program: Program, theta: np.ndarray, rounding: Rounding) -> Prog
     while share <= most and not is_semidefinite(matrix, share):
         share *= 2
     if not ROUND_OFF < share <= most:
-        return None
+        return program
     raised = entries.times(1 + 2 * share * (rows == columns))  # Solvers stall on one that is barely convex.
     return replace(program, hessian=program.hessian._replace(entries=raised))
 

@@ -228,8 +228,8 @@ def _status(highs: Any, outcome: Any, *, is_integer: bool) -> int:
 
 def _sides(highs: Any, program: Instance, x: np.ndarray) -> np.ndarray:
     """The final basis. HiGHS's own list of it takes longer to convert than a warm solve takes."""
-    m, n = program.shape
-    values = np.concatenate([x, np.bincount(program.rows, program.entries * x[program.columns], m)])
+    n = len(x)
+    values = program.levels(x)
     below, above = values - program.lower, program.upper - values
     sides = np.where(above < below, AT_UPPER, np.where(below < np.inf, AT_LOWER, FREE)).astype(np.int8)
     if highs.getNumNz() == 0:  # HiGHS solves these without a factorisation.
