@@ -132,3 +132,59 @@ def test_a_rounded_low_rank_objective_beside_a_cone(radius):
     result = rb.solve(model, Q=F.mT @ F)
     assert (result.status == rb.Status.OPTIMAL).all()
     np.testing.assert_allclose((F @ result.y[..., None]).square().sum((1, 2)), 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("ridge", [1e-11, 1e-12])
+def test_a_slight_ridge_beside_a_low_rank(ridge):
+    n, rng = 30, np.random.default_rng(0)
+    basis, seed = np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=n)
+    curvatures = np.where(np.arange(n) < 3, 10.0, ridge)
+    model, c = rb.DisjunctiveModel(n), torch.zeros(n, dtype=torch.float64, requires_grad=True)
+    y = model.outputs
+    model.set_bounds(-5, 5)
+    model.minimize(0.5 * rb.quad_form(y, model.parameter("Q", (n, n))) + model.parameter("c", n) @ y)
+    rb.solve(model, Q=basis * curvatures @ basis.T, c=c).y.backward(torch.tensor(seed))
+    np.testing.assert_allclose(c.grad, -basis / curvatures @ basis.T @ seed, atol=1e-2 / ridge)
+
+
+@pytest.mark.parametrize("given", ["each", "shared", "weighted", "constant"])
+@pytest.mark.parametrize("kind", ["free", "ball", "rule"])
+@pytest.mark.parametrize(("n", "rank"), [(8, 7), (24, 4)])
+def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
+    """The answer is zero, and the slope of `seed · y` in the cost is that of the pseudo-inverse."""
+    rng, count = np.random.default_rng(n), 6
+    F = torch.tensor(rng.normal(size=(count if given == "each" else 1, rank, n)), dtype=torch.float32)
+    model, values = rb.DisjunctiveModel(n + 1), {"Q": (F.mT @ F).squeeze(0)}
+    y, last = model.outputs[:n], model.outputs[n]
+    risk = rb.quad_form(y, values.pop("Q") if given == "constant" else model.parameter("Q", (n, n)))
+    if given == "weighted":
+        risk, values["weight"] = model.parameter("weight") * risk / 3, 3.0
+    model.minimize(0.5 * risk + model.parameter("c", n) @ y + last**2)
+    if kind != "free":
+        model.set_bounds(-50, 50)
+        model.add(rb.norm(y) <= 40 if kind == "ball" else (last <= -2) | (last >= 1))
+    c, seed = torch.zeros(count, n, requires_grad=True), rng.normal(size=n)
+    result = rb.solve(model, c=c, **values)
+    assert (result.status == rb.Status.OPTIMAL).all()
+    (result.y[:, :n].double() @ torch.tensor(seed)).sum().backward()
+    root = np.linalg.pinv(F.double().numpy())
+    expected = np.broadcast_to(-root @ root.swapaxes(1, 2) @ seed, (count, n))
+    assert (c.grad.abs().amax(1).numpy() <= 100 * np.abs(expected).max(1)).all()
+
+    (to_c,) = torch.autograd.grad((rb.solve(model, c=c, **values).y[:, :n] * F[:, 0]).sum(), c)
+    np.testing.assert_allclose((F @ to_c[..., None])[..., 0], -np.eye(rank)[[0] * count], atol=1e-3)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_slight_curvatures_that_float32_holds_are_no_ties(is_constant):
+    """A beam's flattest bend is 2e-7 of its diagonal, and its matrix has whole numbers."""
+    n = 150
+    bends = np.diff(np.eye(n), 2, axis=0)
+    model, Q = rb.DisjunctiveModel(n), (bends.T @ bends).astype(np.float32)
+    y, ends = model.outputs, [0, 1, n - 2, n - 1]
+    model.add(y[ends] == model.parameter("ends", 4))
+    model.minimize(rb.quad_form(y, Q if is_constant else model.parameter("Q", (n, n))))
+    levels = torch.tensor([0.0, 0.01, 1.0, 1.0], dtype=torch.float64, requires_grad=True)
+    rb.solve(model, ends=levels, **({} if is_constant else {"Q": Q})).y[n // 3].backward()
+    cubics = np.vander(np.linspace(0, 1, n), 4)
+    np.testing.assert_allclose(levels.grad, cubics[n // 3] @ np.linalg.inv(cubics[ends]), rtol=1e-4)

@@ -23,6 +23,7 @@ from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.conic import ConicWriter, NotConic
 from rulebound.projection.forms import compile_form
 from rulebound.projection.numeric import Compiler, NumericModel, counting
+from rulebound.projection.ties import Ties
 
 _PAID = 1e-7  # Of a row's terms.
 
@@ -63,6 +64,7 @@ class Lowered:
         hessian = self.program.hessian
         varies = hessian is not None and len(hessian.entries.index)
         self._test = SemidefiniteTest(hessian, self.width) if hessian is not None and varies else None
+        self._ties = self._test and Ties(model.parameters, self._test, self._functions)
 
     def theta(self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """`[B, width]`, from a `ProjectionBatch`."""
@@ -166,6 +168,10 @@ class Lowered:
             return results
         is_semidefinite = self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
         return is_semidefinite if results is None else results & is_semidefinite
+
+    def with_exact_ties(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray:
+        """The θ at which gradients are taken."""
+        return self._ties.restore(theta, precision) if self._ties else theta
 
     def is_convex(self, theta: np.ndarray, with_cost: bool = True) -> np.ndarray:
         """`[B]`: whether a program with smooth functions is proved convex."""

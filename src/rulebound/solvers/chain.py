@@ -255,7 +255,7 @@ class Chain:
         if self._is_plainly_infeasible(case):
             status = INFEASIBLE
         elif self.program.hessian is not None and rounding and (room := rounding(case.sample)):
-            status = self._try(case, convexified(self.program, case.theta, room), is_equivalent=True)
+            status = self._try(case, convexified(self.program, case.theta, room))
         else:
             status = self._try(case, self.program)
         if self.program.cones and status == UNKNOWN:

@@ -15,6 +15,7 @@ _PROXIMAL = 1e-13
 _FLAT, _FILTERINGS, _SHARPENINGS = 1e-12, 8, 4  # A balanced curvature below the first is a tie.
 _SLACK, _APART = 1e-5, 1e-4  # A barrier leaves a limit that is not reached less stiffness, and more room.
 _EXACT, _SETTLED, _SOLVED = 1e-14, 1e-12, 1e-5  # Residuals, as shares of the right side.
+_STOPPED = 1e-2  # A further step, as a share of the solution. Along a tie it is one over the number of steps.
 
 
 def without_barrier(instance: Instance, x: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
@@ -106,7 +107,7 @@ def _solve_balanced(matrix: sparse.coo_array, right: np.ndarray, n: int) -> np.n
             scaled, units = _balanced(matrix, start())
             factors = splu(sparse.csc_array(scaled + _PROXIMAL * signs))
             found, error = _refined(scaled, factors, right * units, np.abs(right * units).max())
-            if error <= _SETTLED:
+            if error <= _SETTLED or _is_round_off(scaled, factors, right * units, found):
                 return found * units
             attempts.append((error, found * units, scaled, units, factors))
         error, best, *_ = min(attempts, key=lambda attempt: attempt[0])
@@ -149,6 +150,12 @@ def _refined(matrix: sparse.csc_array, factors: SuperLU, right: np.ndarray, unit
         if error <= _EXACT:
             break
     return best, least
+
+
+def _is_round_off(matrix: sparse.csc_array, factors: SuperLU, right: np.ndarray, solution: np.ndarray) -> bool:
+    """Whether only its own size keeps a solution's residual large. Along a tie, it would go on growing at each step."""
+    residual, size = right - matrix @ solution, np.abs(solution).max()
+    return bool(np.abs(residual).max() <= _EXACT * size and np.abs(factors.solve(residual)).max() <= _STOPPED * size)
 
 
 def _without_ties(factors: SuperLU, vector: np.ndarray, n: int) -> np.ndarray:
