@@ -147,7 +147,7 @@ def test_a_slight_ridge_beside_a_low_rank(ridge):
     np.testing.assert_allclose(c.grad, -basis / curvatures @ basis.T @ seed, atol=1e-2 / ridge)
 
 
-@pytest.mark.parametrize("given", ["each", "shared", "weighted", "constant"])
+@pytest.mark.parametrize("given", ["each", "shared", "weighted", "negative", "constant"])
 @pytest.mark.parametrize("kind", ["free", "ball", "rule"])
 @pytest.mark.parametrize(("n", "rank"), [(8, 7), (24, 4)])
 def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
@@ -159,6 +159,8 @@ def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
     risk = rb.quad_form(y, values.pop("Q") if given == "constant" else model.parameter("Q", (n, n)))
     if given == "weighted":
         risk, values["weight"] = model.parameter("weight") * risk / 3, 3.0
+    if given == "negative":
+        risk, values["Q"] = -risk, -values["Q"]
     model.minimize(0.5 * risk + model.parameter("c", n) @ y + last**2)
     if kind != "free":
         model.set_bounds(-50, 50)

@@ -57,6 +57,5 @@ def quad_form(x: Any, matrix: Any) -> Expression:
     if is_dense and (rounding := data_rounding(precision_of(matrix))):
         numbers = as_numbers(matrix)
         if numbers.size and np.isfinite(numbers).all():
-            sign = np.copysign(1.0, numbers.trace())
-            matrix = sign * with_exact_rank(sign * numbers[None], rounding)[0]
+            matrix = with_exact_rank(numbers[None], rounding)[0]
     return (vector @ matrix) @ vector

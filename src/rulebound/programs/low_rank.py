@@ -12,12 +12,15 @@ def with_exact_rank(matrices: np.ndarray, rounding: float) -> np.ndarray:
     """`matrices` `[B, n, n]`, less the eigenvalues that are due to each entry being off by the share `rounding`.
 
     A small eigenvalue may also be meant. So it is taken for noise only if the matrix is indefinite, or if the other
-    eigenvalues stand far above it. Rows may have any units. A matrix that is not nearly semidefinite stays as it is.
+    eigenvalues stand far above it.
+
+    Rows may have any units. A matrix that is not nearly semidefinite, of one sign or the other, stays as it is.
     """
     symmetric = (matrices + matrices.swapaxes(1, 2)) / 2
     diagonal = np.diagonal(symmetric, axis1=1, axis2=2)
     units = np.sqrt(np.where(diagonal == 0, 1.0, np.abs(diagonal)))
-    scales = units[:, :, None] * units[:, None, :]
+    signs = np.copysign(1.0, diagonal.sum(axis=1))
+    scales = signs[:, None, None] * units[:, :, None] * units[:, None, :]
     values, vectors = np.linalg.eigh(symmetric / scales)
 
     row_length = np.count_nonzero(symmetric, axis=2).max(axis=1, keepdims=True)

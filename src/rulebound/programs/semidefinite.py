@@ -48,7 +48,7 @@ class SemidefiniteTest:
         self._is_diagonal = bool(np.array_equal(rows, columns))
 
     def __call__(self, theta: np.ndarray, rounding: float = 0.0) -> np.ndarray:
-        """`[B]`. Each entry may be off by the share `rounding`; a negative one asks for that much to spare."""
+        """`[B]`. Each entry may be off by the share `rounding`."""
         if len(theta) > 1 and are_shared(theta, self._read):
             return self(theta[:1], rounding).repeat(len(theta))
         n, slack, slopes = self._size, ROUND_OFF + rounding * np.sqrt(self._size), self._slopes

@@ -307,21 +307,19 @@ class ProgramRoute:
     ) -> np.ndarray:
         """The gradient in θ, for samples that have points."""
         chain = self._chain(levels, batch.is_single)
+        known = self.lowered.refinement(batch.precision, is_objective)
         if (direct := self._directs.get(chain)) is not None and not faces[:, OWN_UNITS].any():
-            return direct.pull_back(
-                self.lowered.with_exact_ties(theta, batch.precision), faces, gradients, is_objective
-            )
+            return direct.pull_back(theta, faces, gradients, known)
         cotangent = np.zeros((len(theta), self._faces.x.stop))
         cotangent[:, : gradients.shape[1]] = gradients
-        pull_back = functools.partial(chain.pull_back_to_parameters, is_objective=is_objective)
+        pull_back = functools.partial(chain.pull_back_to_parameters, known=known)
         return self._through(pull_back, chain, batch, theta, faces, cotangent)
 
     def _through(
         self, pull_back: Any, chain: Any, batch: ProjectionBatch, theta: np.ndarray, faces: np.ndarray, seed: np.ndarray
     ) -> np.ndarray:
         """Call one of a chain's backward passes. Samples whose units were not kept are rare enough to solve again."""
-        exact = self.lowered.with_exact_ties(theta, batch.precision)
-        pulled = pull_back(exact, self._faces.unpack(faces), seed)
+        pulled = pull_back(theta, self._faces.unpack(faces), seed)
         if len(own := np.flatnonzero(faces[:, OWN_UNITS])):
-            pulled[own] = pull_back(exact[own], self._run(batch.some(own), theta[own], chain), seed[own])
+            pulled[own] = pull_back(theta[own], self._run(batch.some(own), theta[own], chain), seed[own])
         return pulled

@@ -24,6 +24,7 @@ from rulebound.projection.conic import ConicWriter, NotConic
 from rulebound.projection.forms import compile_form
 from rulebound.projection.numeric import Compiler, NumericModel, counting
 from rulebound.projection.ties import Ties
+from rulebound.solvers.interface import Refinement
 
 _PAID = 1e-7  # Of a row's terms.
 
@@ -64,7 +65,7 @@ class Lowered:
         hessian = self.program.hessian
         varies = hessian is not None and len(hessian.entries.index)
         self._test = SemidefiniteTest(hessian, self.width) if hessian is not None and varies else None
-        self._ties = self._test and Ties(model.parameters, self._test, self._functions)
+        self._ties = Ties(model.parameters, self._functions) if varies else None
 
     def theta(self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """`[B, width]`, from a `ProjectionBatch`."""
@@ -169,9 +170,12 @@ class Lowered:
         is_semidefinite = self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
         return is_semidefinite if results is None else results & is_semidefinite
 
-    def with_exact_ties(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray:
-        """The θ at which gradients are taken."""
-        return self._ties.restore(theta, precision) if self._ties else theta
+    def refinement(self, precision: np.ndarray, is_objective: bool) -> Refinement:
+        """For the backward pass of samples whose parameters came in that `precision`."""
+        if self._ties is None:
+            return Refinement(is_objective)
+        shares = self._ties.shares(precision)
+        return Refinement(is_objective, max(shares, default=0.0), functools.partial(self._ties.restore, shares))
 
     def is_convex(self, theta: np.ndarray, with_cost: bool = True) -> np.ndarray:
         """`[B]`: whether a program with smooth functions is proved convex."""

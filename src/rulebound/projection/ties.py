@@ -9,7 +9,6 @@ from rulebound.modeling.features import Features
 from rulebound.modeling.precision import data_rounding
 from rulebound.programs.affine import are_shared
 from rulebound.programs.low_rank import with_exact_rank
-from rulebound.programs.semidefinite import SemidefiniteTest
 from rulebound.projection.parameters import ParameterLayout
 
 
@@ -21,10 +20,10 @@ class _Square(NamedTuple):
 
 
 class Ties:
-    """For a θ that begins with the parameters of `layout` and ends with `functions` of what goes before."""
+    """For a θ that has the parameters of `layout`, any predictions, and then `functions` of these."""
 
-    def __init__(self, layout: ParameterLayout, test: SemidefiniteTest, functions: Features | None) -> None:
-        self._test, self._functions = test, functions
+    def __init__(self, layout: ParameterLayout, functions: Features | None) -> None:
+        self._functions = functions
         ends = np.cumsum(layout.sizes).tolist()
         self._squares = [
             _Square(slice(end - size, end), shape[-1])
@@ -32,25 +31,20 @@ class Ties:
             if len(shape) >= 2 and shape[-2] == shape[-1] and size > 1
         ]
 
-    def restore(self, theta: np.ndarray, precision: np.ndarray) -> np.ndarray:
-        """θ with each matrix of low rank as it was before rounding, in the samples whose Hessian is nearly flat."""
-        shares = [data_rounding(precision[min(span.start, len(precision) - 1)]) for span, _ in self._squares]
-        if not any(shares):
-            return theta
-        samples = np.flatnonzero(~self._test(theta, -max(shares)))
-        samples = samples[np.isfinite(theta[samples]).all(axis=1)]
-        if not len(samples):
-            return theta
-        given, exact = theta[samples], theta[samples]
+    def shares(self, precision: np.ndarray) -> list[float]:
+        """By which the entries of each square parameter may be off."""
+        return [data_rounding(precision[min(span.start, len(precision) - 1)]) for span, _ in self._squares]
+
+    def restore(self, shares: list[float], theta: np.ndarray) -> np.ndarray:
+        """θ with each matrix of low rank as it was before rounding."""
+        exact = theta.copy()
         for (span, order), share in zip(self._squares, shares, strict=True):
             if share:
-                is_shared = are_shared(given, np.arange(span.start, span.stop, dtype=np.uint64))
-                entries = given[:1, span] if is_shared else given[:, span]
+                is_shared = are_shared(theta, np.arange(span.start, span.stop, dtype=np.uint64))
+                entries = theta[:1, span] if is_shared else theta[:, span]
                 exact[:, span] = with_exact_rank(entries.reshape(-1, order, order), share).reshape(entries.shape)
         if self._functions is not None:  # By their change, since masks among them may have been cut down.
-            inputs = theta.shape[1] - self._functions.width
-            before, after = (self._functions.evaluate(own[:, :inputs]) for own in (given, exact))
-            exact[:, inputs:] += after - before
-        theta = theta.copy()
-        theta[samples] = exact
-        return theta
+            inputs = self._functions.recipe.num_given
+            before, after = (self._functions.evaluate(own[:, :inputs]) for own in (theta, exact))
+            exact[:, inputs : inputs + self._functions.width] += after - before
+        return exact

@@ -1,18 +1,21 @@
 """What every solver offers: solve a batch, give duals, and pull a gradient back."""
 
+import functools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from rulebound.programs.affine import Affine
 from rulebound.programs.program import Program
 from rulebound.programs.scaling import Scaling
 from rulebound.solvers.task import Task
 
 DOUBTFUL = -1  # In place of a status: there is a point, but its duals do not show that it is the best.
 _STILL = 1e-6  # In a solver's units: the most that an answer's error may add to the objective's slope in a cost.
+_NEARLY_FLAT = 200  # Times the rounding. A response that meets more curvature has little in it that rounding made.
 
 # Arrays with one row for each sample, so that they can be stored.
 WarmStart = dict[str, np.ndarray]
@@ -57,6 +60,17 @@ class Adjoint(NamedTuple):
     bounds: np.ndarray  # [B, n + m], in a shift of both bounds of each variable and row.
     cost: np.ndarray  # [B, n]
     is_rough: np.ndarray | None = None  # [B], where the linear system's regularisation has not been refined away.
+
+
+class Refinement(NamedTuple):
+    """What the caller knows about a backward pass, for `Solver.refine`."""
+
+    is_objective: bool = False  # The cotangents are the slopes of the objective in the program's own units.
+    rounding: float = 0.0  # The share by which matrices in θ may be off.
+    with_ties: Callable[[np.ndarray], np.ndarray] = np.asarray  # θ without the curvature that is due to that.
+
+
+NOTHING_KNOWN = Refinement()
 
 
 class Solver(ABC):
@@ -108,26 +122,42 @@ class Solver(ABC):
                 bounds[b], cost[b] = found
         return Adjoint(bounds, cost)
 
-    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, is_objective: bool = False) -> None:
-        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents.
-
-        With `is_objective`, the cotangents are the slopes of the objective in the program's own units.
-        """
-        is_rough = adjoint.is_rough
-        if is_objective and is_rough is not None:
+    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, known: Refinement) -> None:
+        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents."""
+        x, duals, stiffness, cotangent = arrays
+        if (is_rough := adjoint.is_rough) is None:
+            return
+        if known.is_objective:
             is_rough = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * self.task.scaling.objective)
-        if is_rough is None or not np.count_nonzero(is_rough):
+        elif known.rounding:
+            is_suspect = is_rough | self._is_flat(theta, -adjoint.cost, cotangent, _NEARLY_FLAT * known.rounding)
+            if np.count_nonzero(is_suspect):
+                given, theta = theta, theta.copy()
+                theta[is_suspect] = known.with_ties(given[is_suspect])
+                is_rough = is_rough | (theta != given).any(axis=1)
+        if not np.count_nonzero(is_rough):
             return
         from rulebound.solvers.pivoting import solve_adjoint, without_barrier
 
-        x, duals, stiffness, cotangent = arrays
         for b in np.flatnonzero(is_rough):
             instance = self.task.instance(theta[b], x[b], duals[b])
             firm = without_barrier(instance, x[b], stiffness[b])
-            if found := solve_adjoint(instance, firm, cotangent[b], is_objective=is_objective):
+            if found := solve_adjoint(instance, firm, cotangent[b], is_objective=known.is_objective):
                 adjoint.bounds[b], adjoint.cost[b] = found
             else:
                 warnings.warn("a gradient may be inexact: its linear system is singular", RuntimeWarning, stacklevel=2)
+
+    def _is_flat(self, theta: np.ndarray, response: np.ndarray, cotangent: np.ndarray, share: float) -> np.ndarray:
+        """`[B]`: whether the curvature along a response is below that `share` of what the Hessian's diagonal gives."""
+        work = (response * cotangent).sum(axis=1)
+        return work < share * (self._diagonal.at(theta) * response**2).sum(axis=1)
+
+    @functools.cached_property
+    def _diagonal(self) -> Affine:
+        program = self.task.program
+        assert program.hessian is not None
+        rows, columns, entries = program.hessian
+        return entries.scatter(np.where(rows == columns, rows, -1), program.shape[1])
 
     def fingerprint(self) -> str:
         """Equal for two solvers, in any process, only if the warm starts of one are safe in the other."""
