@@ -63,6 +63,10 @@ def test_a_dominant_value_gets_one_bin(background):
     assert sizes[0] > 25 and sizes[0] + sizes[-1] - 9000 == pytest.approx(700 / 13, abs=1)  # Half a bin beside it.
 
 
+def test_fit_on_finite_values_whose_sum_overflows():
+    assert ThermometerEncoder.fit([[2.0**1023], [1.5 * 2.0**1023]], 1).thresholds.item() == 1.25 * 2.0**1023
+
+
 def test_fit_on_few_distinct_values():
     tiny = np.nextafter(np.float32(1), np.float32(2))
     x = np.array([[5, 0, 0, tiny], [5, 1, 2, np.nextafter(tiny, np.float32(2))], [5, 1, 9, tiny]], np.float32)

@@ -53,6 +53,15 @@ def test_other_sizes_are_refused_and_change_nothing(make, saved, built):
     torch.testing.assert_close(model.state_dict(), before)
 
 
+def test_a_refused_state_dict_leaves_an_encoder_as_it_was():
+    encoder = logic.ThermometerEncoder.fit(torch.arange(20.0).view(10, 2), 3)
+    before = copy.deepcopy(encoder.state_dict())
+    all_cast = {key: value.float() for key, value in logic.ThermometerEncoder(3).state_dict().items()}
+    with pytest.raises(logic.StateDictError, match="int64 vector"):
+        encoder.load_state_dict(all_cast)
+    torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
+
+
 def test_pickles_name_only_public_paths(tmp_path):
     net = random_conv_net()
     circuit = logic.to_circuit(net)

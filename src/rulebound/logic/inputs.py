@@ -31,6 +31,18 @@ def to_array(data: Any, name: str) -> np.ndarray:
     return array
 
 
+def finite_range(data: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest of a training set `[samples, features]`, which must be finite."""
+    low, high = float(data.min()), float(data.max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        sample, feature = np.argwhere(~np.isfinite(data))[0]
+        raise ModelError(
+            f"Feature {feature} of sample {sample} is {data[sample, feature]}. "
+            "Features must be finite; only a data frame may have missing values."
+        )
+    return low, high
+
+
 def batch_shape(
     shape: tuple[int, ...], features: int, owner: str, image: tuple[int, ...] | None = None
 ) -> tuple[int, ...]:

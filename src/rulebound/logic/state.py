@@ -61,6 +61,9 @@ class SavedModule(nn.Module):
         if not self._settings_fit(values):
             raise StateDictError(f"{place} has settings in the checkpoint that are not a {type(self).__name__}'s.")
 
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
+        """Get ready to load `state`, which has passed all checks."""
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Torch would load each tensor in turn, and report the misfits once the model is half changed.
         for name, module in self.named_modules(prefix=prefix[:-1]):
@@ -69,6 +72,7 @@ class SavedModule(nn.Module):
                 module._check_tensors(state, own)
                 if own + _KEY in state:
                     module._check_extra_state(state[own + _KEY], own)
+        self._make_room(state, prefix)
         state.setdefault(prefix + _KEY, self.get_extra_state())  # `state` is torch's copy.
         super()._load_from_state_dict(state, prefix, *rest)
 

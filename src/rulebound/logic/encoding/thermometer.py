@@ -33,7 +33,7 @@ from rulebound.logic.encoding.thresholds import (
     limits_for,
     limits_for_data,
 )
-from rulebound.logic.inputs import batch_shape, check_tensor, to_array
+from rulebound.logic.inputs import batch_shape, check_tensor, finite_range, to_array
 from rulebound.logic.sizes import check_size
 from rulebound.logic.state import SavedModule, StateDictError
 
@@ -193,10 +193,7 @@ class ThermometerEncoder(SavedModule):
         if data.ndim == 0 or data.size == 0:
             raise ModelError(f"fit needs data of shape [samples, ...], not {list(data.shape)}.")
         data = data.reshape(len(data), -1)
-        low, high = float(data.min()), float(data.max())
-        if not math.isfinite(low + high):
-            sample, feature = np.argwhere(~np.isfinite(data))[0]
-            raise ModelError(f"Feature {feature} of sample {sample} is {data[sample, feature]}. Fit on finite values.")
+        low, high = finite_range(data)
         thresholds = np.array([fit_thresholds(column, count) for column in (data.T if per_feature else [data])])
         encoder = cls(thresholds=thresholds if per_feature else thresholds[0], check_range=False)
         encoder.domains = torch.from_numpy(find_domains(data if per_feature else data.reshape(-1, 1)))
@@ -295,9 +292,8 @@ class ThermometerEncoder(SavedModule):
                 f"{tuple(own.shape)}. Build the encoder with the checkpoint's sizes."
             )
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
         """Take the checkpoint's shape, so that `ThermometerEncoder(k)` can load fitted thresholds."""
-        self._check_tensors(state, prefix)
         if isinstance(given := state.get(prefix + "thresholds"), Tensor):
             if given.shape != self.thresholds.shape:
                 self.thresholds = self.thresholds.new_empty(given.shape)
@@ -305,7 +301,6 @@ class ThermometerEncoder(SavedModule):
         for key in (prefix + "thresholds", prefix + "limits"):
             if isinstance(state.get(key), Tensor) and state[key].is_mps:
                 state[key] = state[key].cpu()  # Torch would copy it to float64 in one step.
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"num_thresholds={self.num_thresholds}, num_features={self.num_features}"

@@ -1,6 +1,5 @@
 """A user's training set and options, checked and turned into arrays."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from rulebound.logic.encoding.columns import (
     is_frame,
 )
 from rulebound.logic.encoding.thresholds import limits_for_data
-from rulebound.logic.inputs import to_array
+from rulebound.logic.inputs import finite_range, to_array
 
 MAX_CLASSES = 256
 _LEAST_SIDE = 8  # Smaller `[B, H, W]` samples are not taken for images.
@@ -70,13 +69,7 @@ def read_training_set(x: Any, labels: Any) -> TrainingSet:
         else ()
     )
     data = data.reshape(len(data), -1)
-    low, high = float(data.min()), float(data.max())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        sample, feature = np.argwhere(~np.isfinite(data))[0]
-        raise ModelError(
-            f"Feature {feature} of sample {sample} is {data[sample, feature]}. "
-            "Features must be finite; only a data frame may have missing values."
-        )
+    low, high = finite_range(data)
     are_numbers = distinct.dtype == np.int64 and np.array_equal(distinct, np.arange(len(distinct)))
     interface = Interface(
         features=data.shape[1],
