@@ -7,6 +7,7 @@ import torch
 
 from rulebound import ModelError, logic
 from rulebound.logic.fitting import fit as fitting
+from rulebound.logic.fitting import recipes
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def test_the_budget_holds_on_noise(rng, classes, luts):
 
 
 def test_a_seed_fixes_the_circuit_whatever_the_threads(rng, set_threads, monkeypatch):
-    monkeypatch.setattr(fitting, "_choose_recipe", lambda *_: fitting.FitRecipe(strength=1, hidden_share=0.2))
+    monkeypatch.setattr(fitting, "choose_recipe", lambda *_: fitting.FitRecipe(strength=1, hidden_share=0.2))
     x = rng.integers(256, size=(900, 8), dtype=np.uint8)
     files = []
     for threads, seed in [(1, 3), (3, 3), (1, 4)]:
@@ -43,9 +44,9 @@ def test_a_seed_fixes_the_circuit_whatever_the_threads(rng, set_threads, monkeyp
 @pytest.mark.parametrize("position_matters", [False, True])
 def test_held_out_data_decides_on_shifts(rng, monkeypatch, position_matters):
     """The class is a stroke's direction, or whether its row is odd, which any shift spoils."""
-    chosen, choose = [], fitting._choose_recipe
-    monkeypatch.setattr(fitting, "_choose_recipe", lambda *given: chosen.append(choose(*given)) or chosen[0])
-    monkeypatch.setattr(fitting, "_LADDERS", [("strength", [2])])
+    chosen, choose = [], fitting.choose_recipe
+    monkeypatch.setattr(fitting, "choose_recipe", lambda *given: chosen.append(choose(*given)) or chosen[0])
+    monkeypatch.setattr(recipes, "_LADDERS", [("strength", [2])])
     images, rows, is_upright = np.zeros((400, 1, 12, 12), np.float32), rng.integers(8, size=400), rng.random(400) < 0.5
     for image, row, column, upright in zip(images, rows, rng.integers(8, size=400), is_upright, strict=True):
         image[
@@ -166,5 +167,5 @@ def test_mistakes_get_clear_errors(change, message):
 
 def test_the_estimator_passes_scikit_learns_checks(monkeypatch):
     checks = pytest.importorskip("sklearn.utils.estimator_checks")
-    monkeypatch.setattr(fitting, "_LADDERS", [])
+    monkeypatch.setattr(recipes, "_LADDERS", [])
     checks.check_estimator(logic.CircuitClassifier(max_luts=60), on_skip=None)

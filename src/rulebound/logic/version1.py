@@ -3,8 +3,8 @@
 from rulebound.logic.circuit import Circuit, CircuitSummary
 from rulebound.logic.circuits.engine import PackedBits
 from rulebound.logic.circuits.netlist import Interface, Netlist
+from rulebound.logic.encoding.limits import Limits
 from rulebound.logic.encoding.thermometer import ThermometerEncoder
-from rulebound.logic.encoding.thresholds import Limits
 from rulebound.logic.export.module import VerilogModule
 from rulebound.logic.layers.convolution import BitPlanes, ConvGateLayer, OrPool
 from rulebound.logic.layers.dense import InputWiseGateLayer, OriginalParametrizationLayer

@@ -14,10 +14,11 @@ from rulebound._runtime.structs import Struct
 from rulebound._runtime.team import run_team
 from rulebound.errors import ModelError
 from rulebound.logic.circuits import kernels
+from rulebound.logic.circuits.bit_tests import make_bit_tests
 from rulebound.logic.circuits.kernels import BLOCK, PLANES, Counter, Packer
 from rulebound.logic.circuits.netlist import Netlist
-from rulebound.logic.circuits.schedule import make_bit_tests, make_schedule
-from rulebound.logic.encoding.thresholds import check_not_scaled, check_range
+from rulebound.logic.circuits.schedule import make_schedule
+from rulebound.logic.encoding.limits import check_not_scaled, check_range
 from rulebound.logic.inputs import to_array
 from rulebound.logic.kernels.tiles import Matrix
 from rulebound.logic.sizes import check_size

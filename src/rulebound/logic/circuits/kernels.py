@@ -7,8 +7,9 @@ import numpy as np
 from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.team import spread
+from rulebound.logic.circuits.bit_tests import BitTests
 from rulebound.logic.circuits.netlist import AND, AND_NOT, LUT3, NOR
-from rulebound.logic.circuits.schedule import BitTests, SlotSchedule
+from rulebound.logic.circuits.schedule import SlotSchedule
 from rulebound.logic.kernels.tiles import Matrix, clear_rows, load_tile, store_tile
 
 BLOCK = 8 * simd.BYTES

@@ -10,7 +10,7 @@ import numpy as np
 
 from rulebound._runtime.jit import kernel
 from rulebound.logic.encoding.columns import Column
-from rulebound.logic.encoding.thresholds import Limits
+from rulebound.logic.encoding.limits import Limits
 
 AND, AND_NOT, NOR, XOR = range(4)  # With inverted outputs folded into their readers, these are all that is left.
 LUT3 = 4  # The kinds from here on are tables of `kind - 1` inputs.

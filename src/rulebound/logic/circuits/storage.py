@@ -14,7 +14,7 @@ from rulebound.errors import ModelError
 from rulebound.logic.circuits.names import names_to_bytes, with_names
 from rulebound.logic.circuits.netlist import GATE_NAMES, LUT3, Interface, Netlist
 from rulebound.logic.encoding.domains import are_domains
-from rulebound.logic.encoding.thresholds import Limits
+from rulebound.logic.encoding.limits import Limits
 from rulebound.logic.sizes import MAX_GATES, MAX_INPUTS
 
 VERSION = 2

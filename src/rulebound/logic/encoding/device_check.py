@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rulebound.errors import ModelError
-from rulebound.logic.encoding.thresholds import Limits, check_range
+from rulebound.logic.encoding.limits import Limits, check_range
 from rulebound.logic.inputs import to_array
 
 

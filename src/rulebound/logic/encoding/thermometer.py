@@ -25,14 +25,8 @@ from rulebound.logic.encoding.columns import (
 )
 from rulebound.logic.encoding.device_check import check_on_device
 from rulebound.logic.encoding.domains import are_domains, find_domains
-from rulebound.logic.encoding.thresholds import (
-    UNIFORM_LIMITS,
-    Limits,
-    check_range,
-    fit_thresholds,
-    limits_for,
-    limits_for_data,
-)
+from rulebound.logic.encoding.limits import UNIFORM_LIMITS, Limits, check_range, limits_for, limits_for_data
+from rulebound.logic.encoding.thresholds import fit_thresholds
 from rulebound.logic.inputs import batch_shape, check_tensor, finite_range, to_array
 from rulebound.logic.sizes import check_size
 from rulebound.logic.state import SavedModule, StateDictError

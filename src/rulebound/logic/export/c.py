@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from rulebound.errors import ModelError
+from rulebound.logic.circuits.bit_tests import BitTests, make_bit_tests
 from rulebound.logic.circuits.netlist import Netlist
-from rulebound.logic.circuits.schedule import BitTests, SlotSchedule, make_bit_tests
-from rulebound.logic.encoding.thresholds import FEWEST_FAR_VALUES, UNIT_LIMITS
+from rulebound.logic.circuits.schedule import SlotSchedule
+from rulebound.logic.encoding.limits import FEWEST_FAR_VALUES, UNIT_LIMITS
 from rulebound.logic.export.formats import NumberFormat, float32_is_coarse, float_fault, integer_fault
 from rulebound.logic.export.legend import legend
 

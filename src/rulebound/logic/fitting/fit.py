@@ -1,10 +1,8 @@
 """From samples to a circuit in one call: short searches choose a recipe on held-out data, and a long one follows it."""
 
-import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,12 +17,12 @@ from rulebound.logic.export.formats import default_formats
 from rulebound.logic.export.head import head_luts
 from rulebound.logic.export.luts import count_luts, has_slack, synthesis_loss
 from rulebound.logic.fitting.candidates import find_candidates
-from rulebound.logic.fitting.distortions import STRENGTHS
 from rulebound.logic.fitting.draw import BLOCK, SamplePool
 from rulebound.logic.fitting.inputs import TrainingSet, feature_directions, read_training_set, sample_weights
 from rulebound.logic.fitting.pacing import FEWEST_ROUNDS, Pace, draw_sizes, measure_pace, run
+from rulebound.logic.fitting.recipes import MANY_SAMPLES, MOST_TRIALS, choose_recipe
 from rulebound.logic.fitting.search import Effort, FitRecipe, FitTask, LutSearch
-from rulebound.logic.fitting.teacher import MOST_CODES, taught
+from rulebound.logic.fitting.teacher import taught
 
 MAX_LUTS = 100_000
 # Times the root of the budget: LUTs that are left for synthesis to differ from the estimate, with and without slack.
@@ -32,22 +30,11 @@ _MARGIN, _TIGHT_MARGIN = 0.9, 1.45
 _LUTS_PER_SAMPLE = 1  # More would only learn the training set by heart.
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_HELD_OUT = 0.2, 8192, 50
 _TRIAL, _FINAL = Effort(rounds=20, samples=128_000), Effort(rounds=72, samples=384_000)  # For up to 1,000 LUTs.
-_LARGE, _LONGEST = 20_000, 3  # With more images the final search has more rounds in proportion, up to this many times.
+_LONGEST = 3  # Past `MANY_SAMPLES` images, the final search has more rounds in proportion, up to this many times.
 # The search counts LUTs before simplification, which may leave half of a tiny circuit. So under this many times the
 # fewest, it also runs with larger budgets, and the most accurate circuit that fits is kept.
 _TINY, _OVERDRAFTS = 3, (1, 1.5, 2.25)
 _TRIAL_TIME, _SEARCH_TIME = 0.35, 0.95  # Shares of `max_seconds`: for starting trials, and for ending all searches.
-# Ladders of a setting's values, which lead away from the default recipe.
-_LADDERS: list[tuple[str, list[Any]]] = [
-    ("strength", list(STRENGTHS[1:])),  # For images alone: elsewhere noise would stand in for caution.
-    ("is_taught", [True]),
-    ("penalty", [0.4, 1.5]),
-    ("penalty", [0.03]),
-    ("caution", [16.0]),
-    ("hidden_share", [0.22]),
-    ("strength", list(STRENGTHS[1:])),  # For images again, since hidden nodes learn more by heart.
-    ("temperature", [0.8, 1.3]),
-]
 
 
 def _pool(task: FitTask, training: TrainingSet, weights: np.ndarray, samples: np.ndarray) -> SamplePool:
@@ -64,50 +51,6 @@ def _split(classes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarr
         members = np.flatnonzero(classes[order] == group)
         is_held[members[: int(share * len(members))]] = True
     return order[~is_held], order[is_held]
-
-
-def _rungs_above(recipe: FitRecipe, name: str, values: list[Any]) -> list[Any]:
-    """None, if the recipe has gone up another ladder of that setting."""
-    ladder, own = [getattr(FitRecipe(), name), *values], getattr(recipe, name)
-    return ladder[ladder.index(own) + 1 :] if own in ladder else []
-
-
-def _choose_recipe(
-    task: FitTask,
-    pools: tuple[SamplePool, SamplePool],
-    effort: Effort,
-    seed: int,
-    deadline: float,
-    finish: Callable[[LutSearch], None],
-) -> FitRecipe:
-    """Climb each ladder in turn while that lowers the held-out loss by more than its standard error.
-
-    On images and small tables, the long search gains more from distortions than a short one. So there the weakest
-    need only do no such harm, and stronger ones any good.
-    """
-
-    def losses(recipe: FitRecipe) -> np.ndarray:
-        finish(search := LutSearch(task, lesson() if recipe.is_taught else pools[0], recipe, effort, seed))
-        return search.held_out_losses(pools[1])
-
-    lesson = functools.cache(lambda: taught(pools[0]))
-    has_teacher = len(pools[0].targets) == 2 and not task.image and task.candidates.codes.size <= MOST_CODES
-    best, is_hungry = FitRecipe(), bool(task.image) or len(pools[0].weights) < _LARGE
-    least, tried = losses(best), {best}
-    for name, values in _LADDERS if task.image else _LADDERS[1:]:
-        for value in _rungs_above(best, name, values):
-            if time.monotonic() > deadline:
-                return best
-            trial = dataclasses.replace(best, **{name: value})
-            if trial in tried or (trial.is_taught and not has_teacher):
-                break
-            tried.add(trial)
-            gains = least - (found := losses(trial))
-            error = gains.std() / math.sqrt(len(gains))
-            if gains.mean() <= error * (1 if name != "strength" or not is_hungry else 0 if best.strength else -1):
-                break
-            best, least = trial, found
-    return best
 
 
 def _fewest_luts(classes: int) -> int:
@@ -155,9 +98,9 @@ def _search(
     task = task._replace(luts=int(min(task.luts, max(pace.affordable_luts(seconds), _TINY * fewest))))
     trial, final = (_scaled(effort, task.luts, samples) for effort in (_TRIAL, _FINAL))
     if task.image:  # With its warps a longer search goes on learning, where a table would be learned by heart.
-        final = final._replace(rounds=round(final.rounds * np.clip(samples / _LARGE, 1, _LONGEST)))
+        final = final._replace(rounds=round(final.rounds * np.clip(samples / MANY_SAMPLES, 1, _LONGEST)))
     has_trials = len(held_out) >= _FEWEST_HELD_OUT and 2 * pace.seconds(task.luts, trial) < _TRIAL_TIME * seconds
-    most_trials = 1 + sum(len(values) for _, values in _LADDERS) if has_trials else 0
+    most_trials = MOST_TRIALS if has_trials else 0
     trial_work = most_trials * draw_sizes(trial).sum()
     factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
     total, layout = trial_work + len(factors) * draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -166,7 +109,7 @@ def _search(
         if has_trials:
             pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
             finish = functools.partial(run, pace=pace, deadline=start + seconds / 2, bar=bar)
-            recipe = _choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, finish)
+            recipe = choose_recipe(task, pools, trial, int(rng.integers(2**62)), start + _TRIAL_TIME * seconds, finish)
             bar.update(trial_work - bar.n)
         pool = taught(pool) if recipe.is_taught else pool
         for factor in factors:

@@ -17,7 +17,7 @@ from rulebound.logic.encoding.columns import (
     find_missing,
     is_frame,
 )
-from rulebound.logic.encoding.thresholds import limits_for_data
+from rulebound.logic.encoding.limits import limits_for_data
 from rulebound.logic.inputs import finite_range, to_array
 
 MAX_CLASSES = 256

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rulebound.errors import ModelError
 from rulebound.logic.circuits.netlist import Interface, Netlist
 from rulebound.logic.circuits.simplify import simplify
+from rulebound.logic.encoding.limits import Limits
 from rulebound.logic.encoding.thermometer import ThermometerEncoder
-from rulebound.logic.encoding.thresholds import Limits
 from rulebound.logic.layers.convolution import BitPlanes
 from rulebound.logic.layers.dense import GateLayer
 from rulebound.logic.layers.networks import LogicNet

@@ -7,7 +7,8 @@ import numpy as np
 
 from rulebound.logic.circuits.netlist import Netlist
 from rulebound.logic.encoding.columns import NUMBER
-from rulebound.logic.encoding.thresholds import UNIT_LIMITS, in_dtype
+from rulebound.logic.encoding.limits import UNIT_LIMITS
+from rulebound.logic.encoding.thresholds import in_dtype
 from rulebound.logic.proofs.clauses import NO, YES, CircuitClauses
 
 
