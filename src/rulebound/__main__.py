@@ -50,9 +50,8 @@ class Network(nn.Module):
         self.body = nn.Sequential(*hidden, nn.Linear(_WIDTH, len(fleet.names)))
 
     def forward(self, demand: Tensor, prices: Tensor) -> Tensor:
-        return self.typical + self.capacity * self.body(
-            (torch.column_stack([demand, prices]) - self.mean) / self.spread
-        )
+        standardised = (torch.column_stack([demand, prices]) - self.mean) / self.spread
+        return self.typical + self.capacity * self.body(standardised)
 
 
 def make_data(fleet: dispatch.Fleet, count: int, rng: np.random.Generator, *, held_out: bool) -> Data:
@@ -85,8 +84,14 @@ def score(fleet: dispatch.Fleet, method: Method, data: Data) -> Score:
     seconds = min(timeit.repeat(lambda: method(data.demand, data.prices), number=1, repeat=_TIMINGS)) / len(output)
     cost, least = (fleet.total_cost(values.numpy(), data.prices.numpy()) for values in (output, data.best))
     obeying = fleet.model().violation(output, demand=data.demand) <= _TOLERANCE
-    errors = (output - data.best).abs().mean(), (output - data.best).square().mean().sqrt()
-    return Score(*map(float, (*errors, (cost / least - 1).mean(), obeying.double().mean(), seconds)))
+    errors = output - data.best
+    return Score(
+        error=float(errors.abs().mean()),
+        rms_error=float(errors.square().mean().sqrt()),
+        cost_gap=float((cost / least - 1).mean()),
+        obeying=float(obeying.double().mean()),
+        seconds=seconds,
+    )
 
 
 def compare(fleet: dispatch.Fleet, training: Data, test: Data, steps: int, seed: int) -> dict[str, Score]:

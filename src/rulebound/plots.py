@@ -26,8 +26,9 @@ def projection(model: Any, predictions: Any, *, hull: str | None = "dnf", file: 
         raise ModelError(f"a picture needs a model with two outputs, not {model.num_outputs}")
     parameters = {name: np.asarray(value) for name, value in keywords.items() if name in model.parameters}
     exact = parameters | {"norm": keywords.get("norm", "l2")}
-    sets = [(f"{hull} hull", "C1", keywords | parameters | {"formulation": hull})] * (hull is not None)
-    sets.append(("feasible set", "C0", exact))
+    sets = [("feasible set", "C0", exact)]
+    if hull is not None:
+        sets.insert(0, (f"{hull} hull", "C1", keywords | parameters | {"formulation": hull}))
     ends = [rb.project(model, points, on_failure="raise", **options).y for _, _, options in sets]
     seen = np.vstack([points, *ends, *(np.where(np.isfinite(b), b, points[0]) for b in (model.lower, model.upper))])
     margin = 0.08 * np.where(np.ptp(seen, axis=0) > 0, np.ptp(seen, axis=0), 1.0)
@@ -54,8 +55,7 @@ def training_curve(history: Any, evaluation: Any = None, *, file: File = None) -
     figure, (axes,) = _panels(1, 1, (6.4, 4.0))
     batches, span = np.arange(1, len(history) + 1), max(1, len(history) // 50)
     axes.plot(batches, history.cost, color="C0", alpha=0.25, linewidth=0.6, label="batch")
-    running = np.convolve(history.cost, np.full(span, 1 / span), "valid")
-    axes.plot(batches[span - 1 :], running, color="C0", label=f"mean of {span}")
+    axes.plot(batches[span - 1 :], _running_mean(history.cost, span), color="C0", label=f"mean of {span}")
     if evaluation is not None:
         axes.plot(evaluation.iterations, evaluation.costs, "o-", color="C1", markersize=3, label="held-out scenarios")
     axes.set(xlabel="batch", ylabel="operating cost")
@@ -138,11 +138,15 @@ def bound_curve(bound: Any, history: Any = None, evaluation: Any = None, *, file
         axes.plot(seconds, evaluation.costs, "o-", color="C1", markersize=3, label="policy, on held-out scenarios")
     elif history:
         span = max(1, len(history) // 10)
-        running = np.convolve(history.cost, np.full(span, 1 / span), "valid")
+        running = _running_mean(history.cost, span)
         axes.plot(history.seconds[span - 1 :], running, color="C1", label=f"policy, mean of {span} batches")
     axes.set(xlabel="seconds", ylabel="expected cost")
     axes.legend()
     return _finish(figure, file)
+
+
+def _running_mean(values: Sequence[float], span: int) -> np.ndarray:
+    return np.convolve(values, np.full(span, 1 / span), "valid")
 
 
 def _chosen(known: list[str], states: Sequence[str] | None) -> list[str]:

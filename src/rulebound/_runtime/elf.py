@@ -4,7 +4,10 @@ import struct
 from collections.abc import Mapping
 
 _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian.
-_SECTION, _SYMBOL_BYTES, _SYMBOL_TABLE = struct.Struct("<IIQQQQIIQQ"), 24, 2
+_E_SHOFF, _E_SHNUM = 0x28, 0x3C  # Places in the file's header. `e_shstrndx` follows the second.
+_SYMBOL_BYTES = 24
+_SYMBOL_TABLE = 2  # A kind of section.
+_SECTION = struct.Struct("<IIQQQQIIQQ")
 _NAME, _KIND, _OFFSET, _SIZE, _LINK = 0, 1, 4, 5, 6  # Fields of a section's header.
 
 
@@ -15,7 +18,8 @@ def is_elf(content: bytes) -> bool:
 def restamp(content: bytes, names: Mapping[str, str], section: str, data: bytes) -> bytes:
     """The object with its symbols renamed by `names`, and with `data` as the contents of a section."""
     file = bytearray(content)
-    (table,), (count, titles) = struct.unpack_from("<Q", file, 0x28), struct.unpack_from("<HH", file, 0x3C)
+    (table,) = struct.unpack_from("<Q", file, _E_SHOFF)
+    count, titles = struct.unpack_from("<HH", file, _E_SHNUM)
     headers = [list(_SECTION.unpack_from(file, table + k * _SECTION.size)) for k in range(count)]
 
     def text(strings: int, position: int) -> str:
@@ -30,7 +34,8 @@ def restamp(content: bytes, names: Mapping[str, str], section: str, data: bytes)
         file.extend(new)
 
     (symbols,) = (header for header in headers if header[_KIND] == _SYMBOL_TABLE)
-    strings = content[headers[symbols[_LINK]][_OFFSET] :][: headers[symbols[_LINK]][_SIZE]]
+    string_table = headers[symbols[_LINK]]
+    strings = content[string_table[_OFFSET] :][: string_table[_SIZE]]
     for place in range(symbols[_OFFSET], symbols[_OFFSET] + symbols[_SIZE], _SYMBOL_BYTES):
         if (name := text(symbols[_LINK], *struct.unpack_from("<I", file, place))) in names:
             struct.pack_into("<I", file, place, len(strings))

@@ -91,12 +91,15 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
     """The file, and the size of its workspace. `failure` is what the function returns if the step raises."""
     image = write_image(record)
     data, kind = image.words.tobytes(), record._numba_type_
-    key, work = (target.triple, target.has_two_versions, str(kind), verb, failure), "compiling the object file's code"
+    key = target.triple, target.has_two_versions, str(kind), verb, failure
+    work, workspace_bytes = "compiling the object file's code", _HEAD_BYTES + image.block_bytes
 
     def optimise() -> bytes:
         code = _optimised(unpack, (types.int64,) * 2, "unpack", target)
-        for version, features in [("plain", ""), ("wide", "+avx2,+fma")][: 1 + target.has_two_versions]:
-            code.link_in(_optimised(entry, (kind, *(types.int64,) * 3), version, target, features))
+        arguments = kind, types.int64, types.int64, types.int64
+        code.link_in(_optimised(entry, arguments, "plain", target))
+        if target.has_two_versions:
+            code.link_in(_optimised(entry, arguments, "wide", target, "+avx2,+fma"))
         return code.as_bitcode()
 
     def emit(name: str, data: bytes) -> bytes:
@@ -107,7 +110,7 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
             head=_HEAD_BYTES // 8,
             size=len(data),
             image="\\" + data.hex("\\"),
-            section=f'section "{_SECTION}", ' * target.is_elf,
+            section=f'section "{_SECTION}", ' if target.is_elf else "",
             wide="wide" if target.has_two_versions else "plain",
             entry="i32 (i64*, i8**, i64*, i64, i64, i64)*",
         )
@@ -118,10 +121,10 @@ def write_object(entry: Any, record: Struct, target: Target, name: str, verb: st
         return target.machine.emit_object(module)
 
     if not target.is_elf:
-        return emit(name, data), _HEAD_BYTES + image.block_bytes
+        return emit(name, data), workspace_bytes
     blank = remembered(entry.py_func, (*key, _BLANK), lambda: emit(_BLANK, bytes(8)), work)
     names = {f"{_BLANK}_{suffix}": f"{name}_{suffix}" for suffix in ("init", verb)}
-    return elf.restamp(blank, names, _SECTION, data), _HEAD_BYTES + image.block_bytes
+    return elf.restamp(blank, names, _SECTION, data), workspace_bytes
 
 
 def _retarget(text: str, target: Target) -> Any:
@@ -142,7 +145,8 @@ def _optimised(step: Any, arguments: tuple[Any, ...], name: str, target: Target,
     compiled = step.overloads[arguments]
     with global_compiler_lock, contextlib.suppress(RuntimeError):  # Numba's own library links what it calls here.
         compiled.library.finalize()
-    attributes = "nounwind" + f' "target-features"="{features}"' * bool(features)  # llvmlite has no call for this.
+    # llvmlite has no call that sets a function's target features, so they go into the text.
+    attributes = f'nounwind "target-features"="{features}"' if features else "nounwind"
     module = _retarget(_DEFINITION.sub(rf"\g<0> {attributes}", compiled.library.get_llvm_str()), target)
     module.get_function(compiled.fndesc.llvm_func_name).name = name
     for function in module.functions:

@@ -256,6 +256,7 @@ def _register_backward(name: str, backward: Backward, static: type, per_sample: 
 
 
 def _sampled(count: int, per_sample: int | None) -> list[bool]:
+    """Which of `count` inputs have a sample axis. See `define`."""
     return [index in range(count)[:per_sample] for index in range(count)]
 
 

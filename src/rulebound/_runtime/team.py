@@ -53,7 +53,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_team(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
-    """Run the `count` tasks of a kernel made with `spread`, at the same time."""
+    """Run the `count` tasks of a kernel made with `spread`, at the same time.
+
+    The kernel's `team` is: the task to run if there is no OpenMP, the numbers of tasks and of threads, and `_openmp`.
+    """
     global _openmp
     if _openmp is None and "torch._C" in sys.modules:
         _openmp = _find_openmp()
