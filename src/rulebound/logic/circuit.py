@@ -129,9 +129,8 @@ class Circuit:
             return self._for_bfloat16._counts(x.float())
         features = self.encode(x)
         batch = features.shape[:-1]
-        return self._engine.count(features.reshape(math.prod(batch), self.in_features)).reshape(
-            *batch, self.num_classes
-        )
+        counts = self._engine.count(features.reshape(math.prod(batch), self.in_features))
+        return counts.reshape(*batch, self.num_classes)
 
     def encode(self, x: Any) -> np.ndarray:
         """The features as the exports take them, `[..., in_features]`: categories and missing values become numbers."""
@@ -139,9 +138,8 @@ class Circuit:
         array = encode_columns(interface.columns, x) if interface.columns else to_array(x, "The circuit's input")
         if array.ndim == 2 and array.shape[1] == interface.features:
             return array
-        return array.reshape(
-            *batch_shape(array.shape, interface.features, "This circuit", interface.image), interface.features
-        )
+        batch = batch_shape(array.shape, interface.features, "This circuit", interface.image)
+        return array.reshape(*batch, interface.features)
 
     @functools.cached_property
     def _for_bfloat16(self) -> "Circuit":

@@ -33,8 +33,8 @@ def make_bit_tests(netlist: Netlist, dtype: np.dtype) -> BitTests:
     bounds = np.array([0.0, 1.0] if binary else [limits.low, limits.high])
     if dtype.kind == "f":
         dtype = np.promote_types(dtype, np.float32)
-        always = np.empty(0, np.int32)
-        return BitTests(netlist.bit_features, thresholds.astype(dtype), always, in_dtype(bounds, dtype), binary, True)
+        thresholds, bounds = thresholds.astype(dtype), in_dtype(bounds, dtype)
+        return BitTests(netlist.bit_features, thresholds, np.empty(0, np.int32), bounds, binary=binary, checked=True)
     checked = dtype.kind != "b" and bool(np.isfinite(bounds).any())
     dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
     always = np.flatnonzero(thresholds < np.iinfo(dtype).min).astype(np.int32)

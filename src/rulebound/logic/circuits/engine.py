@@ -24,6 +24,7 @@ from rulebound.logic.kernels.tiles import Matrix
 from rulebound.logic.sizes import check_size
 
 _WORK_PER_CALL = 2**26  # Vector operations, about 0.1 s. Between calls Python sees Ctrl-C.
+_COSTLY_WORK = 64  # Roughly those of a table or a feature, where a gate or an output takes one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +89,8 @@ class Engine:
     def __init__(self, netlist: Netlist) -> None:
         self.netlist, self.schedule = netlist, make_schedule(netlist)
         self._workspace = _Workspace()
-        self._work = (
-            len(netlist.kinds) + 64 * len(netlist.tables) + netlist.outputs.size + 64 * netlist.interface.features
-        )
+        costly = len(netlist.tables) + netlist.interface.features
+        self._work = len(netlist.kinds) + netlist.outputs.size + _COSTLY_WORK * costly
 
     def _counter(self, samples: int) -> tuple[int, Struct]:
         """How many threads to use, and their memory."""

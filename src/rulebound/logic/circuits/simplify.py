@@ -9,6 +9,9 @@ from rulebound._runtime.jit import kernel, step
 from rulebound.logic.circuits.netlist import FALSE, LUT3, TRUE, XOR, Interface, Netlist, gate_depths
 from rulebound.logic.sizes import MAX_INPUTS
 
+# Functions of a and b, numbered 8·f(00) + 4·f(01) + 2·f(10) + f(11). 1, 2 and 4 are a & b, a & ~b and ~a & b.
+_NEVER, _A, _B, _A_XOR_B, _A_OR_B = 0, 3, 5, 6, 7
+
 
 class _GateGraph(NamedTuple):
     """AND and XOR gates on literals and tables on nodes, with a hash table that finds a gate that is there already."""
@@ -57,13 +60,13 @@ def _gate(graph: _GateGraph, function: int, a: int, b: int) -> int:
     """The literal of function number `function` of two literals."""
     inverted = function >> 3  # Afterwards f(00) = 0, which leaves eight functions.
     function ^= 15 * inverted
-    if function == 0:
+    if function == _NEVER:
         result = FALSE
-    elif function == 3 or function == 5:
-        result = a if function == 3 else b
-    elif function == 7:
+    elif function == _A or function == _B:
+        result = a if function == _A else b
+    elif function == _A_OR_B:
         result = _conjunction(graph, a ^ 1, b ^ 1) ^ 1
-    elif function != 6:
+    elif function != _A_XOR_B:
         result = _conjunction(graph, a ^ (function >> 2), b ^ ((function >> 1) & 1))
     elif a >> 1 == b >> 1 or min(a, b) <= TRUE:
         result = a ^ b
@@ -165,11 +168,8 @@ def _table_gate(graph: _GateGraph, table: int, literals: np.ndarray, nodes: np.n
 @kernel
 def _fold(graph: _GateGraph, literals: np.ndarray, tables: np.ndarray, operands: np.ndarray) -> None:
     """Give each hardened gate a literal."""
-    first, read, nodes = (
-        len(literals) - len(tables),
-        np.empty(operands.shape[1], np.int64),
-        np.empty(MAX_INPUTS, np.int64),
-    )
+    first = len(literals) - len(tables)
+    read, nodes = np.empty(operands.shape[1], np.int64), np.empty(MAX_INPUTS, np.int64)
     for gate in range(len(tables)):
         for pin in range(len(read)):
             read[pin] = literals[operands[gate, pin]]

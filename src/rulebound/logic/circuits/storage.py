@@ -29,17 +29,16 @@ _DTYPES = ("<i4", "<f8", "u1", "<i4", "<i4", "<u8", "<f8", "u1")  # Of a netlist
 def to_bytes(netlist: Netlist) -> bytes:
     """The file, in the earliest version that holds the circuit."""
     interface = netlist.interface
-    domains, names = (
-        np.empty(0) if interface.domains is None else interface.domains,
-        np.frombuffer(names_to_bytes(interface), np.uint8),
-    )
+    domains = np.empty(0) if interface.domains is None else interface.domains
+    names = np.frombuffer(names_to_bytes(interface), np.uint8)
     extension = len(netlist.tables), len(domains), len(names)
     sizes = interface.features, interface.levels, *(interface.image or (0, 0, 0)), len(netlist.bits), len(netlist.kinds)
     version = 2 if any(extension) else 1
     data = _HEADER.pack(
         _MAGIC, version, *sizes, *netlist.outputs.shape, *interface.limits, interface.tau, interface.bias
     )
-    data += _EXTENSION.pack(*extension) if version > 1 else b""
+    if version > 1:
+        data += _EXTENSION.pack(*extension)
     arrays = *netlist[1:], domains, names
     data += b"".join(array.astype(dtype).tobytes() for array, dtype in zip(arrays, _DTYPES, strict=True))
     return data + _CHECKSUM.pack(zlib.crc32(data))
@@ -59,16 +58,16 @@ def from_bytes(data: bytes, source: str) -> Netlist:
         raise ModelError(f"{source} is damaged: it ends inside its header. Save the circuit again.")
     if data[-_CHECKSUM.size :] != _CHECKSUM.pack(zlib.crc32(memoryview(data)[: -_CHECKSUM.size])):
         raise ModelError(f"{source} is damaged or cut short: its checksum is wrong. Save the circuit again.")
-    fields = _HEADER.unpack_from(data)
-    version, features, levels, *image, bits, gates, classes, size = fields[1:11]
+    header = _HEADER.unpack_from(data)
+    _, version, features, levels, *image, bits, gates, classes, size, low, high, is_bytes, tau, bias = header
     if not 1 <= version <= VERSION:
         raise ModelError(f"{source} has format version {version}; this rulebound reads up to {VERSION}. Upgrade it.")
     if max(features * max(levels, 1), bits + gates, classes * size) > MAX_GATES:
         raise ModelError(f"{source} declares more than {MAX_GATES:,} inputs, gates or outputs, which is the limit.")
     offset = _HEADER.size + (_EXTENSION.size if version > 1 else 0)
-    tables, known, text = (
-        _EXTENSION.unpack_from(data, _HEADER.size) if version > 1 and offset <= len(data) else (0, 0, 0)
-    )
+    tables = known = text = 0
+    if version > 1 and offset <= len(data):  # A shorter file is refused below.
+        tables, known, text = _EXTENSION.unpack_from(data, _HEADER.size)
     width = MAX_INPUTS if tables else 2
     shapes = (bits,), (bits,), (gates,), (gates, width), (classes, size), (tables,), (known, 3), (text,)
     lengths = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in zip(shapes, _DTYPES, strict=True)]
@@ -85,9 +84,9 @@ def from_bytes(data: bytes, source: str) -> Netlist:
         features=features,
         levels=levels,
         image=tuple(image) if any(image) else (),
-        limits=Limits(*fields[11:14]),
-        tau=fields[14],
-        bias=fields[15],
+        limits=Limits(low, high, is_bytes),
+        tau=tau,
+        bias=bias,
         domains=domains if known else None,
     )
     netlist = Netlist(with_names(interface, names.tobytes(), classes, source), *arrays)
@@ -98,9 +97,8 @@ def from_bytes(data: bytes, source: str) -> Netlist:
 
 def _checks(netlist: Netlist) -> dict[str, bool | np.bool_]:
     """The engine reads and writes wherever a netlist says, so every index must be in range."""
-    (features, levels, image, limits, tau, bias, domains, *_), bits, thresholds, kinds, operands, outputs, tables = (
-        netlist
-    )
+    interface, bits, thresholds, kinds, operands, outputs, tables = netlist
+    features, levels, image, limits, tau, bias, domains, *_ = interface
     nodes = netlist.first_gate + np.arange(len(kinds))[:, None]
     unused = operands[np.arange(MAX_INPUTS) >= netlist.arities[:, None]] if len(tables) else tables
     return {

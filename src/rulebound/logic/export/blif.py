@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rulebound.logic.circuits.covers import cover
 from rulebound.logic.circuits.netlist import Netlist
-from rulebound.logic.export.design import Adder
+from rulebound.logic.export.design import COPY, Adder
 from rulebound.logic.export.formats import NumberFormat
 from rulebound.logic.export.module import VerilogModule, describe_ports, whole_design
 
-_SUM, _CARRY, _COPY = 0b10010110, 0b11101000, 0b10
+_SUM, _CARRY = 0b10010110, 0b11101000
 
 
 def _names(inputs: Sequence[str], output: str, table: int) -> str:
@@ -27,8 +27,8 @@ def blif_source(netlist: Netlist, name: str, formats: tuple[NumberFormat, ...]) 
     parts = [
         describe_ports(netlist, module, "#"),
         f".model {name}\n.inputs {' '.join(ports)}\n.outputs {' '.join(outputs)}\n",
+        ".names zero\n.names one\n1\n",
     ]
-    parts.append(".names zero\n.names one\n1\n")
     for cell in design.cells:
         if isinstance(cell, Adder):
             carry = nets[cell.carry]
@@ -39,5 +39,5 @@ def blif_source(netlist: Netlist, name: str, formats: tuple[NumberFormat, ...]) 
         else:
             pins = [nets[net] for net in cell.inputs]
             parts += [_names(pins, nets[net], table) for net, table in enumerate(cell.tables, cell.net)]
-    parts += [_names([nets[net]], output, _COPY) for output, net in outputs.items()]
+    parts += [_names([nets[net]], output, COPY) for output, net in outputs.items()]
     return "".join([*parts, ".end\n"]), module

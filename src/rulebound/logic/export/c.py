@@ -25,7 +25,9 @@ _ADDED_TOGETHER = 8  # The template counts this many outputs at a time.
 def _feature_dtype(dtype: Any) -> np.dtype:
     """`dtype` may be NumPy's, torch's, or a name of either or of C's."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    name = {c_name: key for key, c_name in _TYPES.items()}.get(name, name) if dtype is not float else "float64"
+    if dtype is float:  # Python's has 64 bits, and C's 32.
+        name = "float64"
+    name = {c_name: key for key, c_name in _TYPES.items()}.get(name, name)
     if name not in _TYPES:
         raise ModelError(f"dtype must be one of {', '.join(_TYPES)}, not {dtype!r}.")
     return np.dtype(name)
@@ -57,18 +59,18 @@ def choose_dtype(netlist: Netlist, dtype: Any, trusted: bool) -> np.dtype:
 def _literal(value: np.generic) -> str:
     """A number exactly, in its own type."""
     if isinstance(value, np.floating):
-        single = value.dtype == np.float32
+        suffix = "f" if value.dtype == np.float32 else ""
         if np.isinf(value):
-            return f"{'-' * bool(value < 0)}HUGE_VAL{'F' * single}"
+            return ("-HUGE_VAL" if value < 0 else "HUGE_VAL") + suffix.upper()
         mantissa, exponent = float(value).hex().split("p")
-        return f"{mantissa.rstrip('0').rstrip('.')}p{exponent}{'f' * single}"
+        return f"{mantissa.rstrip('0').rstrip('.')}p{exponent}{suffix}"
     if value == np.iinfo(np.int64).min:
         return "INT64_MIN"
-    return f"{value}{'u' * (value.dtype.kind == 'u')}"
+    return f"{value}u" if value.dtype.kind == "u" else f"{value}"
 
 
 def _table(values: Iterable[str]) -> str:
-    items = [*values, "0"]
+    items = [*values, "0"]  # C has no empty arrays.
     return "".join(f"\n    {','.join(items[start : start + _PER_LINE])}," for start in range(0, len(items), _PER_LINE))
 
 
@@ -83,8 +85,10 @@ def _input_check(comparisons: BitTests, allows_outliers: bool) -> dict[str, str]
         }
     whole = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     tests = ["(row[f] != row[f])"] if dtype.kind == "f" else []
-    tests += [f"(row[f] < {_literal(low)})"] if low != whole[0] else []
-    tests += [f"(row[f] > {_literal(high)})"] if high != whole[1] else []
+    if low != whole[0]:
+        tests.append(f"(row[f] < {_literal(low)})")
+    if high != whole[1]:
+        tests.append(f"(row[f] > {_literal(high)})")
     check = {"suspect": " | ".join(tests) or "0", "refused": "suspects > 0"}
     if allows_outliers:
         return check | {

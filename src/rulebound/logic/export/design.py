@@ -4,6 +4,7 @@ A *net* is a number. Nets 0 and 1 are the constants, then come the features' bit
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from rulebound.logic.circuits.netlist import FALSE, TRUE, Netlist
 from rulebound.logic.export.formats import NumberFormat
 
-NOT = 0b01
+NOT, COPY = 0b01, 0b10
 _AND, _OR, _AND_NOT, _OR_NOT = 0b1000, 0b1110, 0b0010, 0b1011
 
 
@@ -59,7 +60,7 @@ class Design:
         if not inputs:
             return table
         if len(inputs) == 1 and table != NOT:
-            return inputs[0] if table == 0b10 else table & 1
+            return inputs[0] if table == COPY else table & 1
         net = self.nets
         self.cells.append(Tables(net, tuple(inputs), (table,), levels, merges))
         self.nets = net + 1
@@ -75,9 +76,10 @@ class Design:
 
     def at_least(self, number: Sequence[int], bound: int, signed: bool = False) -> int:
         """Whether `number >= bound`. Bits below the bound's lowest 1 are not read."""
-        bound += 2 ** (len(number) - 1) if signed else 0  # With its sign bit inverted, a number is unsigned.
+        if signed:  # With its sign bit inverted, a number is unsigned.
+            bound += 2 ** (len(number) - 1)
         if not 0 < bound < 2 ** len(number):
-            return int(bound <= 0)
+            return TRUE if bound <= 0 else FALSE
         result, lowest, last = TRUE, (bound & -bound).bit_length() - 1, len(number) - 1
         if lowest < last:
             result = number[lowest]
@@ -110,15 +112,12 @@ def fold_constants(table: int, pins: tuple[int, ...]) -> tuple[int, tuple[int, .
 
 def add_comparators(design: Design, netlist: Netlist, formats: Sequence[NumberFormat]) -> list[int]:
     """The nets of the netlist's constant and input bits."""
-    starts = [2]
-    for form in formats:
-        starts.append(starts[-1] + form.bits)
+    starts = list(itertools.accumulate((form.bits for form in formats), initial=2))
     nets = [FALSE]
     for feature, threshold in zip(netlist.bit_features.tolist(), netlist.thresholds.tolist(), strict=True):
         form = formats[feature]
-        nets.append(
-            design.at_least(range(starts[feature], starts[feature + 1]), form.floor(threshold) + 1, form.signed)
-        )
+        number = range(starts[feature], starts[feature + 1])
+        nets.append(design.at_least(number, form.floor(threshold) + 1, form.signed))
     return nets
 
 

@@ -17,6 +17,8 @@ from rulebound.logic.encoding.thresholds import in_dtype
 
 MAX_BITS = 64
 _STEPS_PER_BIN = 256  # Rounding a real feature then takes under 0.4% of its narrowest bin across a threshold.
+_FLOAT32_ULPS = 2.0**29  # Steps of float64 in one of float32.
+_MAX_EXPONENT = 1000  # Of a power of two that is safely within float64's range.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,9 @@ class NumberFormat:
         guess = math.floor(min(max(scaled, least - 2), most + 2))
         if self.divisor == 1:
             return guess
-        return guess + ((guess + 1) / self.divisor <= threshold) - (guess / self.divisor > threshold)  # If rounded.
+        if guess / self.divisor > threshold:  # `scaled` was rounded, so the guess may be off by one.
+            return guess - 1
+        return guess + 1 if (guess + 1) / self.divisor <= threshold else guess
 
     def encode(self, value: float) -> int:
         """The nearest integer in range. A tie goes down, as a value on a threshold does."""
@@ -107,9 +111,13 @@ def float_fault(netlist: Netlist, dtype: np.dtype) -> str:
     order = np.lexsort((netlist.thresholds, netlist.bit_features))
     features, exact = netlist.bit_features[order], netlist.thresholds[order]
     rounded = in_dtype(exact, dtype)
-    for bit in np.flatnonzero(np.isinf(rounded)):
+    is_infinite = np.isinf(rounded)
+    if is_infinite.any():
+        bit = is_infinite.argmax()
         return f"for feature {features[bit]}, its threshold {exact[bit]:g} is out of reach"
-    for bit in np.flatnonzero((np.diff(features) == 0) & (np.diff(rounded) == 0) & (np.diff(exact) != 0)):
+    merges = (np.diff(features) == 0) & (np.diff(rounded) == 0) & (np.diff(exact) != 0)
+    if merges.any():
+        bit = merges.argmax()
         return f"for feature {features[bit]}, its thresholds {float(exact[bit])!r} and {float(exact[bit + 1])!r} merge"
     return ""
 
@@ -119,7 +127,7 @@ def float32_is_coarse(netlist: Netlist) -> bool:
     for _, thresholds, domain in _features(netlist):
         if not thresholds or not domain:
             continue
-        spacing = math.ulp(max(-thresholds[0], thresholds[-1])) * 2.0**29
+        spacing = math.ulp(max(-thresholds[0], thresholds[-1])) * _FLOAT32_ULPS
         if domain[2] == 1:
             needed = 0.5
         else:
@@ -142,9 +150,9 @@ def _fitting_format(thresholds: list[float], domain: list[float] | None) -> Numb
     gap = float(np.diff(thresholds).min()) if len(thresholds) > 1 else spread or 1.0
     magnitude = math.frexp(max(abs(low), abs(high)))[1]
     # As fine as is useful, but no finer than 64 bits allow, and at least fine enough to part the thresholds.
-    needed = -math.floor(math.log2(min(gap, 2.0**1000)))
+    needed = -math.floor(math.log2(min(gap, 2.0**_MAX_EXPONENT)))
     exponent = max(needed, min(needed + _STEPS_PER_BIN.bit_length() - 1, MAX_BITS - 2 - magnitude))
-    if magnitude + exponent >= MAX_BITS or exponent > 1000:
+    if magnitude + exponent >= MAX_BITS or exponent > _MAX_EXPONENT:
         return NumberFormat(MAX_BITS + 1)
     scale = 2**exponent
     return holding(math.floor(low * scale), math.floor(high * scale) + 1, scale)
@@ -161,7 +169,7 @@ def default_formats(netlist: Netlist) -> tuple[NumberFormat, ...]:
 
 
 def _advice(netlist: Netlist) -> str:
-    """Formats that work."""
+    """The remedy for a format that is not faithful: one that is, or none."""
     formats = default_formats(netlist)
     if max(form.bits for form in formats) > MAX_BITS:
         return f"No integers of {MAX_BITS} bits are faithful: scale or shift the features, and train again."
@@ -169,9 +177,10 @@ def _advice(netlist: Netlist) -> str:
     divisor = max(form.divisor for form in used)
     least = min(math.floor(form.least * (divisor / form.divisor)) for form in used)
     common = holding(least, max(math.ceil((form.most + 1) * (divisor / form.divisor)) - 1 for form in used), divisor)
-    options = f"feature_bits={common.bits}, signed={common.signed}, divisor={divisor!r}"
-    works = common.bits <= MAX_BITS and not integer_fault(netlist, common)
-    return f"Give {f'{options}, or ' if works else ''}no format, to get one for each feature."
+    no_format = "no format, to get one for each feature."
+    if common.bits > MAX_BITS or integer_fault(netlist, common):
+        return f"Give {no_format}"
+    return f"Give feature_bits={common.bits}, signed={common.signed}, divisor={divisor!r}, or {no_format}"
 
 
 def choose_formats(netlist: Netlist, bits: Any, signed: Any, divisor: Any, trusted: bool) -> tuple[NumberFormat, ...]:
@@ -182,9 +191,9 @@ def choose_formats(netlist: Netlist, bits: Any, signed: Any, divisor: Any, trust
             raise ModelError("This circuit has no encoder, so its features are single bits. Leave out their format.")
     elif trusted or bits is not None or signed is not None or divisor is not None:
         form = NumberFormat(
-            BYTE.bits if bits is None else check_count(bits, "feature_bits", 1, MAX_BITS),
-            bool(signed),
-            1 if divisor is None else check_positive(divisor, "divisor"),
+            bits=BYTE.bits if bits is None else check_count(bits, "feature_bits", 1, MAX_BITS),
+            signed=bool(signed),
+            divisor=1 if divisor is None else check_positive(divisor, "divisor"),
         )
         if not trusted and (fault := integer_fault(netlist, form)):
             raise ModelError(

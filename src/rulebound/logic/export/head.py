@@ -99,11 +99,13 @@ def count_votes(design: Design, votes: Sequence[int]) -> list[int]:
 @functools.cache
 def _exceeds(width: int, has_carry: bool) -> int:
     """The table of `a + carry > b`, for the pins a, b and the carry."""
-    mask = 2**width - 1
-    return sum(
-        ((entry & mask) + (entry >> 2 * width) > (entry >> width & mask)) << entry
-        for entry in range(4**width << has_carry)
-    )
+    mask, pins = 2**width - 1, 2 * width + 1 if has_carry else 2 * width
+    table = 0
+    for entry in range(2**pins):
+        a, b, carry = entry & mask, entry >> width & mask, entry >> 2 * width
+        if a + carry > b:
+            table |= 1 << entry
+    return table
 
 
 def _greater(design: Design, a: list[int], b: list[int]) -> int:
@@ -122,7 +124,9 @@ def _tournament(design: Design, counts: list[list[int]]) -> list[int]:
         winners = []
         for (low, low_number), (high, high_number) in zip(players[::2], players[1::2], strict=False):
             upset = _greater(design, high, low)
-            pairs = list(zip(low + low_number, high + high_number, strict=True))[0 if len(players) > 2 else len(low) :]
+            pairs = list(zip(low + low_number, high + high_number, strict=True))
+            if len(players) == 2:  # After the final, no one needs the winner's count.
+                pairs = pairs[len(low) :]
             chosen = [design.table([*pair, upset], _CHOOSE) for pair in pairs]
             split = len(chosen) - len(low_number)
             winners.append((chosen[:split], [*chosen[split:], upset]))
@@ -140,9 +144,8 @@ def add_head(design: Design, outputs: list[list[int]], nets: Sequence[int], cuto
     first_net, width = design.nets, len(outputs[0]).bit_length()
     counts = [count_votes(design, list(map(vote, literals))) for literals in outputs]
     counts = [count + [FALSE] * (width - len(count)) for count in counts]
-    return Head(
-        first_net, counts, _tournament(design, counts) if len(counts) > 1 else [design.at_least(counts[0], cutoff + 1)]
-    )
+    prediction = _tournament(design, counts) if len(counts) > 1 else [design.at_least(counts[0], cutoff + 1)]
+    return Head(first_net, counts, prediction)
 
 
 def head_luts(outputs: list[list[int]], cutoff: int) -> int:

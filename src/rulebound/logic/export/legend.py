@@ -16,7 +16,8 @@ def _column_lines(index: int, column: Column) -> list[str]:
     if column.categories:
         names = ["missing, or any other" if value is None else _quoted(value) for value in column.categories]
         return [f"{start}:", *(f"  {code} for {name}" for code, name in enumerate(names))]
-    start += ": 0 for false and 1 for true" if column.kind == FLAG else ""
+    if column.kind == FLAG:
+        start += ": 0 for false and 1 for true"
     if column.missing is None:
         return [f"{start}."]
     return [f"{start}. Raise it to at least {column.least!r}, and give {column.missing!r} if it is missing."]

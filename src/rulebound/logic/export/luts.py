@@ -13,10 +13,14 @@ from rulebound.logic.export.head import head_luts
 from rulebound.logic.sizes import MAX_INPUTS
 
 _PASSES = 3  # Each later one knows better which nodes end up shared.
+_LEAF_COST = 1e-3  # Breaks ties: a smaller cut leaves more room for the gate's readers.
 
 
 def has_slack(classes: int) -> bool:
-    """Whether choosing the class is the longest path between carry chains. Yosys spends LUTs to shorten that one."""
+    """Whether the gates are off the longest path between carry chains, because choosing the class takes longer.
+
+    Yosys spends extra LUTs on that path, to shorten it.
+    """
     return classes > 4
 
 
@@ -74,7 +78,7 @@ def _choose_cuts(operands: np.ndarray, readers: np.ndarray, cuts: np.ndarray) ->
                             size = _include(cut, size, leaf)
                 else:
                     size = _include(cut, size, node)
-            flow = 1 + 1e-3 * size  # A smaller cut leaves more room for the gate's readers.
+            flow = 1 + _LEAF_COST * size
             for place in range(size):
                 flow += flows[cut[place]]
             if size <= MAX_INPUTS and flow < least:
@@ -100,24 +104,37 @@ def _mapped_gates(operands: np.ndarray, first: int, roots: np.ndarray) -> np.nda
     cuts = np.zeros((len(operands), MAX_INPUTS), np.int32)
     for _ in range(_PASSES):
         _choose_cuts(operands, expected, cuts)
-        _count_readers(cuts, readers := outputs.copy())
+        readers = outputs.copy()
+        _count_readers(cuts, readers)
         expected = (expected + readers) / 2
     return readers[first:] > 0
 
 
-def count_luts(netlist: Netlist, formats: Sequence[NumberFormat]) -> LutCount:
-    design = Design(sum(form.bits for form in formats))
-    inputs = np.array(add_comparators(design, netlist, formats))
-    first, steps = 2 + design.ports, np.zeros((len(design.cells), netlist.operands.shape[1]), np.int64)
-    same = list(range(design.nets))  # Comparators of one feature may start with the same steps.
+def _merge_steps(design: Design, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The operands `[cells, width]` of the comparators' steps, and for each net the first that equals it.
+
+    Comparators of one feature may start with the same steps. An inverter costs nothing, and counts as its input.
+    """
+    steps = np.zeros((len(design.cells), width), np.int64)
+    same = list(range(design.nets))
     found: dict[Any, int] = {}
     for row, cell in zip(steps, design.cells, strict=True):
         assert isinstance(cell, Tables)
         row[: len(cell.inputs)] = read = tuple(same[net] for net in cell.inputs)
         same[cell.net] = read[0] if len(read) == 1 else found.setdefault((read, cell.tables), cell.net)
-    nets = np.append(np.where(inputs > TRUE, np.array(same)[inputs], 0), design.nets + np.arange(len(netlist.kinds)))
+    return steps, np.array(same)
+
+
+def count_luts(netlist: Netlist, formats: Sequence[NumberFormat]) -> LutCount:
+    design = Design(sum(form.bits for form in formats))
+    inputs = np.array(add_comparators(design, netlist, formats))
+    steps, same = _merge_steps(design, netlist.operands.shape[1])
+    nets = np.append(np.where(inputs > TRUE, same[inputs], 0), design.nets + np.arange(len(netlist.kinds)))
     operands = np.concatenate([steps, -np.sort(-nets[netlist.operands], axis=1)]).astype(np.int32)
-    is_lut = _mapped_gates(operands, first, nets[netlist.outputs >> 1])
-    head = head_luts(netlist.outputs.tolist(), netlist.cutoff)
-    parts = int(is_lut[: len(steps)].sum()), int(is_lut[len(steps) :].sum()), head
-    return LutCount(*(round(synthesis_loss(len(netlist.outputs)) * part) for part in parts))
+    is_lut = _mapped_gates(operands, 2 + design.ports, nets[netlist.outputs >> 1])
+    loss = synthesis_loss(len(netlist.outputs))
+    return LutCount(
+        comparators=round(loss * int(is_lut[: len(steps)].sum())),
+        logic=round(loss * int(is_lut[len(steps) :].sum())),
+        head=round(loss * head_luts(netlist.outputs.tolist(), netlist.cutoff)),
+    )

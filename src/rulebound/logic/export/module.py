@@ -56,8 +56,8 @@ class VerilogModule:
         values = to_array(sample, "sample").ravel()
         if len(values) != len(self.formats):
             raise ModelError(f"The module takes one sample of {len(self.formats)} features, not {len(values)} values.")
-        for feature in np.flatnonzero(np.isnan(values)):
-            raise ModelError(f"Feature {feature} is NaN. Fill it in, or pass circuit.encode(sample).")
+        if (is_nan := np.isnan(values)).any():
+            raise ModelError(f"Feature {is_nan.argmax()} is NaN. Fill it in, or pass circuit.encode(sample).")
         fields = zip(self.formats, values.tolist(), self.offsets[:-1], strict=True)
         return sum(form.encode(value) % 2**form.bits << offset for form, value, offset in fields)
 

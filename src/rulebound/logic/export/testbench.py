@@ -7,22 +7,24 @@ from rulebound.logic.export.module import VerilogModule
 
 def testbench_source(module: VerilogModule, features: np.ndarray, counts: np.ndarray, classes: np.ndarray) -> str:
     """A sample goes in on every clock edge, and its results are compared `latency` edges later."""
-    widths = module.offsets[-1], counts.shape[1] * module.count_bits, module.prediction_bits
-    samples, last, clock = [], len(features) - 1, ".clk(clk), " if module.latency else ""
+    feature_bits, prediction_bits = module.offsets[-1], module.prediction_bits
+    count_bits = counts.shape[1] * module.count_bits
+    clock = ".clk(clk), " if module.latency else ""
+    samples, last = [], len(features) - 1
     for index, (sample, own, prediction) in enumerate(zip(features, counts.tolist(), classes.tolist(), strict=True)):
         packed = sum(count << group * module.count_bits for group, count in enumerate(own))
-        results = f"{{{widths[1]}'h{packed:x}, {widths[2]}'d{prediction}}}"
+        results = f"{{{count_bits}'h{packed:x}, {prediction_bits}'d{prediction}}}"
         samples.append(
-            f"        samples[{index}] = {widths[0]}'h{module.pack(sample):x}; results[{index}] = {results};\n"
+            f"        samples[{index}] = {feature_bits}'h{module.pack(sample):x}; results[{index}] = {results};\n"
         )
     return f"""\
 // A test bench for {module.name}, written by rulebound. It prints PASS, or each wrong result and FAIL.
 module {module.name}_testbench;
     reg clk = 0;
-    reg [{widths[0] - 1}:0] features, samples [0:{last}];
-    reg [{widths[1] + widths[2] - 1}:0] results [0:{last}];
-    wire [{widths[1] - 1}:0] counts;
-    wire [{widths[2] - 1}:0] prediction;
+    reg [{feature_bits - 1}:0] features, samples [0:{last}];
+    reg [{count_bits + prediction_bits - 1}:0] results [0:{last}];
+    wire [{count_bits - 1}:0] counts;
+    wire [{prediction_bits - 1}:0] prediction;
     integer sample, errors = 0;
 
     {module.name} circuit({clock}.features(features), .counts(counts), .prediction(prediction));

@@ -18,7 +18,7 @@ _CONSTANTS = ("1'b0", "1'b1")
 def _products(table: int, inputs: int) -> str:
     """A sum of products, with `{0}`, `{1}`, ... for the inputs. Given slack, Yosys keeps it in one LUT."""
     terms = [
-        " & ".join(f"{'~' * (value < 0)}{{{pin}}}" for pin, value in enumerate(cube) if value)
+        " & ".join(f"{'~' if value < 0 else ''}{{{pin}}}" for pin, value in enumerate(cube) if value)
         for cube in cover(table, inputs)
     ]
     return " | ".join(term or _CONSTANTS[1] for term in terms) or _CONSTANTS[0]
@@ -38,7 +38,9 @@ def _expression(table: int, inputs: int) -> str:
     if low == high:
         return no
     if low == high ^ full:
-        return f"({no} ^ {last})" if 0 < low < full else last if high else f"~{last}"
+        if low in (0, full):
+            return last if high else f"~{last}"
+        return f"({no} ^ {last})"
     if low in (0, full):
         return f"({yes} | ~{last})" if low else f"({yes} & {last})"
     if high in (0, full):
@@ -60,7 +62,7 @@ def _stages(design: Design, pipeline: int) -> list[int]:
             if levels[net] > level:
                 level = levels[net]
         levels += [level + cell.levels] * len(cell.tables)
-    return [level and (level - 1) // pipeline for level in levels]
+    return [(level - 1) // pipeline if level else 0 for level in levels]
 
 
 class _WireWriter:

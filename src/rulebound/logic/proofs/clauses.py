@@ -44,7 +44,8 @@ class CircuitClauses:
 
     def gate(self, table: int, pins: Sequence[int]) -> int:
         if all(abs(pin) == YES for pin in pins):
-            return YES if table >> sum(1 << place for place, pin in enumerate(pins) if pin == YES) & 1 else NO
+            entry = sum(1 << place for place, pin in enumerate(pins) if pin == YES)
+            return YES if table >> entry & 1 else NO
         table, used = fold_constants(table, tuple(int(pin == YES) if abs(pin) == YES else 2 for pin in pins))
         pins = tuple(pins[place] for place in used)
         if not pins:
@@ -65,7 +66,8 @@ class CircuitClauses:
         for operands, arity, table in gates:
             self._check_time()
             nodes.append(self.gate(table, [nodes[node] for node in operands[:arity]]))
-        return [[nodes[output >> 1] * (1 - 2 * (output & 1)) for output in row] for row in netlist.outputs.tolist()]
+        rows = netlist.outputs.tolist()
+        return [[-nodes[output >> 1] if output & 1 else nodes[output >> 1] for output in row] for row in rows]
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
@@ -74,9 +76,9 @@ class CircuitClauses:
     def _at_least(self, literals: Iterable[int], bound: int, top: int) -> tuple[list[list[int]], int] | None:
         """Clauses with new variables after `top`, and the last of those; or None if the bound is out of reach."""
         counts = collections.Counter(literals)
-        bound -= counts.pop(YES, 0) + sum(
-            min(count, counts[-literal]) for literal, count in counts.items() if literal > YES
-        )
+        bound -= counts.pop(YES, 0)
+        # Of a literal and its inverse, exactly one is true.
+        bound -= sum(min(count, counts[-literal]) for literal, count in counts.items() if literal > YES)
         free = [literal for literal, count in counts.items() if literal != NO for _ in range(count - counts[-literal])]
         if bound > len(free):
             return None

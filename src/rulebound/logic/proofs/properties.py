@@ -25,8 +25,10 @@ from rulebound.logic.encoding.columns import (
     plain,
 )
 from rulebound.logic.inputs import to_array
-from rulebound.logic.proofs.clauses import CircuitClauses, OutOfTime
+from rulebound.logic.proofs.clauses import NO, YES, CircuitClauses, OutOfTime
 from rulebound.logic.proofs.ranges import FeatureBox, features_for, input_bits, is_discrete, valid_box
+
+_BOTH = 0b1000  # The table of AND.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +53,11 @@ def _start(max_seconds: float | None) -> CircuitClauses:
 def _beats(netlist: Netlist, votes: list[list[int]], winner: int, loser: int) -> tuple[list[int], int]:
     """Literals, and how many must be true for one class to be predicted rather than another."""
     if len(votes) == 1:
-        return (
-            (votes[0], netlist.cutoff + 1) if winner else ([-vote for vote in votes[0]], len(votes[0]) - netlist.cutoff)
-        )
-    return votes[winner] + [-vote for vote in votes[loser]], len(votes[loser]) + (winner > loser)
+        if winner == 1:
+            return votes[0], netlist.cutoff + 1
+        return [-vote for vote in votes[0]], len(votes[0]) - netlist.cutoff
+    lead = 1 if winner > loser else 0  # The first class wins a tie.
+    return votes[winner] + [-vote for vote in votes[loser]], len(votes[loser]) + lead
 
 
 def _classes(circuit: Circuit, samples: Any) -> list[int]:
@@ -107,13 +110,14 @@ def prove_monotone(
     first, second = (0, 1) if decreasing else (1, 0)  # The classes of a counterexample.
     try:
         lower = input_bits(clauses, netlist, box)
-        pairs = _find_reversal(clauses, netlist, lower, feature, first)
+        reversal = _find_reversal(clauses, netlist, lower, feature, first)
     except OutOfTime:
         return Proof(None)
-    if pairs is None:
+    if reversal is None:
         return Proof(True)
     near = np.zeros(interface.features) if interface.domains is None else interface.domains[:, :2].mean(1).round()
-    samples = np.stack([features_for(netlist, box, bits, pairs[1], near) for bits in pairs[0]])
+    pair, solution = reversal
+    samples = np.stack([features_for(netlist, box, bits, solution, near) for bits in pair])
     table = _as_table(netlist, samples)
     return _confirmed(table, _classes(circuit, table) == [first, second])
 
@@ -126,23 +130,26 @@ def _find_reversal(
     If any two samples break monotonicity, then two such neighbours on the way from one to the other do.
     """
     own = np.flatnonzero(netlist.bit_features == feature)
-    ladder = list(dict.fromkeys(bits[bit] for bit in own[np.argsort(netlist.thresholds[own])] if abs(bits[bit]) > 1))
+    ascending = [bits[bit] for bit in own[np.argsort(netlist.thresholds[own])]]
+    ladder = list(dict.fromkeys(literal for literal in ascending if literal not in (YES, NO)))
     for rung in range(len(ladder)):
         samples = []
         for passed in (rung, rung + 1):
-            fixed = {literal: 1 if place < passed else -1 for place, literal in enumerate(ladder)}
+            fixed = {literal: YES if place < passed else NO for place, literal in enumerate(ladder)}
             samples.append([fixed.get(bit, bit) for bit in bits])
         lower, upper = (clauses.votes(netlist, sample) for sample in samples)
-        (before, needed), after = _beats(netlist, lower, first, 1 - first), _beats(netlist, upper, 1 - first, first)
+        before, needed_before = _beats(netlist, lower, first, 1 - first)
+        after, needed_after = _beats(netlist, upper, 1 - first, first)
         # Some vote must turn the wrong way. That none can is far easier to prove, and is so by construction in `fit`.
         turns = [
-            clauses.gate(0b1000, (old, new))
+            clauses.gate(_BOTH, (old, new))
             for old, new in zip(before, _turned(upper, first), strict=True)
             if old != -new
         ]
         if clauses.solve((turns, 1)) is None:
             continue
-        solution = clauses.solve((before, needed), after, (before + after[0], needed + after[1]))
+        both = before + after, needed_before + needed_after  # Implied, but votes that do not turn cancel in it.
+        solution = clauses.solve((before, needed_before), (after, needed_after), both)
         if solution is not None:
             return samples, solution
     return None
@@ -199,7 +206,12 @@ def _moved(netlist: Netlist, x: Any, centre: np.ndarray, features: np.ndarray) -
         changes = {
             column.name: float(new) for column, old, new in zip(columns, centre, features, strict=True) if new != old
         }
-        moved = dict(x) if isinstance(x, Mapping) else x.copy() if is_frame(x) else x.astype(object)
+        if isinstance(x, Mapping):
+            moved = dict(x)
+        elif is_frame(x):
+            moved = x.copy()
+        else:
+            moved = x.astype(object)  # A series of integers could not hold the new values.
         for name in list(moved.keys()):
             if plain(name) in changes:
                 moved[name] = changes[plain(name)]
@@ -239,7 +251,10 @@ def prove_robust(circuit: Circuit, x: Any, radius: Any, *, max_seconds: float | 
         votes, counts = clauses.votes(netlist, bits), np.asarray(circuit.counts(centre))
         rivals = np.argsort(-counts, kind="stable").tolist() if len(votes) > 1 else [0, 1]
         for rival in rivals:  # The closest first.
-            if rival != classes[0] and (solution := clauses.solve(_beats(netlist, votes, rival, classes[0]))):
+            if rival == classes[0]:
+                continue
+            solution = clauses.solve(_beats(netlist, votes, rival, classes[0]))
+            if solution is not None:
                 moved = _moved(netlist, x, centre, features_for(netlist, box, bits, solution, centre))
                 return _confirmed(moved, _classes(circuit, moved) != classes)
     except OutOfTime:
