@@ -46,19 +46,21 @@ def is_named(x: Any) -> bool:
     return is_frame(x) or isinstance(x, Mapping) or (hasattr(x, "index") and hasattr(x, "to_dict"))
 
 
+def _is_missing(value: Any) -> bool:
+    same = value == value  # pandas' NA is neither equal nor unequal to itself.
+    return value is None or not isinstance(same, bool | np.bool_) or not same
+
+
 def find_missing(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind != "O":
         return values != values
-    # pandas' NA is neither equal nor unequal to itself.
-    return np.array(
-        [value is None or not isinstance(same := value == value, bool | np.bool_) or not same for value in values],
-        np.bool_,
-    )
+    return np.array([_is_missing(value) for value in values], np.bool_)
 
 
 def _named(x: Any) -> dict[Name, Any]:
     """Each column's values."""
     if not is_frame(x):
+        # The None keeps NumPy from making an axis of a value that is a sequence.
         return {plain(name): np.array([value, None], object)[:1] for name, value in x.items()}
     names = [plain(name) for name in x.columns]
     for name, count in collections.Counter(names).items():
@@ -89,6 +91,29 @@ def _by_class(values: list[Any], categories: list[Any], targets: np.ndarray) -> 
     return [categories[place] for place in np.argsort(excess @ axis * np.copysign(1, axis[-1]), kind="stable")]
 
 
+def _describe_numbers(name: Name, present: np.ndarray, has_missing: bool) -> Column:
+    """A missing value gets a feature below all others, with room for a threshold between."""
+    is_flag = len(present) and all(isinstance(value, bool | np.bool_) for value in present)
+    kind = FLAG if is_flag else NUMBER
+    if not has_missing:
+        return Column(name, kind)
+    floats = present.astype(np.float64) if len(present) else np.zeros(1)
+    least, is_whole = float(floats.min()), (floats == np.rint(floats)).all()
+    gap = 1.0 if is_whole else float(np.ptp(floats)) / 4 or 1.0
+    return Column(name, kind, missing=min(least - gap, float(np.nextafter(least, -np.inf))), least=least)
+
+
+def _describe_text(name: Name, texts: list[Any], targets: np.ndarray | None) -> Column:
+    """The category None stands for a missing value, and for a rare or unknown one."""
+    counts = collections.Counter(text for text in texts if text is not None)
+    least_count = _LEAST_COUNT if len(counts) > _FEW_CATEGORIES else 1
+    common = [text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least_count]
+    categories = [None, *sorted(common, key=str)]
+    if targets is not None:
+        categories = _by_class(texts, categories, targets)
+    return Column(name, TEXT, tuple(categories), missing=categories.index(None))
+
+
 def _describe(name: Name, series: Any, targets: np.ndarray | None) -> Column:
     values = np.asarray(series)
     if values.dtype.kind not in "biufOUS":
@@ -98,26 +123,11 @@ def _describe(name: Name, series: Any, targets: np.ndarray | None) -> Column:
     if values.dtype.kind == "O" and any(map(_is_time, present)):
         raise ModelError(f"Column {name!r} holds dates or times. Convert it to numbers or text.")
     if _is_numeric(present):
-        is_flag = len(present) and all(isinstance(value, bool | np.bool_) for value in present)
-        if not absent.any():
-            return Column(name, FLAG if is_flag else NUMBER)
-        floats = present.astype(np.float64) if len(present) else np.zeros(1)
-        least, is_whole = float(floats.min()), (floats == np.rint(floats)).all()
-        gap = 1.0 if is_whole else float(np.ptp(floats)) / 4 or 1.0
-        return Column(
-            name, FLAG if is_flag else NUMBER, (), min(least - gap, float(np.nextafter(least, -np.inf))), least
-        )
+        return _describe_numbers(name, present, has_missing=bool(absent.any()))
     if getattr(series.dtype, "ordered", False) is True:
-        return Column(name, ORDERED, (None, *map(plain, series.dtype.categories)), 0)
+        return Column(name, ORDERED, (None, *map(plain, series.dtype.categories)), missing=0)
     texts = [None if is_absent else plain(value) for value, is_absent in zip(values, absent, strict=True)]
-    counts = collections.Counter(text for text in texts if text is not None)
-    least_count = _LEAST_COUNT if len(counts) > _FEW_CATEGORIES else 1
-    categories = [
-        None,
-        *sorted((text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least_count), key=str),
-    ]
-    categories = categories if targets is None else _by_class(texts, categories, targets)
-    return Column(name, TEXT, tuple(categories), categories.index(None))
+    return _describe_text(name, texts, targets)
 
 
 def describe_columns(frame: Any, targets: np.ndarray | None = None) -> tuple[Column, ...]:
@@ -129,9 +139,10 @@ def _places(column: Column, values: np.ndarray) -> np.ndarray:
     places = {category: place for place, category in enumerate(column.categories)}
     keys = [value if type(value) is str else plain(value) for value in values]
     if all(category is None or type(category) is str for category in places):
-        for key in (key for key in keys if isinstance(key, int | float) and key == key):
+        number = next((key for key in keys if isinstance(key, int | float) and key == key), None)
+        if number is not None:
             raise ModelError(
-                f"Column {column.name!r} held text in training, but now holds {key!r}, which is not text. "
+                f"Column {column.name!r} held text in training, but now holds {number!r}, which is not text. "
                 f"From a CSV file, read it with dtype={{{column.name!r}: str}}."
             )
     return np.array([places.get(key, column.missing) for key in keys], np.float64)
@@ -175,9 +186,8 @@ def encode_columns(columns: Sequence[Column], x: Any) -> np.ndarray:
         missing = np.array([np.nan if column.missing is None else column.missing for column in columns])
         return np.where(np.isnan(values), missing, values) if np.isnan(values).any() else values
     rows = values.reshape(-1, len(columns))
-    return np.column_stack([_feature(column, part) for column, part in zip(columns, rows.T, strict=True)]).reshape(
-        values.shape
-    )
+    features = np.column_stack([_feature(column, part) for column, part in zip(columns, rows.T, strict=True)])
+    return features.reshape(values.shape)
 
 
 def encode_unraised(columns: Sequence[Column], x: Any) -> np.ndarray:

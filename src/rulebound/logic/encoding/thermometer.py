@@ -179,10 +179,8 @@ class ThermometerEncoder(SavedModule):
         A data frame may also hold flags, categories, text and missing values. The encoder then matches columns by name,
         and gives each only as many bits as it has distinct thresholds.
         """
-        count, columns = (
-            check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS),
-            describe_columns(x) if is_frame(x) else (),
-        )
+        count = check_size("num_thresholds", num_thresholds, 1, MAX_THRESHOLDS)
+        columns = describe_columns(x) if is_frame(x) else ()
         data = encode_columns(columns, x) if columns else to_array(x, "x")
         if data.ndim == 0 or data.size == 0:
             raise ModelError(f"fit needs data of shape [samples, ...], not {list(data.shape)}.")

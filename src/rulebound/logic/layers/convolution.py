@@ -78,11 +78,11 @@ class ConvGateLayer(Gates):
     ) -> None:
         inputs, trees = check_size("in_channels", in_channels), check_size("out_channels", out_channels)
         window = ConvWindow(
-            check_size("depth", depth, 1, _MAX_DEPTH),
-            pair("kernel_size", kernel_size),
-            pair("stride", stride),
-            pair("padding", padding, 0),
-            pair("pool", pool),
+            depth=check_size("depth", depth, 1, _MAX_DEPTH),
+            kernel=pair("kernel_size", kernel_size),
+            stride=pair("stride", stride),
+            padding=pair("padding", padding, 0),
+            pool=pair("pool", pool),
         )
         area, leaves = math.prod(window.kernel), 2**window.depth
         patch = check_size("in_channels times the kernel's area", inputs * area)

@@ -58,17 +58,16 @@ class GateLayer(Gates):
         check_size("num_gates times 2**inputs / 4", gates << (inputs - 2))
         if is_learned:
             check_size(f"num_gates times inputs times {_CANDIDATES} candidates", gates * inputs * _CANDIDATES)
-        wires = (
-            torch.arange(features).view(gates, inputs)
-            if in_features is None
-            else random_wiring(gates, features, inputs)
-        )
+        if in_features is None:
+            wires = torch.arange(features).view(gates, inputs)
+        else:
+            wires = random_wiring(gates, features, inputs)
         super().__init__((gates,), inputs, features, self.parametrization, init, straight_through)
         self.num_gates, self.in_features = gates, features
         if is_learned:
-            self.preferences = nn.Parameter(
-                -_PREFERENCE_NOISE * torch.rand(gates, inputs, _CANDIDATES).index_fill(-1, torch.tensor(0), 0)
-            )
+            preferences = -_PREFERENCE_NOISE * torch.rand(gates, inputs, _CANDIDATES)
+            preferences[..., 0] = 0  # The first candidate, which is that of `wires`, starts ahead.
+            self.preferences = nn.Parameter(preferences)
             self.register_buffer("candidates", random_candidates(wires, features, _CANDIDATES))
             self.learns_wiring = True
         else:
@@ -86,7 +85,7 @@ class GateLayer(Gates):
         if not self.learns_wiring:
             return [(self._spec(self.in_features, self.num_gates), self.weight, self.wiring)]
         pins = self.num_gates * self.inputs
-        choice = LayerSpec(CHOICE, False, self.in_features, pins, None, self.candidates.shape[-1])
+        choice = LayerSpec(CHOICE, False, self.in_features, pins, window=None, arity=self.candidates.shape[-1])
         in_order = torch.arange(pins, device=self.candidates.device).view(self.num_gates, self.inputs)
         return [(choice, self.preferences, self.candidates), (self._spec(pins, self.num_gates), self.weight, in_order)]
 

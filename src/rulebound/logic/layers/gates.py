@@ -13,7 +13,8 @@ from rulebound.logic.sizes import ConvWindow, LayerSpec
 from rulebound.logic.state import SavedModule, StateDictError
 
 # Residual initialisation starts each gate close to passing its first input through.
-_RESIDUAL_ANGLE, _RESIDUAL_NOISE, _RESIDUAL_LOGIT, _FIRST_INPUT = 1.2, 0.25, 5.0, 3
+_RESIDUAL_ANGLE, _RESIDUAL_NOISE = 1.2, 0.25  # For IWP: the mean size of a weight, and its standard deviation.
+_FIRST_INPUT, _RESIDUAL_LOGIT = 3, 5.0  # For OP: the number of that function, and its weight.
 
 
 class Gates(SavedModule):
@@ -46,9 +47,11 @@ class Gates(SavedModule):
         if self.init == "gaussian":
             self.weight.normal_()
         elif self.parametrization == "iwp":
-            self.weight.normal_(_RESIDUAL_ANGLE, _RESIDUAL_NOISE)[..., : 2 ** (self.inputs - 1)].neg_()
+            self.weight.normal_(_RESIDUAL_ANGLE, _RESIDUAL_NOISE)
+            self.weight[..., : 2 ** (self.inputs - 1)].neg_()  # The entries where the first input is 0.
         else:
-            self.weight.zero_()[..., _FIRST_INPUT] = _RESIDUAL_LOGIT
+            self.weight.zero_()
+            self.weight[..., _FIRST_INPUT] = _RESIDUAL_LOGIT
 
     def tables(self) -> Tensor:
         """Each gate's soft output at inputs 00, 01, 10, 11 and so on, as `[..., 2**inputs]`; differentiable."""

@@ -47,11 +47,15 @@ def _harden_step(step: Any, nodes: Tensor, recorder: Recorder) -> Tensor:
     return step.forward(nodes) if isinstance(step, _RESHAPES) else step.harden(nodes, recorder)
 
 
+def _first_step(steps: list[nn.Module]) -> nn.Module | None:
+    return next((step for step in steps if not isinstance(step, nn.Flatten)), None)
+
+
 def _input_shape(steps: list[nn.Module], encoder: ThermometerEncoder | None) -> tuple[int, ...]:
     """A sample's shape, from the first module that says how wide its input is."""
     if encoder and encoder.num_features:
         return (encoder.num_features,)
-    first = next((step for step in steps if not isinstance(step, nn.Flatten)), None)
+    first = _first_step(steps)
     if isinstance(first, BitPlanes):
         return (math.prod(first.image_shape),)
     if isinstance(first, GateLayer | nn.Unflatten):
@@ -64,7 +68,7 @@ def harden(model: nn.Module, input_shape: Sequence[int] | None) -> Netlist:
     if not isinstance(model, nn.Module):
         raise ModelError(f"to_circuit hardens a network, not a {type(model).__name__}. `fit` already gives a circuit.")
     steps = list(_steps(model))
-    first = next((step for step in steps if not isinstance(step, nn.Flatten)), None)
+    first = _first_step(steps)
     encoder = first if isinstance(first, ThermometerEncoder) else None
     steps = steps[steps.index(encoder) + 1 :] if encoder else steps
     shape = tuple(_input_shape(steps, encoder) if input_shape is None else input_shape)
@@ -77,13 +81,15 @@ def harden(model: nn.Module, input_shape: Sequence[int] | None) -> Netlist:
     nodes = torch.arange(1, recorder.nodes, dtype=torch.float64).view(1, *((-1,) if encoder else shape))
     if encoder and encoder.distinct is not None:
         nodes = nodes[:, encoder.distinct]
-    for index, step in enumerate(steps, bool(encoder)):
+    for index, step in enumerate(steps, 1 if encoder else 0):
         try:
             nodes = _harden_step(step, nodes, recorder)
         except ModelError as error:
             raise ModelError(f"Step {index} of the model ({type(step).__name__}) does not harden. {error}") from None
 
-    image = steps[0].image_shape if steps and isinstance(steps[0], BitPlanes) else shape if len(shape) == 3 else ()
+    image = shape if len(shape) == 3 else ()
+    if steps and isinstance(steps[0], BitPlanes):
+        image = steps[0].image_shape
     tau, bias = recorder.scale or (1.0, 0.0)
     interface = Interface(features, levels, image if math.prod(image) == features else (), Limits(), tau, bias)
     thresholds = np.array(0.5)

@@ -38,9 +38,10 @@ class GroupSum(SavedModule):
                 f"Make the last layer's width a multiple of {self.num_classes}."
             )
         tau = math.sqrt(gates / self.num_classes / 2) if self.tau is None else self.tau
-        if self.bias is None:
-            return tau, -(gates / 2) / tau if self.num_classes == 1 else 0.0
-        return tau, self.bias
+        if self.bias is not None:
+            return tau, self.bias
+        bias = -(gates / 2) / tau if self.num_classes == 1 else 0.0
+        return tau, bias
 
     def scores(self, sums: Tensor, gates: int) -> Tensor:
         """Scores from the groups' sums."""
@@ -51,7 +52,8 @@ class GroupSum(SavedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         check_tensor(x)
-        self.scale(gates := x.shape[-1] if x.ndim else 0)
+        gates = x.shape[-1] if x.ndim else 0
+        self.scale(gates)  # Checks the width.
         return self.scores(formula.group_sums(x, self.num_classes), gates)
 
     def harden(self, nodes: Tensor, recorder: Recorder) -> Tensor:

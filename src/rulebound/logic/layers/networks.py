@@ -94,7 +94,7 @@ class LogicNet(SavedModule):
         self.encoder = encoder
         self.layers = nn.ModuleList()
         self.head = GroupSum(num_classes, tau, bias)
-        self.head.scale(sizes[-1])
+        self.head.scale(sizes[-1])  # Checks the width.
         width = self._add_first_layers(encoder.num_thresholds if encoder else 1, parametrization, init)
         check_size("The number of bits that the first dense layer reads", width)
         for index, gates in enumerate(sizes):
@@ -135,8 +135,9 @@ class LogicNet(SavedModule):
         if self.image_shape:
             steps.append(BitPlanes(self.image_shape))
         for layer in self.layers:
-            flatten = self.image_shape and isinstance(layer, GateLayer) and not isinstance(steps[-1], GateLayer)
-            steps += [nn.Flatten(), layer] if flatten else [layer]
+            if self.image_shape and isinstance(layer, GateLayer) and not isinstance(steps[-1], GateLayer):
+                steps.append(nn.Flatten())
+            steps.append(layer)
         return [*steps, self.head]
 
     def forward(self, x: Any) -> Tensor:
@@ -156,7 +157,8 @@ class LogicNet(SavedModule):
                 x = step(x)
             return x
         layers, levels = [layer for module in modules for layer in module.unpack()], None
-        head.scale(gates := layers[-1][0].outputs)
+        gates = layers[-1][0].outputs
+        head.scale(gates)  # Checks the width.
         if encoder is not None and encoder.distinct is None and x.is_cpu and x.dtype in KERNEL_DTYPES:
             levels = encoder.levels(x)
         elif encoder is not None:

@@ -1,7 +1,14 @@
 """Random wiring, under torch's seed."""
 
+import math
+
 import torch
 from torch import Tensor
+
+# What a distance between two inputs costs, in earlier uses of it.
+_SAME_FEATURE = 2.0**20
+_OPPOSITE = 0.75  # Opposite places give each pair twice, so they come last.
+_JITTER = 1 / 8  # Breaks ties at random.
 
 
 def shuffled(count: int, inputs: int) -> Tensor:
@@ -15,22 +22,29 @@ def _round_offsets(rounds: int, gates: int, features: int, inputs: int) -> Tenso
     """`[rounds, inputs]` places on a circle of features, at the distances from each other that are least used."""
     places, offsets = torch.arange(features), torch.zeros(rounds, inputs, dtype=torch.int64)
     uses = torch.zeros(features)  # Of each distance.
-    uses[0] = 2.0**20
+    uses[0] = _SAME_FEATURE
     if features % 2 == 0:
-        uses[features // 2] = 0.75  # Opposite places give each pair twice, so they come last.
+        uses[features // 2] = _OPPOSITE
     for row in offsets:
         for pin in range(1, inputs):
             distances = (places - row[:pin, None]) % features
-            costs = uses[distances].sum(0, dtype=torch.float64) + torch.rand(features) / 8
+            costs = uses[distances].sum(0, dtype=torch.float64) + _JITTER * torch.rand(features)
             if gates < features:  # The only round is a short one, and must still reach every feature.
                 last, left = int(row[pin - 1]), inputs - pin
-                costs[: max(last + 1, features - left * gates)] = costs[min(last + gates, features - left) + 1 :] = (
-                    torch.inf
-                )
+                costs[: max(last + 1, features - left * gates)] = torch.inf
+                costs[min(last + gates, features - left) + 1 :] = torch.inf
             row[pin] = costs.argmin() if features > pin else pin % features
             uses[distances[:, row[pin]]] += 1
             uses[-distances[:, row[pin]]] += 1
     return offsets
+
+
+def _gates_per_order(features: int, inputs: int) -> int:
+    """How many gates use up the pairs of features. For wide gates it is whole rounds, and at least one."""
+    pairs = math.comb(features, 2)
+    if inputs == 2:
+        return max(pairs, 1)
+    return max(pairs // math.comb(inputs, 2) // features, 1) * features
 
 
 def random_wiring(gates: int, features: int, inputs: int) -> Tensor:
@@ -44,11 +58,7 @@ def random_wiring(gates: int, features: int, inputs: int) -> Tensor:
         return shuffled(gates * inputs, features).view(inputs, gates).T.contiguous()
     device = torch.get_default_device()
     with torch.device("cpu"):
-        pairs = features * (features - 1) // 2
-        period = max(
-            pairs if inputs == 2 else pairs // (inputs * (inputs - 1) // 2) // features * features,
-            features if inputs > 2 else 1,
-        )
+        period = _gates_per_order(features, inputs)
         offsets = _round_offsets(-(-min(gates, period) // features), gates, features, inputs)
         gate = torch.arange(gates)
         orders = shuffled(-(-gates // period) * features, features).view(-1, features)

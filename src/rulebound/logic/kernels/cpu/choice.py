@@ -47,11 +47,8 @@ def choice_forward(stage: Any, links: np.ndarray, rows: np.ndarray) -> None:
 def choice_backward(stage: Any, links: np.ndarray, rows: np.ndarray, by_table: np.ndarray, to_input: bool) -> None:
     """Add to the gradient by each candidate's share and, with `to_input`, to that by the inputs."""
     lanes, count, chosen = simd.lanes(rows), stage.leaves, links[_first_choice(stage) :]
-    source, source_grad, grads = (
-        rows[stage.source * lanes :],
-        rows[stage.source_grad * lanes :],
-        rows[stage.target_grad * lanes :],
-    )
+    source, source_grad = rows[stage.source * lanes :], rows[stage.source_grad * lanes :]
+    grads = rows[stage.target_grad * lanes :]
     candidates, by_share = links[stage.link :], by_table[4 * stage.gate :]
     for pin in range(stage.gates):
         grad = take(grads, pin)
@@ -68,11 +65,8 @@ def choice_backward(stage: Any, links: np.ndarray, rows: np.ndarray, by_table: n
 def choice_gradient(preferences: np.ndarray, by_share: np.ndarray, gradient: np.ndarray, count: int) -> None:
     """Back through the softmax over each `count` preferences, which are whole vectors."""
     for first in range(0, len(preferences), count):
-        own, by_own, out = (
-            preferences[first : first + count],
-            by_share[first : first + count],
-            gradient[first : first + count],
-        )
+        stop = first + count
+        own, by_own, out = preferences[first:stop], by_share[first:stop], gradient[first:stop]
         largest = simd.splat(own, own[_first_largest(own)])
         for row in range(count // simd.lanes(own)):
             simd.store(out, row, simd.exp(simd.load(own, row) - largest))

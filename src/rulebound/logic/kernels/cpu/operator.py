@@ -60,18 +60,19 @@ _memory = _Memory()
 
 def _prepare(inputs: Sequence[Tensor], description: str, backward: bool) -> tuple[MemoryPlan, Struct, list[Tensor]]:
     """Lay out memory for this call and fill in the tables. Also return the tensors that `addresses` point into."""
-    x = inputs[0]
-    key = description, x.shape, x.dtype, torch.get_num_threads(), backward
+    x, most_threads = inputs[0], torch.get_num_threads()
+    key = description, x.shape, x.dtype, most_threads, backward
     if (layout := _memory.layouts.get(key)) is None:
         plan, dtype = make_plan(description, tuple(x.shape[1:]), backward), np.dtype(f"f{x.itemsize}")
         tiles = math.ceil(len(x) * x.itemsize / simd.BYTES)
-        threads = max(1, min(key[3], tiles, len(x) * plan.work // _WORK_PER_THREAD))
+        threads = max(1, min(most_threads, tiles, len(x) * plan.work // _WORK_PER_THREAD))
         layout = _memory.layouts[key] = plan, Struct(_memory.lay_out(plan, dtype, threads))
     plan, shared = layout
     network: FusedNetwork = shared.record
     tensors = []
     for index, size in enumerate(plan.sizes):
-        tensors.append(tensor := inputs[index + 1].contiguous())
+        tensor = inputs[index + 1].contiguous()
+        tensors.append(tensor)
         if tensor.numel() != size or not tensor.is_cpu:
             raise ModelError(
                 f"The {('weight', 'wiring')[index % 2]} of gate layer {index // 2} must have {size} elements on the "
@@ -129,7 +130,8 @@ def _backward(
     gradients: list[Tensor | None] = [None] * len(inputs)
     by_input = _NO_MATRIX
     if needed[0]:
-        by_input = _matrix(gradient := torch.empty_like(x))
+        gradient = torch.empty_like(x)
+        by_input = _matrix(gradient)
         gradients[0] = gradient.view_as(inputs[0])
     for layer, weight in enumerate(tensors[::2]):
         network.gradients[layer] = 0

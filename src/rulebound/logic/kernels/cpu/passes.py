@@ -133,12 +133,8 @@ def _forward(thread: int, threads: int, job: tuple[FusedNetwork, Matrix, Matrix]
 def _backward(thread: int, threads: int, job: tuple[FusedNetwork, Matrix, Matrix, Matrix]) -> None:
     """Write the gradient by the tables and, if `by_input` has features, that by `x`."""
     network, x, grad, by_input = job
-    stages, rows, by_table, lowest = (
-        network.stages,
-        network.rows[thread],
-        network.by_table[thread],
-        _first_layer(network),
-    )
+    stages, lowest = network.stages, _first_layer(network)
+    rows, by_table = network.rows[thread], network.by_table[thread]
     clear_rows(by_table, 0, len(by_table) // simd.lanes(rows))
     for index in range(lowest if by_input.features else lowest + 1, len(stages)):
         clear_rows(rows, stages[index].source_grad, stages[index].inputs)

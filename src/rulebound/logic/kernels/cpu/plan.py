@@ -141,7 +141,8 @@ def make_plan(description: str, shape: tuple[int, ...], backward: bool) -> Memor
     for parametrization, hard, inputs, outputs, geometry, arity in entries:
         window = ConvWindow(*geometry) if geometry else None
         size = math.prod(shape) * adjacent
-        if inputs != (found := shape[0] * adjacent if window else size):
+        found = shape[0] * adjacent if window else size
+        if inputs != found:
             raise ModelError(f"Gate layer {len(sizes) // 2} takes {inputs} inputs, but is given {found}.")
         stage = {"kind": DENSE if arity == 2 else WIDE, "inputs": size, "gate": gate, "link": link, "gates": outputs}
         leaves, limit, quads, links = arity, inputs, outputs * 2**arity // 4, outputs * arity
@@ -169,8 +170,19 @@ def make_plan(description: str, shape: tuple[int, ...], backward: bool) -> Memor
     if groups:
         stages[-1]["outputs"] = groups
         shape = (groups,)
-    rows = _place_rows(stages, True)
+    rows = _place_rows(stages, backward=True)  # The larger layout sets the size for both passes.
     if not backward:
-        _place_rows(stages, False)
+        _place_rows(stages, backward=False)
     records = np.array([tuple(stage.get(name, 0) for name in STAGE.names or ()) for stage in stages], STAGE)
-    return MemoryPlan(records, np.concatenate(maps), sizes, gate, link, rows, shape, work, levels, groups)
+    return MemoryPlan(
+        stages=records,
+        maps=np.concatenate(maps),
+        sizes=sizes,
+        tables=gate,
+        links=link,
+        rows=rows,
+        shape=shape,
+        work=work,
+        levels=levels,
+        groups=groups,
+    )

@@ -83,9 +83,8 @@ def _climb(gate: _WideGate) -> None:
     for pin in range(len(gate.pins) - 4, -1, -1):
         x = simd.load(gate.source, gate.pins[pin])
         for node in range(1 << pin, 2 << pin):
-            simd.store(
-                gate.scratch, node, _mix(x, simd.load(gate.scratch, 2 * node), simd.load(gate.scratch, 2 * node + 1))
-            )
+            low, high = simd.load(gate.scratch, 2 * node), simd.load(gate.scratch, 2 * node + 1)
+            simd.store(gate.scratch, node, _mix(x, low, high))
 
 
 @step(forceinline=True)
@@ -162,9 +161,8 @@ def _to_inputs(gate: _WideGate, source_grad: np.ndarray) -> None:
     for pin in range(outer):
         total = simd.splat(scratch, 0)
         for node in range(1 << pin, 2 << pin):
-            total += simd.load(scratch, _GRADS + node) * (
-                simd.load(scratch, 2 * node + 1) - simd.load(scratch, 2 * node)
-            )
+            slope = simd.load(scratch, 2 * node + 1) - simd.load(scratch, 2 * node)
+            total += simd.load(scratch, _GRADS + node) * slope
         accumulate(source_grad, gate.pins[pin], total)
 
 
@@ -179,10 +177,8 @@ def wide_backward(
         grad = take(rows, stage.target_grad + group)
         simd.store(scratch, _LANES, grad)
         for index in range(group * size, (group + 1) * size):
-            gate, own = (
-                _gate_at(stage, tables, links, rows, index),
-                by_table[4 * stage.gate + (index << stage.leaves) :],
-            )
+            gate = _gate_at(stage, tables, links, rows, index)
+            own = by_table[4 * stage.gate + (index << stage.leaves) :]
             if not to_input and _find_entries(gate):
                 for lane in range(lanes):
                     own[np.uint32(scratch[_ENTRIES * lanes + lane])] += scratch[_LANES * lanes + lane]

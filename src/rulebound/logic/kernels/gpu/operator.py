@@ -75,7 +75,8 @@ def _plan(description: str, shape: tuple[int, ...]) -> _Launch:
         module, sizes, shapes = "trees", (samples, columns, gates), ((gates, leaves - 1, 4), (gates, leaves))
         pairs = *window.kernel, *window.stride, *window.padding, *window.pool
         constants = {"SHAPE": TreeShape._make((leaves, *shape[1:], positions[1], *pairs))}
-    across, (elements, most_gates) = min(_MAX_SAMPLES, 1 << (columns - 1).bit_length()), _BLOCKS[module]
+    across = min(_MAX_SAMPLES, 1 << (columns - 1).bit_length())
+    elements, most_gates = _BLOCKS[module]
     if module == "dense":
         elements >>= max(arity - 3, 0)  # A wide gate's table must fit in registers too.
     down = min(elements // across, most_gates)
@@ -116,9 +117,11 @@ def _layer_backward(
 ) -> list[Tensor | None]:
     plan, layer = _prepare(inputs, description)
     x, grad = inputs[0], grads[0].flatten(1).resolve_neg()
-    by_input, by_table = _empty_gate_major(x, x.shape[1:]) if needed[0] else None, torch.empty_like(layer[1])
+    by_input = _empty_gate_major(x, x.shape[1:]) if needed[0] else None
+    by_table = torch.empty_like(layer[1])
     torch._foreach_zero_([by_table] if by_input is None else [by_input, by_table])  # One launch.
-    source = grad, *grad.stride(), plan.shape[0] // plan.groups if plan.groups else 1
+    group_size = plan.shape[0] // plan.groups if plan.groups else 1
+    source = grad, *grad.stride(), group_size
     launch(
         plan.module, "backward", (plan.programs,), x, layer, plan.sizes, source, by_input, by_table, **plan.constants
     )
