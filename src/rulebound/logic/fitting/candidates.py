@@ -17,7 +17,9 @@ _SAMPLES = 20_000  # Of a feature, from which its thresholds are chosen.
 _MAX_BITS = 50  # With the half step that a threshold adds, a format's values are then exact in float64.
 _RARE, _MOST_RARE = 0.02, 12  # A class with less than this share gets thresholds of its own; so many at most.
 _HUGE = 1e300  # Beyond it, the ends of a format could overflow.
-_FAR = 2.0**12  # Times the other thresholds.
+_MAX_EXPONENT = 900  # Of a format's divisor, likewise.
+_FAR = 2.0**12  # A value that is this many times the other thresholds is taken for a fill value.
+_PROBED_IMAGES, _PIXEL_ERROR = 100, 1e-3  # If so many images lie this near whole numbers, they were bytes.
 
 
 class Candidates(NamedTuple):
@@ -53,7 +55,9 @@ def _comparator_luts(form: NumberFormat, bound: int) -> int:
 def _windows(values: np.ndarray, counts: list[int]) -> np.ndarray:
     """`[windows, 2]`: pairs of values between which a threshold should lie, each around a quantile."""
     distinct, windows = np.unique(values), [np.empty((0, 2))]
-    for count in counts if len(distinct) > 1 else ():
+    if len(distinct) < 2:
+        return windows[0]
+    for count in counts:
         cuts = np.unique(np.searchsorted(distinct, fit_thresholds(values, count), "right")) - 1
         room = np.diff(cuts, prepend=-1, append=len(distinct) - 1) - 1
         windows.append(np.column_stack([distinct[cuts - room[:-1] // 2], distinct[cuts + 1 + room[1:] // 2]]))
@@ -62,7 +66,9 @@ def _windows(values: np.ndarray, counts: list[int]) -> np.ndarray:
 
 def _class_windows(values: np.ndarray, rare: Sequence[np.ndarray]) -> np.ndarray:
     """Windows at both ends of each class that has a range mostly to itself, which no quantile need come near."""
-    ordered, windows = np.sort(values) if rare else values, []
+    if not rare:
+        return np.empty((0, 2))
+    ordered, windows = np.sort(values), []
     for members in rare:
         first, stop = ordered.searchsorted(values[members].min()), ordered.searchsorted(values[members].max(), "right")
         if stop - first <= 2 * len(members):
@@ -93,8 +99,8 @@ def _real_format(windows: np.ndarray) -> NumberFormat:
     if not len(windows):
         return NumberFormat(1)
     windows = _without_far_ends(windows).clip(-_HUGE, _HUGE)
-    finest = 2 - math.floor(math.log2((windows[:, 1] / 2 - windows[:, 0] / 2).min() or 2.0**-900) + 1)
-    exponent = min(finest, _MAX_BITS - math.frexp(abs(windows).max())[1], 900)
+    finest = 2 - math.floor(math.log2((windows[:, 1] / 2 - windows[:, 0] / 2).min() or 2.0**-_MAX_EXPONENT) + 1)
+    exponent = min(finest, _MAX_BITS - math.frexp(abs(windows).max())[1], _MAX_EXPONENT)
     return holding(math.floor(windows.min() * 2.0**exponent), math.ceil(windows.max() * 2.0**exponent), 2**exponent)
 
 
@@ -102,21 +108,22 @@ def _rounded_up(bounds: set[int], unit: int, most: int) -> set[int]:
     return {rounded for bound in bounds if (rounded := -(-bound // unit) * unit) <= most}
 
 
+def _are_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool((values == np.rint(values)).all())
+
+
 def _scale(column: np.ndarray, counts: list[int], form: NumberFormat | None, rare: Sequence[np.ndarray]) -> _Scale:
+    """The roundest bound in each window. The format, unless it is given, is the narrowest that suits the values."""
     values = column.reshape(-1)
-    windows = _windows(values[:: -(-len(values) // _SAMPLES) | 1], counts)
+    stride = -(-len(values) // _SAMPLES) | 1
     own = _class_windows(values, rare)
-    windows = np.vstack([windows, own])
+    windows = np.vstack([_windows(values[::stride], counts), own])
     low, high = values.min().item(), values.max().item()
     if low < high and not len(windows):  # The few that differ were not among those looked at.
         windows = np.array([[low, high]], np.float64)
-    if (
-        form is None
-        and max(-low, high) < 2**_MAX_BITS
-        and (values.dtype.kind != "f" or (values == np.rint(values)).all())
-    ):
-        form = holding(int(low), int(high))
-    form = form or _real_format(windows)
+    if form is None:
+        is_integer = max(-low, high) < 2**_MAX_BITS and _are_whole(values)
+        form = holding(int(low), int(high)) if is_integer else _real_format(windows)
     ends = [(form.encode(lower), form.encode(upper)) for lower, upper in [*windows.tolist(), (low, high)]]
     bounds = {_roundest(lower, upper) for lower, upper in ends if lower < upper}
     unit, most = 2 ** max(form.bits - MAX_INPUTS, 0), ends[-1][1]  # Multiples of the unit take one LUT.
@@ -142,8 +149,8 @@ def _byte_format(data: np.ndarray, is_image: bool) -> NumberFormat | None:
         return NumberFormat(8)
     if is_image and data.min() >= 0 and data.max() <= BYTE_DOMAIN[1]:
         divisor = 255 if data.max() <= 1 else 1
-        scaled = data[:100].astype(np.float64) * divisor
-        return NumberFormat(8, False, divisor) if abs(scaled - np.rint(scaled)).max() < 1e-3 else None
+        scaled = data[:_PROBED_IMAGES].astype(np.float64) * divisor
+        return NumberFormat(8, False, divisor) if abs(scaled - np.rint(scaled)).max() < _PIXEL_ERROR else None
     return None
 
 
@@ -160,7 +167,8 @@ def find_candidates(data: np.ndarray, image: tuple[int, ...], classes: np.ndarra
     by_feature, form = np.ascontiguousarray(data.T), _byte_format(data, bool(image))
     parts = by_feature.reshape(image[0] if image else len(by_feature), -1, len(data))
     fine = min(_ALL_FINE // len(by_feature), _FINEST)
-    counts, rare = [_COARSE, fine] if fine > _COARSE else [_COARSE], [] if image else _rare_classes(classes)
+    counts = [_COARSE, fine] if fine > _COARSE else [_COARSE]
+    rare = [] if image else _rare_classes(classes)
     scales = [_scale(part, counts, form, rare) for part in parts]
 
     width = max(1, *(len(scale.bounds) for scale in scales))
@@ -170,7 +178,8 @@ def find_candidates(data: np.ndarray, image: tuple[int, ...], classes: np.ndarra
         domains[index] = own.least / own.divisor, own.most / own.divisor, own.divisor
         for level, bound in enumerate(bounds):
             threshold = _threshold(own, bound, data.dtype)
-            thresholds[index, level:], luts[index, level] = threshold, _comparator_luts(own, own.floor(threshold) + 1)
+            thresholds[index, level:] = threshold
+            luts[index, level] = _comparator_luts(own, own.floor(threshold) + 1)
             limit = in_dtype(thresholds[index, level : level + 1], data.dtype)[0]
             codes[index] += parts[index] > (limit if data.dtype.kind == "f" else int(limit))
     thresholds, luts, domains = (array.repeat(parts.shape[1], 0) for array in (thresholds, luts, domains))
@@ -179,4 +188,5 @@ def find_candidates(data: np.ndarray, image: tuple[int, ...], classes: np.ndarra
     order = _in_tiles(image) if image else np.arange(len(flat))
     varies = (flat.min(1)[:, None] <= steps) & (steps < flat.max(1)[:, None])
     places, levels = np.nonzero(varies[order])
-    return Candidates(thresholds, domains, flat, order[places], levels, luts[order[places], levels])
+    features = order[places]
+    return Candidates(thresholds, domains, codes=flat, features=features, levels=levels, luts=luts[features, levels])

@@ -59,8 +59,10 @@ def _fewest_luts(classes: int) -> int:
 
 
 def _search_budget(max_luts: int, classes: int, samples: int) -> int:
-    margin, fewest = (_MARGIN if has_slack(classes) else _TIGHT_MARGIN) * math.sqrt(max_luts), _fewest_luts(classes)
-    return min(max(int((max_luts - margin) / synthesis_loss(classes)), fewest), 2 * fewest + _LUTS_PER_SAMPLE * samples)
+    """The LUTs that the search may use, as it counts them: before simplification and synthesis."""
+    margin = (_MARGIN if has_slack(classes) else _TIGHT_MARGIN) * math.sqrt(max_luts)
+    affordable, fewest = int((max_luts - margin) / synthesis_loss(classes)), _fewest_luts(classes)
+    return min(max(affordable, fewest), 2 * fewest + _LUTS_PER_SAMPLE * samples)
 
 
 def _within_budget(search: LutSearch, training: TrainingSet, luts: int) -> Circuit:
@@ -75,8 +77,8 @@ def _scaled(effort: Effort, luts: int, samples: int) -> Effort:
     """Larger circuits get fewer rounds, and so do tiny training sets."""
     share = min(math.sqrt(1000 / luts), math.sqrt(samples / 4000), 1)
     return Effort(
-        max(round(effort.rounds * share), FEWEST_ROUNDS),
-        min(effort.samples, 16 * BLOCK + effort.samples * samples // 50_000),
+        rounds=max(round(effort.rounds * share), FEWEST_ROUNDS),
+        samples=min(effort.samples, 16 * BLOCK + effort.samples * samples // 50_000),
     )
 
 
@@ -92,7 +94,8 @@ def _search(
     """Choose a recipe if there are samples and time for it, and follow it with each budget that is worth trying."""
     samples, fewest = len(training.data), _fewest_luts(len(training.labels))
     order = rng.permutation(samples)
-    pool, (kept, held_out) = _pool(task, training, weights, order), _split(training.classes, order)
+    pool = _pool(task, training, weights, order)
+    kept, held_out = _split(training.classes, order)
     pace = Pace() if seconds == math.inf else measure_pace(task, pool)
     start = time.monotonic()
     task = task._replace(luts=int(min(task.luts, max(pace.affordable_luts(seconds), _TINY * fewest))))
@@ -103,9 +106,11 @@ def _search(
     most_trials = MOST_TRIALS if has_trials else 0
     trial_work = most_trials * draw_sizes(trial).sum()
     factors = _OVERDRAFTS if task.luts < _TINY * fewest else _OVERDRAFTS[:1]
-    total, layout = trial_work + len(factors) * draw_sizes(final).sum(), "{l_bar}{bar}| {elapsed}<{remaining}"
+    total = trial_work + len(factors) * draw_sizes(final).sum()
     recipe, circuits = FitRecipe(), list[Circuit]()
-    with tqdm(desc="Fitting", total=total, bar_format=layout, disable=not progress) as bar:
+    with tqdm(
+        desc="Fitting", total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", disable=not progress
+    ) as bar:
         if has_trials:
             pools = _pool(task, training, weights, kept), _pool(task, training, weights, held_out)
             finish = functools.partial(run, pace=pace, deadline=start + seconds / 2, bar=bar)
@@ -151,11 +156,12 @@ def fit(
     """
     start, max_luts = time.monotonic(), check_count(max_luts, "max_luts", 1, MAX_LUTS)
     seconds = math.inf if max_seconds is None else check_positive(max_seconds, "max_seconds")
-    rng = np.random.default_rng(
-        int(torch.randint(2**62, (), device="cpu")) if seed is None else check_count(seed, "seed", 0)
-    )
+    if seed is None:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    rng = np.random.default_rng(check_count(seed, "seed", 0))
     training = read_training_set(x, labels)
-    weights, directions = sample_weights(training, class_weight), feature_directions(training, increasing, decreasing)
+    weights = sample_weights(training, class_weight)
+    directions = feature_directions(training, increasing, decreasing)
     if max_luts < (fewest := _fewest_luts(len(training.labels))):
         raise ModelError(f"{len(training.labels)} classes need max_luts of at least {fewest}, not {max_luts}.")
     interface, samples = training.interface, len(training.data)

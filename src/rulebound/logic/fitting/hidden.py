@@ -14,6 +14,7 @@ from rulebound.logic.fitting.rewire import ENTRIES, InputCosts, Residuals, Scrat
 from rulebound.logic.sizes import MAX_INPUTS
 
 _CHUNK = 2048  # Samples whose sums stay in the first-level cache.
+_STRIDE = 16  # One sample in so many is enough to tell the typical loss.
 
 
 class Standing(NamedTuple):
@@ -100,8 +101,8 @@ def propose(
     losses, sums, typical = np.empty(samples, np.float32), np.empty((2, _CHUNK), np.float32), 1e-20
     for start in range(0, samples, _CHUNK):
         _flip_losses(drawn, standing, board.groups, readers, changes, start, sums, losses[start : start + _CHUNK])
-    for sample in range(0, samples, 16):
-        typical += abs(losses[sample]) * 16 / samples
+    for sample in range(0, samples, _STRIDE):
+        typical += abs(losses[sample]) * _STRIDE / samples
 
     # Samples that matter less than is typical are thinned out, and those that stay count as typical.
     places, entries, own = np.empty(samples, np.uint32), np.empty(samples, np.uint8), drawn.words[node >> 5]
@@ -120,7 +121,7 @@ def propose(
 
 @kernel
 def apply(drawn: Drawn, standing: Standing, board: Board, node: int) -> None:
-    """All but the probabilities."""
+    """Bring the draw and the voters' entries up to date with a node that has changed. `refresh` does the rest."""
     samples = len(drawn.weights)
     readers, flips, changes = _find_readers(board, node)
     entries, own, table = np.empty(samples, np.uint8), drawn.words[node >> 5], board.hidden_tables[node]

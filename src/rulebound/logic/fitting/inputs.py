@@ -52,6 +52,13 @@ def _read_labels(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     return distinct, classes
 
 
+def _image_shape(sample: tuple[int, ...]) -> tuple[int, ...]:
+    """(channels, height, width), or empty if samples of that shape are not images."""
+    if len(sample) == 2 and min(sample) >= _LEAST_SIDE:
+        return (1, *sample)
+    return sample if len(sample) == 3 else ()
+
+
 def read_training_set(x: Any, labels: Any) -> TrainingSet:
     distinct, classes = _read_labels(labels)
     data = x if is_frame(x) else to_array(x, "x")
@@ -61,13 +68,7 @@ def read_training_set(x: Any, labels: Any) -> TrainingSet:
         )
     columns = describe_columns(x, classes) if is_frame(x) else ()
     data = encode_columns(columns, x) if columns else data
-    image = (
-        data.shape[1:]
-        if data.ndim == 4
-        else (1, *data.shape[1:])
-        if data.ndim == 3 and min(data.shape[1:]) >= _LEAST_SIDE
-        else ()
-    )
+    image = _image_shape(data.shape[1:])
     data = data.reshape(len(data), -1)
     low, high = finite_range(data)
     are_numbers = distinct.dtype == np.int64 and np.array_equal(distinct, np.arange(len(distinct)))
@@ -85,7 +86,7 @@ def read_training_set(x: Any, labels: Any) -> TrainingSet:
 
 
 def sample_weights(training: TrainingSet, class_weight: Any) -> np.ndarray:
-    """With a mean of 1."""
+    """Each sample's weight in the loss. Their mean is 1."""
     weights = np.ones(len(training.labels))
     if isinstance(class_weight, Mapping):
         places = {label: place for place, label in enumerate(training.labels.tolist())}
@@ -106,7 +107,9 @@ def feature_directions(training: TrainingSet, increasing: Any, decreasing: Any) 
     interface = training.interface
     directions = np.zeros(interface.features)
     for direction, keys in ((1, increasing), (-1, decreasing)):
-        for key in () if keys is None else [keys] if np.isscalar(keys) else keys:
+        if keys is None:
+            continue
+        for key in [keys] if np.isscalar(keys) else keys:
             feature = find_feature(interface.columns, interface.features, key)
             check_ordered(interface.columns, feature)
             if directions[feature] == -direction:

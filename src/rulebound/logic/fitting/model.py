@@ -37,7 +37,7 @@ class LutModel:
         return int(self.candidates.luts[self.used_bits()].sum())
 
     def luts(self) -> int:
-        """Before simplification."""
+        """The LUTs of comparators, hidden nodes, voters and head, before simplification."""
         votes = self._votes(1, -1)
         head = head_luts(np.where(votes < 0, TRUE, 2 * votes).tolist(), 0)
         return self.comparator_luts() + len(self.hidden_pins) + len(self.pins) + head
@@ -89,7 +89,7 @@ class LutModel:
         )
 
     def add_voters(self, groups: np.ndarray, rng: np.random.Generator) -> None:
-        """With tables of 0, on random bits that cost nothing more."""
+        """One for each class in `groups`, with a table of 0, on random bits that cost nothing more."""
         cheap = np.union1d(np.flatnonzero(self.candidates.luts == 0), self.used_bits())
         cheap = cheap if len(cheap) else np.array([self.candidates.luts.argmin()])
         self.groups = np.append(self.groups, groups)

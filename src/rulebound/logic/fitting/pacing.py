@@ -22,6 +22,7 @@ _DECENT, _SMALL_LUTS = Effort(rounds=24, samples=64_000), 250
 
 
 def draw_sizes(effort: Effort) -> np.ndarray:
+    """The samples of each round. They grow from a quarter of the last round's, slowly at first."""
     return (effort.samples * 4 ** (np.linspace(0, 1, effort.rounds) ** 2 - 1)).astype(np.int64)
 
 

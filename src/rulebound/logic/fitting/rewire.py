@@ -88,8 +88,8 @@ def _fitted(gradient: float, curvature: float, parent: float, terms: Terms) -> t
 
 
 @step(forceinline=True)
-def _vector_loss(gradient: Any, curvature: Any, parent: float, terms: Terms) -> Any:
-    """`_fitted`'s loss for a vector of entries."""
+def _fitted_lanes(gradient: Any, curvature: Any, parent: float, terms: Terms) -> Any:
+    """`_fitted` for a vector of entries."""
     half, least = simd.splat(gradient, 0.5), simd.splat(gradient, -0.5)
     pull = simd.splat(half, terms.shrinkage * parent) - gradient
     stiffness = simd.splat(half, terms.softness) * curvature + simd.splat(half, terms.shrinkage)
@@ -113,7 +113,7 @@ def _without(totals: np.ndarray, bit: int, terms: Terms, parents: np.ndarray) ->
 
 @step(forceinline=True)
 def _cost(costs: InputCosts, slot: int, own: int) -> float:
-    """Of a slot for a pin that now reads `own`."""
+    """The penalty that a pin which now reads `own` pays for reading `slot`. Only a sole reader pays."""
     if slot == own:
         return costs.penalties[slot] if costs.readers[slot] == 1 and costs.penalties[slot] < np.inf else 0.0
     return costs.penalties[slot] if not costs.readers[slot] or costs.penalties[slot] == np.inf else 0.0
@@ -121,7 +121,7 @@ def _cost(costs: InputCosts, slot: int, own: int) -> float:
 
 @step
 def _choose_pin(pins: np.ndarray, costs: InputCosts, terms: Terms, work: Scratch) -> int:
-    """The input that is missed least, or as often any one."""
+    """The pin to rewire: half of the time the one that is missed least, and else a random one."""
     choice, least = int(uniform(work.state) * MAX_INPUTS), np.inf
     if uniform(work.state) < 0.5:
         for pin in range(MAX_INPUTS):
@@ -133,7 +133,7 @@ def _choose_pin(pins: np.ndarray, costs: InputCosts, terms: Terms, work: Scratch
 
 @step
 def _split(column: np.ndarray, residuals: Residuals, bit: int, work: Scratch) -> None:
-    """The search spends most of its time here."""
+    """Fill `work.split` for one column, as if the input `bit` were gone. The search spends most of its time here."""
     split, (places, entries, gradients, curvatures) = work.split, residuals
     low_powers, high_powers, zero = simd.load(work.powers, 0), simd.load(work.powers, 1), simd.splat(split, 0)
     for row in range(4 * ENTRIES):
@@ -160,10 +160,12 @@ def _score_column(directions: np.ndarray, bit: int, terms: Terms, work: Scratch)
                 curvature = simd.splat(split, totals[1, entry] + totals[1, entry | bit])
                 set_gradient, set_curvature = simd.load(split, 4 * entry + side), simd.load(split, 4 * entry + 2 + side)
                 rest, parent = curvature - set_curvature, work.parents[entry]
-                yes, yes_loss = _vector_loss(set_gradient, set_curvature, parent, terms)
-                no, no_loss = _vector_loss(gradient - set_gradient, simd.where(rest > zero, rest, zero), parent, terms)
+                rest = simd.where(rest > zero, rest, zero)
+                yes, yes_loss = _fitted_lanes(set_gradient, set_curvature, parent, terms)
+                no, no_loss = _fitted_lanes(gradient - set_gradient, rest, parent, terms)
+                unsplit_loss = _fitted_lanes(gradient, curvature, parent, terms)[1]
                 is_allowed = (yes - no) * simd.load(directions, side) >= zero
-                loss += simd.where(is_allowed, yes_loss + no_loss, _vector_loss(gradient, curvature, parent, terms)[1])
+                loss += simd.where(is_allowed, yes_loss + no_loss, unsplit_loss)
         simd.store(work.losses, side, loss)
 
 
@@ -202,7 +204,7 @@ def _make_monotone(
 def _fit_table(
     totals: np.ndarray, pins: np.ndarray, costs: InputCosts, terms: Terms, parents: np.ndarray, table: np.ndarray
 ) -> float:
-    """Return its loss."""
+    """Write the best monotone table for `totals`, hard if the terms say so, and return its loss."""
     soft = Terms(terms.softness, terms.shrinkage, terms.inertia, False)
     for entry in range(ENTRIES):
         table[entry] = _fitted(totals[0, entry], totals[1, entry], parents[entry], soft)[0]

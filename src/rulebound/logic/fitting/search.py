@@ -41,6 +41,8 @@ _RESCALINGS = np.geomspace(0.4, 4, 21, dtype=np.float32)
 _MAX_PASSES = 32  # Over the training set in one draw.
 _PIECES = 8  # Of a draw, and of hidden nodes that step at once.
 _MAX_ENTRIES = 2**28  # Bytes of `Standing.entries`.
+_THINNED_FROM = 8 * BLOCK  # In a larger draw, a sweep leaves out most samples that are not in doubt.
+_TINY = 1e-9  # Keeps divisors and the arguments of logarithms above 0.
 
 
 class FitTask(NamedTuple):
@@ -98,7 +100,7 @@ def _probabilities(drawn: Drawn) -> np.ndarray:
 
 
 def _losses(drawn: Drawn, probabilities: np.ndarray) -> np.ndarray:
-    return -drawn.weights * np.log((probabilities * drawn.targets).sum(0) + 1e-9)
+    return -drawn.weights * np.log((probabilities * drawn.targets).sum(0) + _TINY)
 
 
 class LutSearch:
@@ -127,7 +129,7 @@ class LutSearch:
         board, signals = model.board(self._spare_bits())
         drawn = self._draw(board, -(-len(signals) // 32), samples)
         probabilities = _probabilities(drawn)
-        self._doubts = (probabilities * (1 - probabilities) * drawn.weights).sum(1, dtype=np.float64) + 1e-9
+        self._doubts = (probabilities * (1 - probabilities) * drawn.weights).sum(1, dtype=np.float64) + _TINY
         costs = self._input_costs(board, signals, _losses(drawn, probabilities).sum(dtype=np.float64))
         if len(model.hidden_pins):
             self._step_hidden(drawn, board, costs)
@@ -144,11 +146,13 @@ class LutSearch:
         return min((_losses(one, _probabilities(one))[:count] for one in scaled), key=np.sum)
 
     def _resize(self, progress: float) -> None:
+        """Add or drop hidden nodes and voters, to use the share of the budget that is due by now."""
         model, luts = self.model, self.task.luts
         luts -= int(_HIDDEN_MARGIN * self.recipe.hidden_share * luts)
         hidden_nodes = int(self.recipe.hidden_share * luts)
         grown = np.clip((progress - _HIDDEN_FROM) / (_HIDDEN_GROWN - _HIDDEN_FROM), 0, 1)
-        if progress < _HIDDEN_UNTIL and (lacking := int(hidden_nodes * grown) - len(model.hidden_pins)) > 0:
+        lacking = int(hidden_nodes * grown) - len(model.hidden_pins)
+        if lacking > 0 and progress < _HIDDEN_UNTIL:
             model.add_hidden(lacking, self._bit_directions == 0, self._rng)
         self._is_frozen = progress >= _FROZEN and len(model.pins) > 0
         if self._is_frozen:
@@ -157,7 +161,8 @@ class LutSearch:
         allowed = (luts - reserved) * min(0.2 + 0.8 * progress / GROWN, 1)
         each = VOTER_LUTS + model.comparator_luts() / max(len(model.pins), 1)
         spare, least = int((allowed - model.luts()) / each), len(self._voting)
-        if not self._is_frozen and (count := max(spare, least - len(model.pins))) > 0:
+        count = max(spare, least - len(model.pins))
+        if count > 0 and not self._is_frozen:
             model.add_voters(self._allot(count), self._rng)
         elif spare < 0:
             model.drop_voters(min(-spare, max(len(model.pins) - least, 0)))
@@ -168,7 +173,7 @@ class LutSearch:
     def _allot(self, count: int) -> np.ndarray:
         """The classes of new voters, by D'Hondt's method. A class without any comes first."""
         sizes, claims = self.model.sizes[self._voting], self._doubts[self._voting] ** _ALLOTMENT
-        quotients = claims[:, None] / (sizes[:, None] + np.arange(count) + 1e-9)
+        quotients = claims[:, None] / (sizes[:, None] + np.arange(count) + _TINY)
         return self._voting[np.argsort(-quotients, axis=None, kind="stable")[:count] // count]
 
     def _spare_bits(self) -> np.ndarray:
@@ -177,7 +182,7 @@ class LutSearch:
         return np.concatenate([self._rng.permutation(np.flatnonzero(kind))[:count] for kind, count in kinds])
 
     def _draw(self, board: Board, columns: int, samples: int) -> Drawn:
-        """The weights add up to those of the training set."""
+        """About `samples` distorted samples, whose weights add up to those of the training set."""
         pool, blocks = self.pool, len(self.pool.weights) // BLOCK
         if len(board.hidden_pins):
             samples = min(samples, _MAX_ENTRIES // max(len(board.pins), 1))
@@ -188,21 +193,22 @@ class LutSearch:
         least_chance = 1.0 if len(starts) * BLOCK <= samples else _LEAST_CHANCE
         jobs = [(self._distorter(piece, self._rng), self._seed()) for piece in pieces]
         parts = [_empty_draw(columns, len(pool.targets), room) for _ in pieces]
-        counts, seen = zip(
-            *_each(
-                lambda at: draw(pool, jobs[at][0], board, least_chance, _SURE_ERROR, jobs[at][1], parts[at]), len(jobs)
-            ),
-            strict=True,
-        )
+
+        def draw_piece(piece: int) -> tuple[int, float]:
+            distortions, seed = jobs[piece]
+            return draw(pool, distortions, board, least_chance, _SURE_ERROR, seed, parts[piece])
+
+        counts, seen = zip(*_each(draw_piece, len(jobs)), strict=True)
         drawn = _joined(parts, counts)
-        drawn.weights[:] *= pool.weights.sum() / max(sum(seen), 1e-9)
+        drawn.weights[:] *= pool.weights.sum() / max(sum(seen), _TINY)
         return drawn
 
     def _input_costs(self, board: Board, signals: np.ndarray, loss: float) -> InputCosts:
-        slots, hidden_nodes, first = -(-len(signals) // 32) * 32, len(self.model.hidden_pins), len(board.hidden_pins)
+        slots = -(-len(signals) // 32) * 32
+        hidden_nodes, first = len(self.model.hidden_pins), len(board.hidden_pins)  # The board's are padded.
         costs = InputCosts(np.full(slots, np.inf), self._readers(board, slots), np.zeros(slots, np.float32))
         costs.penalties[:hidden_nodes] = 0
-        luts = self.task.candidates.luts[signals[first:]] * (not self._is_frozen)  # By then, all are paid for.
+        luts = 0 if self._is_frozen else self.task.candidates.luts[signals[first:]]  # By then, all are paid for.
         costs.penalties[first : len(signals)] = luts * self.recipe.penalty * loss / self.task.luts
         costs.directions[first : len(signals)] = self._bit_directions[signals[first:]]
         return costs
@@ -210,19 +216,20 @@ class LutSearch:
     def _readers(self, board: Board, slots: int) -> np.ndarray:
         return np.bincount(np.append(board.pins, board.hidden_pins[: len(self.model.hidden_pins)]), minlength=slots)
 
+    def _hidden_columns(self, board: Board, nodes: np.ndarray, stop: int) -> np.ndarray:
+        """Where each node looks for a new input: columns of input bits, mostly beside one that it reads already."""
+        rng, shape, first = self._rng, (len(nodes), _HIDDEN_COLUMNS), len(board.hidden_pins) // 32
+        read = board.hidden_pins[nodes[:, None], rng.integers(MAX_INPUTS, size=shape)] // 32
+        near = np.clip(read + rng.integers(-1, 2, shape), first, stop - 1)
+        return np.where(rng.random(shape) < _NEAR, near, rng.integers(first, stop, shape))
+
     def _step_hidden(self, drawn: Drawn, board: Board, costs: InputCosts) -> None:
         standing = hidden.Standing(np.empty((len(board.pins), len(drawn.weights)), np.uint8), _probabilities(drawn))
         pins, entries = np.array_split(board.pins, _PIECES), np.array_split(standing.entries, _PIECES)
         _each(lambda at: hidden.find_all_entries(drawn.words, pins[at], entries[at]), _PIECES)
-        count, first, stop = len(self.model.hidden_pins), len(board.hidden_pins) // 32, len(drawn.words)
+        count = len(self.model.hidden_pins)
         nodes = self._rng.permutation(count)[: -(-count // 2)]
-        shape = len(nodes), _HIDDEN_COLUMNS
-        near = board.hidden_pins[nodes[:, None], self._rng.integers(MAX_INPUTS, size=shape)] // 32 + self._rng.integers(
-            -1, 2, shape
-        )
-        columns = np.where(
-            self._rng.random(shape) < _NEAR, near.clip(first, stop - 1), self._rng.integers(first, stop, shape)
-        )
+        columns = self._hidden_columns(board, nodes, len(drawn.words))
         # A hidden node reads no constrained bit, so that the voters' tables alone decide monotonicity.
         costs = costs._replace(penalties=np.where(costs.directions == 0, costs.penalties, np.inf))
         terms = Terms(
@@ -236,7 +243,8 @@ class LutSearch:
             )
 
         for start in range(0, len(nodes), _PIECES):
-            _each(propose, len(wave := nodes[start : start + _PIECES]))
+            wave = nodes[start : start + _PIECES]
+            _each(propose, len(wave))
             for node in wave:
                 hidden.apply(drawn, standing, board, node)
             hidden.refresh(drawn.logits, standing.probabilities)
@@ -245,9 +253,8 @@ class LutSearch:
     def _sweep(self, group: int, board: Board, columns: int, is_thinned: bool) -> Sweep:
         model = self.model
         nodes = np.flatnonzero(model.groups == group)
-        nodes = np.append(
-            self._rng.permutation(nodes), nodes[np.isnan(model.usefulness[nodes])].repeat(_NEW_VOTER_STEPS - 1)
-        )
+        new = nodes[np.isnan(model.usefulness[nodes])]
+        nodes = np.append(self._rng.permutation(nodes), new.repeat(_NEW_VOTER_STEPS - 1))
         chosen = self._rng.integers(columns, size=(len(nodes), min(_COLUMNS, columns)))
         if len(board.hidden_pins):
             chosen[:, 0] = self._rng.integers(len(board.hidden_pins) // 32, size=len(nodes))
@@ -270,7 +277,7 @@ class LutSearch:
             is_hard=progress >= _HARD,
         )
         groups = self._rng.permutation(self._voting).tolist()
-        sweeps = [self._sweep(group, board, len(drawn.words), len(drawn.weights) > 8 * BLOCK) for group in groups]
+        sweeps = [self._sweep(group, board, len(drawn.words), len(drawn.weights) > _THINNED_FROM) for group in groups]
 
         def sweep(place: int) -> None:
             own = costs._replace(readers=costs.readers.copy())

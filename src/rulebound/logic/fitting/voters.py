@@ -67,6 +67,7 @@ def _differentiate(subset: _Subset, scale: float, outputs: np.ndarray, residuals
 
 @step
 def _usefulness(table: np.ndarray, totals: np.ndarray) -> tuple[float, float]:
+    """How much the loss would rise if the voter always gave its mean vote, and that mean."""
     weight, mean, gain = 1e-9, 0.0, 0.0
     for entry in range(ENTRIES):
         weight += totals[1, entry]
@@ -88,11 +89,8 @@ def sweep_voters(
     )
     count = _select(drawn, probabilities, sweep, work.state, subset)
     size = -(-count // simd.lanes(probabilities)) * simd.lanes(probabilities)
-    words, margins, before = (
-        np.empty((len(drawn.words), size), np.uint32),
-        subset.margins,
-        subset.margins[:count].copy(),
-    )
+    words = np.empty((len(drawn.words), size), np.uint32)
+    margins, before = subset.margins, subset.margins[:count].copy()
     for column in range(len(words)):
         source, target = drawn.words[column], words[column]
         for place in range(size):
