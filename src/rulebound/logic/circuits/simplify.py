@@ -62,8 +62,10 @@ def _gate(graph: _GateGraph, function: int, a: int, b: int) -> int:
     function ^= 15 * inverted
     if function == _NEVER:
         result = FALSE
-    elif function == _A or function == _B:
-        result = a if function == _A else b
+    elif function == _A:
+        result = a
+    elif function == _B:
+        result = b
     elif function == _A_OR_B:
         result = _conjunction(graph, a ^ 1, b ^ 1) ^ 1
     elif function != _A_XOR_B:

@@ -46,15 +46,14 @@ def is_named(x: Any) -> bool:
     return is_frame(x) or isinstance(x, Mapping) or (hasattr(x, "index") and hasattr(x, "to_dict"))
 
 
-def _is_missing(value: Any) -> bool:
-    same = value == value  # pandas' NA is neither equal nor unequal to itself.
-    return value is None or not isinstance(same, bool | np.bool_) or not same
-
-
 def find_missing(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind != "O":
         return values != values
-    return np.array([_is_missing(value) for value in values], np.bool_)
+    # pandas' NA is neither equal nor unequal to itself.
+    return np.array(
+        [value is None or not isinstance(same := value == value, bool | np.bool_) or not same for value in values],
+        np.bool_,
+    )
 
 
 def _named(x: Any) -> dict[Name, Any]:

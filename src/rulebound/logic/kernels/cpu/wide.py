@@ -14,7 +14,7 @@ from rulebound._runtime import simd
 from rulebound._runtime.jit import step
 from rulebound.logic.kernels.cpu.gate import accumulate, take
 
-_GRADS, _ENTRIES, _LANES = 16, 32, 33  # Scratch rows, after the tree's values.
+_GRADS, _ENTRIES, _GATE_GRAD = 16, 32, 33  # Scratch rows, after the tree's values.
 
 
 class _WideGate(NamedTuple):
@@ -175,13 +175,13 @@ def wide_backward(
     scratch = rows[stage.nodes * lanes :]
     for group in range(stage.outputs):
         grad = take(rows, stage.target_grad + group)
-        simd.store(scratch, _LANES, grad)
+        simd.store(scratch, _GATE_GRAD, grad)
         for index in range(group * size, (group + 1) * size):
             gate = _gate_at(stage, tables, links, rows, index)
             own = by_table[4 * stage.gate + (index << stage.leaves) :]
             if not to_input and _find_entries(gate):
                 for lane in range(lanes):
-                    own[np.uint32(scratch[_ENTRIES * lanes + lane])] += scratch[_LANES * lanes + lane]
+                    own[np.uint32(scratch[_ENTRIES * lanes + lane])] += scratch[_GATE_GRAD * lanes + lane]
                 continue
             _descend(gate, own, grad)
             if to_input:
