@@ -108,11 +108,23 @@ def test_formulas_and_their_negations_follow_python(formula, truth):
         (lambda: y <= torch.ones(4, requires_grad=True), "gradient"),
         (lambda: rb.at_most(1.5, y >= 0), "whole number"),
         (lambda: rb.any_of(y), "expected a constraint"),
+        (lambda: y[:0].max(), "at least one value"),
     ],
 )
 def test_mistakes_are_named(build, message):
     with pytest.raises(rb.ModelError, match=message):
         build()
+
+
+def test_the_extreme_of_one_number_is_that_number():
+    extremes = [rb.maximum([3.0]), rb.minimum(2.0), (0 * y[:1] - 4).max()]
+    assert evaluate([extreme.terms.item() for extreme in extremes], np.zeros(4)).tolist() == [3, 2, -4]
+
+
+@pytest.mark.parametrize("build", [lambda y: (-y[0]) ** 2, lambda y: (-2) ** y[1], lambda y: -(y[0] ** 2) * -y[1]])
+def test_an_expression_prints_as_python_that_means_the_same(build):
+    point = [3.0, 2.0]
+    assert eval(repr(build(y)), {"y": point}) == build(point)
 
 
 def test_nesting_is_limited_to_what_can_be_copied():

@@ -54,6 +54,15 @@ def test_pandas_is_read_by_name():
     assert rb.project(model, table[list(model.names)]).y.tolist() == [[10, 1], [50, 5]]
 
 
+def test_violation_refuses_columns_out_of_order_in_a_nonlinear_model():
+    table = pytest.importorskip("pandas").DataFrame({"b": [1.0], "a": [3.0]})
+    model = rb.DisjunctiveModel(["a", "b"])
+    model.add(model.outputs["a"] ** 2 <= 4)
+    with pytest.raises(rb.ModelError, match="columns"):
+        model.violation(table)
+    assert model.violation(table[["a", "b"]]).tolist() == [5]
+
+
 def test_strict_conditions_on_large_whole_numbers():
     model = rb.DisjunctiveModel(3, integer=True)
     model.add([model.outputs[0] < 5_000_000, model.outputs[1] < model.outputs[2]])
@@ -112,6 +121,7 @@ def test_a_refused_list_adds_nothing():
         (lambda m, y: rb.DisjunctiveModel(["a", "a"]), "share a name"),
         (lambda m, y: rb.DisjunctiveModel(2, scale=[1, 0]), "positive"),
         (lambda m, y: rb.DisjunctiveModel(["a"], integer=["b"]), "no output 'b'"),
+        (lambda m, y: rb.DisjunctiveModel(2, integer=None), "integer takes names"),
         (lambda m, y: rb.project(m, [1, 2, 3]), "2 outputs"),
         (lambda m, y: rb.project(m, ["a", "b"]), "real numbers"),
         (lambda m, y: rb.project(m, [1, 2], heat=3), 'unknown parameter "heat"'),

@@ -138,6 +138,8 @@ class Expression:
 
     def max(self, axis: int | None = None, *, dim: int | None = None) -> Expression:
         lines = self._along(axis, dim).terms
+        if not lines.shape[-1]:
+            raise ModelError(f"a maximum or minimum needs at least one value, but the shape is {self.shape}")
         maxima = [apply("max", *lines[index]) for index in np.ndindex(lines.shape[:-1])]
         return Expression(np.array(maxima, object).reshape(lines.shape[:-1]))
 

@@ -21,7 +21,7 @@ FUNCTIONS: dict[str, Callable[..., float]] = {
     "mul": np.multiply,
     "div": np.divide,
     "pow": np.power,
-    "max": max,
+    "max": lambda *values: max(values),
     "norm": math.hypot,
     "undefined": lambda value: float(not math.isfinite(value)),
     "or_zero": lambda value: value if math.isfinite(value) else 0.0,

@@ -33,7 +33,7 @@ def _format_atom(atom: Atom, name: Namer, depth: int) -> str:
         return name(atom)
     args = [format_term(arg, name, depth) for arg in atom.args]
     if atom.op in _INFIX:
-        return _INFIX[atom.op].join(f"({arg})" if set(arg) & set(" */") else arg for arg in args)
+        return _INFIX[atom.op].join(map(_as_operand, args))
     if atom.op == "or_zero":
         return f"({args[0]})" if "/" in args[0] else args[0]
     if atom.op != "max":
@@ -41,6 +41,11 @@ def _format_atom(atom: Atom, name: Namer, depth: int) -> str:
     total = atom.args[0] + atom.args[-1]
     is_abs = len(args) == 2 and total.is_constant and not total.constant
     return f"abs({args[0]})" if is_abs else f"maximum({', '.join(args)})"
+
+
+def _as_operand(text: str) -> str:
+    is_compound = text.startswith("-") or any(sign in text for sign in " */")
+    return f"({text})" if is_compound else text
 
 
 def shorten(text: str, width: int = 120) -> str:

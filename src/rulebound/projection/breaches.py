@@ -10,6 +10,7 @@ from rulebound.errors import ModelError
 from rulebound.modeling.declarations import symbols_in
 from rulebound.modeling.expressions import declare
 from rulebound.modeling.formulas import AtLeast, Row
+from rulebound.modeling.labels import check_order, labels_in
 from rulebound.modeling.plain import FormulaReader, FormulaWriter
 from rulebound.modeling.terms import Symbol, Term
 from rulebound.projection.calls import violation
@@ -58,6 +59,7 @@ class Breaches:
 
     def worst(self, y: Any, given: Mapping[str, Any]) -> Any:
         """`given` has the parameters and the variables, by name."""
+        check_order(labels_in(y, 1), self._model.names, "y")
         variables = self._model.statement.variables
         if missing := [name for name in variables if name not in given]:
             raise ModelError(f"violation needs a value for each variable, by keyword: {', '.join(missing)}")

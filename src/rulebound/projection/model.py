@@ -404,6 +404,8 @@ class DisjunctiveModel:
         items = integer.tolist() if hasattr(integer, "tolist") else integer
         if isinstance(items, bool):
             return np.full(self.num_outputs, items)
+        if not isinstance(items, int | Iterable):
+            raise ModelError(f"integer takes names, positions, a mask or True, not {shorten(repr(integer))}")
         items = [items] if isinstance(items, str | int) else list(items)
         if items and all(isinstance(item, bool | np.bool_) for item in items):
             return self._per_output(items, self.scale, "integer") > 0
