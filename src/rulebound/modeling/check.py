@@ -10,44 +10,22 @@ import numpy as np
 
 from rulebound._runtime import simd
 from rulebound._runtime.jit import kernel, step
-from rulebound._runtime.structs import Flag, Struct
+from rulebound._runtime.structs import Struct
 from rulebound.modeling.allowances import spread
-from rulebound.modeling.conditions import Resolver
+from rulebound.modeling.checklist import AT_MOST, BELOW, EQUAL, Checklist, write_checklist
 from rulebound.modeling.features import load_precisions
-from rulebound.modeling.formulas import AtLeast, Formula, Row
+from rulebound.modeling.formulas import Formula
 from rulebound.modeling.precision import DOUBLE, UNIFORM, compiled_data_rounding
-from rulebound.modeling.recipe import CONSTANT_TOLERANCE, Recipe, compute, write_recipe
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, has_functions
+from rulebound.modeling.recipe import CONSTANT_TOLERANCE, Recipe, compute
+from rulebound.modeling.terms import Atom
 
 TOLERANCE = 1e-10  # A row holds within this share of its terms.
 NOTHING, DOMAIN = -1, -2  # In place of a broken formula: none; or a bound, a whole number or a number that is NaN.
 
-_LANES, _LONG_ROW = 8, 16
-_ALL = 2**_LANES - 1
-_AT_MOST, _BELOW, _EQUAL = range(3)
-_SENSES = {"<=": _AT_MOST, "<": _BELOW, "==": _EQUAL}
+_LANES = 8
+_ALL = 2**_LANES - 1  # A bit for each lane.
+_LONG_ROW = 16  # Entries. From here on it pays to look at a row's value first, and at its leeway only if need be.
 _NO_CULPRITS = np.empty(0, np.int64)
-
-
-class Checklist(NamedTuple):
-    """A model as plain arrays. Its items are the rows, and then the "at least" nodes, each after its children."""
-
-    recipe: Recipe  # Its results are the rows, less their products. The decisions have the first registers.
-    sense: np.ndarray
-    is_nonlinear: np.ndarray
-    may_vanish: np.ndarray  # Whether all of a row's coefficients are parameters.
-    product_start: np.ndarray  # Row r also has the products product_start[r]:product_start[r + 1],
-    factors: np.ndarray  # [products, 2], each of a parameter and a decision,
-    product_weight: np.ndarray
-    need: np.ndarray  # Node v needs need[v] of the items child[child_start[v]:child_start[v + 1]].
-    child_start: np.ndarray
-    child: np.ndarray
-    roots: np.ndarray  # The item of each formula.
-    lower: np.ndarray
-    upper: np.ndarray
-    whole: np.ndarray  # The decisions that are whole numbers.
-    has_nonlinear: bool
-    has_functions: Flag  # Whether the recipe may have operations.
 
 
 class Check:
@@ -67,7 +45,7 @@ class Check:
     ) -> None:
         places = dict(decisions) if isinstance(decisions, Mapping) else {atom: j for j, atom in enumerate(decisions)}
         places |= {atom: len(lower) + k for k, atom in enumerate(parameters)}
-        self.__setstate__(_write_checklist(places, len(lower) + len(parameters), formulas, lower, upper, integer))
+        self.__setstate__(write_checklist(places, len(lower) + len(parameters), formulas, lower, upper, integer))
 
     def __getstate__(self) -> Any:
         return self.checklist
@@ -111,88 +89,6 @@ class Check:
         return results
 
 
-def _write_checklist(
-    places: dict[Atom, int],
-    num_given: int,
-    formulas: Sequence[Formula],
-    lower: np.ndarray,
-    upper: np.ndarray,
-    integer: np.ndarray,
-) -> Checklist:
-    rows: list[Row] = []
-    counts: list[int] = []
-    children: list[list[int]] = []
-
-    def item(formula: Formula) -> int:
-        """A row's number, or the complement of a node's."""
-        if isinstance(formula, Row):
-            rows.append(formula)
-            return len(rows) - 1
-        assert isinstance(formula, AtLeast)
-        members = [item(child) for child in formula.children]
-        if formula.count == len(members) == 1:
-            return members[0]
-        children.append(members)
-        counts.append(formula.count)
-        return ~(len(counts) - 1)
-
-    def numbers(items: list[int]) -> np.ndarray:
-        array = np.array(items, np.int64)
-        return np.where(array < 0, len(rows) + ~array, array)
-
-    roots = list(map(item, map(Resolver(), formulas)))
-    terms = [row.term for row in rows]
-    products: list[tuple[int, int, int, float]] = []
-    is_nonlinear, may_vanish = np.zeros((2, len(rows)), bool)
-    for r in [r for r, term in enumerate(terms) if has_functions(term)]:
-        is_nonlinear[r] = terms[r].degree > 1
-        terms[r], own = _split_products(terms[r])
-        products += [(r, places[parameter], places[decision], weight) for parameter, decision, weight in own]
-        may_vanish[r] = rows[r].term.degree == 1 and not any(map(_has_own_coefficient, terms[r].coefficients))
-    table = np.array(sorted(products, key=lambda product: product[0]), np.float64).reshape(-1, 4)
-    recipe = write_recipe(places, num_given, terms)[0]
-    return Checklist(
-        recipe=recipe,
-        sense=np.array([_SENSES[row.sense] for row in rows], np.int8),
-        is_nonlinear=is_nonlinear,
-        may_vanish=may_vanish,
-        product_start=table[:, 0].searchsorted(np.arange(len(rows) + 1)),
-        factors=table[:, 1:3].astype(np.uint32, order="C"),
-        product_weight=table[:, 3].copy(),
-        need=np.array(counts, np.int64),
-        child_start=np.cumsum([0, *map(len, children)], dtype=np.int64),
-        child=numbers([member for members in children for member in members]),
-        roots=numbers(roots),
-        lower=np.array(lower, np.float64),
-        upper=np.array(upper, np.float64),
-        whole=np.flatnonzero(integer),
-        has_nonlinear=bool(is_nonlinear.any()),
-        has_functions=Flag(len(recipe.operation) > 0),
-    )
-
-
-def _split_products(term: Term) -> tuple[Term, list[tuple[Atom, Atom, float]]]:
-    """Take out each product of one parameter and one decision, which vectors can do."""
-    rest, products = {}, []
-    for atom, weight in term.coefficients.items():
-        is_product = isinstance(atom, Apply) and atom.op == "mul" and atom.degree == 1
-        factors = [pair for arg in atom.args for pair in arg.coefficients.items()] if is_product else []  # type: ignore[union-attr]
-        if len(factors) == 2 and all(type(inner) is Symbol for inner, _ in factors) and _has_no_constant(atom):
-            (parameter, left), (decision, right) = factors[::-1] if factors[0][0].degree else factors
-            products.append((parameter, decision, weight * left * right))
-        else:
-            rest[atom] = weight
-    return Term(rest, term.constant), products
-
-
-def _has_own_coefficient(atom: Atom) -> bool:
-    return atom.degree > 0 and not (isinstance(atom, Apply) and atom.op == "mul")
-
-
-def _has_no_constant(product: Any) -> bool:
-    return not (product.args[0].constant or product.args[1].constant)
-
-
 class Lanes(NamedTuple):
     """Eight samples. The arrays of floats are `[register, lane]`."""
 
@@ -209,7 +105,9 @@ def new_lanes(checklist: Checklist) -> Lanes:
     recipe = checklist.recipe
     count = recipe.num_given + len(recipe.operation)
     values, allowed = np.zeros((count, _LANES)), np.zeros((count, _LANES))
-    loose, floors = (np.zeros((count, _LANES)) if len(recipe.operation) else allowed for _ in range(2))
+    loose = floors = allowed  # Only functions use these two.
+    if len(recipe.operation):
+        loose, floors = np.zeros((count, _LANES)), np.zeros((count, _LANES))
     holds = np.zeros(len(checklist.sense) + len(checklist.need), np.int64)
     return Lanes(values, allowed, loose, floors, np.full(count, DOUBLE, np.int8), holds)
 
@@ -292,7 +190,8 @@ def _has_room(recipe: Recipe, term: int, values: np.ndarray, used: int) -> bool:
         other += simd.splat(values, recipe.weight[entry]) * simd.load(values, recipe.register[entry])
     if (stop - first) % 2:
         one += simd.splat(values, recipe.weight[stop - 1]) * simd.load(values, recipe.register[stop - 1])
-    return _bits(simd.splat(values, 0.0) > one + other) | _ALL << used & _ALL == _ALL
+    unused = (_ALL << used) & _ALL
+    return (_bits(simd.splat(values, 0.0) > one + other) | unused) == _ALL
 
 
 @step
@@ -301,7 +200,7 @@ def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_
     zero, first_row = simd.splat(values, 0.0), recipe.first[len(recipe.operation)]
     for row in range(len(checklist.sense)):
         term, is_nonlinear = first_row + row, checklist.is_nonlinear[row]
-        is_plain = checklist.sense[row] == _AT_MOST and checklist.product_start[row] == checklist.product_start[row + 1]
+        is_plain = checklist.sense[row] == AT_MOST and checklist.product_start[row] == checklist.product_start[row + 1]
         is_long = recipe.start[term + 1] - recipe.start[term] >= _LONG_ROW
         if is_long and is_plain and tolerance and _has_room(recipe, term, values, used):
             lanes.holds[row] = _ALL
@@ -317,10 +216,8 @@ def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_
         for k in range(checklist.product_start[row], checklist.product_start[row + 1]):
             parameter, decision = checklist.factors[k, 0], checklist.factors[k, 1]
             weight = checklist.product_weight[k]
-            coefficient, variable = (
-                simd.splat(values, weight) * simd.load(values, parameter),
-                simd.load(values, decision),
-            )
+            coefficient = simd.splat(values, weight) * simd.load(values, parameter)
+            variable = simd.load(values, decision)
             value += coefficient * variable
             coefficients += _magnitude(coefficient)
             leeway += _magnitude(coefficient) * simd.load(allowed, decision)
@@ -331,9 +228,9 @@ def _judge_rows(checklist: Checklist, lanes: Lanes, tolerance: float, nonlinear_
                     coefficients += simd.load(lanes.floors, register)
             leeway += simd.where(coefficients == zero, simd.splat(values, CONSTANT_TOLERANCE), zero)
         value += simd.splat(values, constant)
-        if checklist.sense[row] == _BELOW:
+        if checklist.sense[row] == BELOW:
             lanes.holds[row] = simd.to_bits(zero > value)
-        elif checklist.sense[row] == _EQUAL:
+        elif checklist.sense[row] == EQUAL:
             lanes.holds[row] = simd.to_bits(leeway - _magnitude(value) >= zero)
         else:
             lanes.holds[row] = simd.to_bits(leeway - value >= zero)

@@ -11,9 +11,8 @@ import numpy as np
 
 from rulebound._runtime import simd
 from rulebound._runtime.jit import step
-from rulebound.modeling.check import Checklist
+from rulebound.modeling.checklist import BELOW, EQUAL, Checklist
 from rulebound.programs.runs import find_runs
-from rulebound.programs.table import BELOW, EQUAL
 
 _LANES = 8
 _SHARE = 0.5  # Of its leeway: the rest covers the two orders of summation.

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from rulebound._runtime.jit import kernel
-from rulebound.modeling.check import TOLERANCE, Check, Checklist, check_points
+from rulebound.modeling.check import TOLERANCE, Check, check_points
+from rulebound.modeling.checklist import Checklist
 from rulebound.modeling.formulas import Formula, Row, conjuncts
 from rulebound.modeling.terms import has_decisions
 from rulebound.programs.status import FEASIBLE, UNKNOWN
@@ -17,12 +18,14 @@ from rulebound.solvers.search.solver import Projections
 
 # A float32 output is rounded to the allowed side of its bounds, and steps inside its rows: a spacing for each.
 OUTPUT_ROUNDING = 2 * float(np.finfo(np.float32).eps)
-LAST_DIGITS = 1e-15
+LAST_DIGITS = 1e-15  # A few spacings of float64: all that a point may be off, if it is to obey as it is.
 
 
 class Audit:
-    """Checks points against the whole model. Given the `rows` of `hull` that its rules come to on the outputs,
-    it checks those, the bounds and the closed constraints."""
+    """Checks points against the whole model.
+
+    For a hull, `rows` of the table `hull` take the place of the rules, and strict constraints count as closed.
+    """
 
     def __init__(self, model: NumericModel, hull: Table | None = None, rows: Iterable[int] = ()) -> None:
         written = model.statement

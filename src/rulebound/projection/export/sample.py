@@ -10,7 +10,8 @@ import numpy as np
 
 from rulebound._runtime import simd
 from rulebound._runtime.jit import step
-from rulebound.modeling.check import Checklist, Lanes, passes_alone
+from rulebound.modeling.check import Lanes, passes_alone
+from rulebound.modeling.checklist import Checklist
 from rulebound.modeling.recipe import Recipe, compute, term_value
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.projection.filters import UNCHECKED, Filter, close_sides, filter_sample
