@@ -4,7 +4,7 @@ from collections import Counter
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import MAX_DEPTH, AtLeast, Formula, Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, has_functions, is_maximum, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, has_functions, is_maximum, substitute
 from rulebound.modeling.text import shorten
 
 MAX_CASES = 10_000  # For one row.
@@ -23,7 +23,8 @@ def as_cases(formula: Formula) -> Formula:
 
 
 def _split(row: Row, written: Row, cases: int, depth: int) -> Formula:
-    atom, only_falls = _offender(row)
+    """`row` as an "or" over the pieces of each offending maximum. `cases` counts those of the splits above it."""
+    atom, any_piece_suffices = _offender(row)
     if atom is None:
         return row
     cases *= len(atom.args)
@@ -35,7 +36,7 @@ def _split(row: Row, written: Row, cases: int, depth: int) -> Formula:
     alternatives = []
     for piece in atom.args:
         rows = [type(row)(_replace(row.term, atom, piece), row.sense, row.flipped)]
-        if not only_falls:  # Then a piece that is not the largest could pass where the maximum does not.
+        if not any_piece_suffices:  # Then a piece that is not the largest could pass where the maximum does not.
             rows += [Row(other - piece, "<=") for other in atom.args if other is not piece]
         parts = [_split(own, written, cases, depth + 1) for own in rows]
         alternatives.append(parts[0] if len(parts) == 1 else AtLeast(len(parts), parts))
@@ -43,7 +44,10 @@ def _split(row: Row, written: Row, cases: int, depth: int) -> Formula:
 
 
 def _offender(row: Row) -> tuple[Apply | None, bool]:
-    """An outermost maximum that the row is not convex in, and whether it stands only in the sum, which it lowers."""
+    """An outermost maximum that the row is not convex in, and whether the row holds once it does for any one piece.
+
+    That is so in an inequality that only subtracts the maximum, as `1 - max(a, b) <= 0` does.
+    """
     functions = [atom for atom in atoms_of([row.term]) if isinstance(atom, Apply) and atom.degree]
     inside = Counter(inner for atom in functions for arg in atom.args for inner in arg.coefficients)
     is_convex: dict[Atom, bool] = {
@@ -62,10 +66,7 @@ def _replace(term: Term, old: Atom, new: Term) -> Term:
     changed = {old: new}
 
     def rewritten(whole: Term) -> Term:
-        if changed.keys().isdisjoint(whole.coefficients):
-            return whole
-        parts = [changed.get(atom) or Term({atom: 1.0}) for atom in whole.coefficients]
-        return weighted_sum(whole.coefficients.values(), parts) + whole.constant
+        return whole if changed.keys().isdisjoint(whole.coefficients) else substitute(whole, changed)
 
     for atom in atoms_of([term]):
         if not isinstance(atom, Symbol) and atom is not old:

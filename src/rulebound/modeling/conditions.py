@@ -13,6 +13,7 @@ from rulebound.modeling.terms import (
     has_decisions,
     has_functions,
     is_plain_sum,
+    substitute,
     weighted_sum,
 )
 
@@ -96,7 +97,8 @@ class Resolver:
         return functools.reduce(functools.partial(_rounded, "add"), parts)
 
     def _guarded_row(self, row: Row, in_rule: bool) -> Formula:
-        for atom in atoms_of([Term({atom: 1.0 for atom in row.term.coefficients if atom not in self._is_partial})]):
+        unseen = Term({atom: 1.0 for atom in row.term.coefficients if atom not in self._is_partial})
+        for atom in atoms_of([unseen]):
             if atom not in self._is_partial:
                 self._is_partial[atom] = isinstance(atom, Apply) and self._may_lack_a_value(atom)
                 if self._is_partial[atom]:
@@ -129,12 +131,11 @@ class Resolver:
         return _alone(Apply(op, tuple(arg for arg, _ in args))), tuple(flags)
 
     def _substitute(self, term: Term) -> tuple[Term, tuple[Atom, ...]]:
-        guards = [self._guarded[atom] for atom in term.coefficients if atom in self._guarded]
+        guards = {atom: self._guarded[atom] for atom in term.coefficients if atom in self._guarded}
         if not guards:
             return term, ()
-        parts = [self._guarded[atom][0] if atom in self._guarded else _alone(atom) for atom in term.coefficients]
-        flags = dict.fromkeys(flag for _, own in guards for flag in own)
-        return weighted_sum(term.coefficients.values(), parts) + term.constant, tuple(flags)
+        flags = dict.fromkeys(flag for _, own in guards.values() for flag in own)
+        return substitute(term, {atom: guarded for atom, (guarded, _) in guards.items()}), tuple(flags)
 
 
 def _operands(term: Term) -> list[Term]:

@@ -5,7 +5,7 @@ import numpy as np
 from rulebound.modeling.declarations import Domain
 from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, is_norm, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, is_norm, sole_atom, substitute, sum_of
 
 
 class ConeWriter:
@@ -22,8 +22,7 @@ class ConeWriter:
         for atom in norms:
             if isinstance(atom, Apply) and atom not in self._bounds:
                 self._bounds[atom] = self._add_cone(atom, origin)
-        parts = [self._bounds[atom] if atom in norms else Term({atom: 1.0}) for atom in term.coefficients]
-        return weighted_sum(term.coefficients.values(), parts) + term.constant if norms else term
+        return substitute(term, {atom: self._bounds[atom] for atom in norms}) if norms else term
 
     def _add_cone(self, norm: Apply, origin: Origin | None) -> Term:
         builder = self.builder
@@ -38,12 +37,10 @@ class ConeWriter:
                 builder.append(Row(part - members[-1], "=="), origin)
         places = [builder.position[symbol] for member in members for symbol in member.coefficients]  # type: ignore[index]
         self.cones.append((len(builder.rows), np.array(places)))
-        squares = weighted_sum([1.0] * len(norm.args), [member**2 for member in members[1:]])
+        squares = sum_of([member**2 for member in members[1:]])
         builder.append(Row(squares / members[0] - members[0], "<="), origin)
         return members[0]
 
     def _is_plain_variable(self, term: Term) -> bool:
-        if term.constant or list(term.coefficients.values()) != [1.0]:
-            return False
-        (atom,) = term.coefficients
+        atom = sole_atom(term)
         return isinstance(atom, Symbol) and self.builder.position.get(atom, -1) >= self._reserved

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import Apply, Symbol, Term, linear_form
+from rulebound.modeling.terms import Apply, Symbol, Term, are_equal, linear_form, sole_atom
 
 _SEMIDEFINITE = 1e-12  # A negative eigenvalue this small, beside a unit diagonal, is round-off.
 
@@ -25,7 +25,8 @@ class ConvexityProver:
         values: Callable[[Term], np.ndarray],
         count: int,
     ) -> None:
-        self._position, self._lower, self._upper, self._evaluate, self._count = position, lower, upper, values, count
+        self._position, self._lower, self._upper = position, lower, upper
+        self._evaluate, self._count = values, count
 
     def is_convex_row(self, row: Row) -> bool:
         return row.term.degree <= 1 or (row.sense != "==" and self.is_convex(row.term))
@@ -37,7 +38,7 @@ class ConvexityProver:
                 products.append((weights, *atom.args))
             elif atom.op == "pow" and atom.degree == 2:
                 products.append((weights, atom.args[0], atom.args[0]))
-            elif not all(self._bends(atom, sign) for sign in (1, -1) if (sign * weights > 0).any()):
+            elif not all(self._is_convex_atom(atom, sign) for sign in (1, -1) if (sign * weights > 0).any()):
                 return False
         return self._is_semidefinite(products)
 
@@ -54,7 +55,7 @@ class ConvexityProver:
             else:
                 yield weights * weight, atom
 
-    def _bends(self, atom: Apply, sign: int) -> bool:
+    def _is_convex_atom(self, atom: Apply, sign: int) -> bool:
         """Whether `sign` times `atom` is convex."""
         first, last = atom.args[0], atom.args[-1]
         if atom.op == "exp":
@@ -66,31 +67,25 @@ class ConvexityProver:
         if atom.op == "pow" and not first.degree:
             return sign > 0 and last.degree <= 1 and bool((self._values(first) > 0).all())
         if atom.op == "pow" and last.is_constant:
-            return self._power_bends(first, last.constant, sign)
+            return self._is_convex_power(first, last.constant, sign)
         if atom.op == "div" and last.degree <= 1 and self._is_nonnegative(last):
             if not first.degree:
                 return bool((sign * self._values(first) >= 0).all())
-            return (
-                all(  # Squares over a linear term.
-                    isinstance(part, Apply) and part.op == "pow" and part.degree == 2 and sign * weight > 0
-                    for part, weight in first.coefficients.items()
-                )
-                and sign * first.constant >= 0
+            are_squares = all(
+                isinstance(part, Apply) and part.op == "pow" and part.degree == 2 and sign * weight > 0
+                for part, weight in first.coefficients.items()
             )
+            return are_squares and sign * first.constant >= 0  # Quadratic over linear.
         if atom.op == "mul":
             return sign > 0 and (self._is_perspective(first, last) or self._is_perspective(last, first))
         return False
 
-    def _power_bends(self, base: Term, exponent: float, sign: int) -> bool:
+    def _is_convex_power(self, base: Term, exponent: float, sign: int) -> bool:
         if 0 < exponent < 1:
             return sign < 0 and self.is_convex(-base)
         if base.degree > 1:
-            return (
-                sign > 0
-                and exponent > 1
-                and (_only(base, "norm") or _only(base, "exp")) is not None
-                and self.is_convex(base)
-            )
+            is_nonnegative = (_only(base, "norm") or _only(base, "exp")) is not None
+            return sign > 0 and exponent > 1 and is_nonnegative and self.is_convex(base)
         is_odd_or_pole = exponent.is_integer() and (exponent < 0 or exponent % 2 == 1)
         return sign > 0 and (not is_odd_or_pole or self._is_nonnegative(base))
 
@@ -101,12 +96,14 @@ class ConvexityProver:
         if logarithm := _only(other, "log"):
             if ratio := _only(logarithm.args[0], "div"):
                 above, below = ratio.args
-                return _same(above, factor) and below.degree <= 1 and self._is_nonnegative(below)
-            return _same(logarithm.args[0], factor)
-        ratio = (power := _only(other, "exp")) and _only(power.args[0], "div")
-        return bool(
-            ratio and ratio.args[0].degree <= 1 and _same(ratio.args[1], factor) and self._is_nonnegative(factor)
-        )
+                return are_equal(above, factor) and below.degree <= 1 and self._is_nonnegative(below)
+            return are_equal(logarithm.args[0], factor)
+        exponential = _only(other, "exp")
+        ratio = _only(exponential.args[0], "div") if exponential else None
+        if ratio is None:
+            return False
+        above, below = ratio.args
+        return above.degree <= 1 and are_equal(below, factor) and self._is_nonnegative(factor)
 
     def _is_nonnegative(self, term: Term) -> bool:
         coefficients, offset = linear_form(term)
@@ -117,7 +114,7 @@ class ConvexityProver:
         return bool((least >= 0).all())
 
     def _is_semidefinite(self, products: list[tuple[np.ndarray, Term, Term]]) -> bool:
-        if all(_same(left, right) and (weights >= 0).all() for weights, left, right in products):
+        if all(are_equal(left, right) and (weights >= 0).all() for weights, left, right in products):
             return True
         places: dict[Any, int] = {}
         cells, entries = [], []
@@ -149,11 +146,5 @@ class ConvexityProver:
 
 def _only(term: Term, op: str) -> Apply | None:
     """The atom that `term` is, if it is a plain `op`."""
-    if term.constant or list(term.coefficients.values()) != [1.0]:
-        return None
-    (atom,) = term.coefficients
+    atom = sole_atom(term)
     return atom if isinstance(atom, Apply) and atom.op == op else None
-
-
-def _same(left: Term, right: Term) -> bool:
-    return left.coefficients == right.coefficients and left.constant == right.constant

@@ -45,8 +45,8 @@ def read_domains(name: str, declared: Expression, lower: Any, upper: Any, intege
             fields.append([default] * declared.size)
         else:
             fields.append(_spread(value, declared.shape, f'{field} of "{name}"').tolist())
-    fields[:2] = ([limit if abs(limit) < INFINITE else limit * np.inf for limit in side] for side in fields[:2])
-    domains = list(map(Domain, *fields))
+    lowers, uppers, *others = fields
+    domains = list(map(Domain, map(_as_limit, lowers), map(_as_limit, uppers), *others))
     for symbol, domain in zip(symbols_in([declared]), domains, strict=True):
         if domain.lower > domain.upper or domain.lower == np.inf or domain.upper == -np.inf:
             raise ModelError(f'"{symbol.name}" has no value between lower={domain.lower} and upper={domain.upper}')
@@ -82,6 +82,10 @@ def read_cost(cost: Any) -> Term:
 def symbols_in(declared: Iterable[Expression]) -> list[Symbol]:
     """The symbols of expressions as they were declared, end to end."""
     return [next(iter(term.coefficients)) for expression in declared for term in expression.terms.flat]
+
+
+def _as_limit(bound: float) -> float:
+    return bound if abs(bound) < INFINITE else bound * np.inf
 
 
 def _spread(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:

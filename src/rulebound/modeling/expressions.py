@@ -20,6 +20,7 @@ from rulebound.modeling.terms import (
     apply,
     as_term,
     has_decisions,
+    sum_of,
     weighted_sum,
 )
 from rulebound.modeling.text import format_term, shorten
@@ -378,7 +379,7 @@ def _matmul(left: Any, right: Any) -> Expression:
     elif right.dtype != object:
         products = np.array([_times(columns, row) for row in rows], object)
     else:
-        sums = [[weighted_sum([1.0] * width, row * column) for column in columns] for row in rows]
+        sums = [[sum_of(row * column) for column in columns] for row in rows]
         products = np.array([list(map(_marked, own)) for own in sums], object)
     return Expression(products.reshape(shape))
 
@@ -402,4 +403,5 @@ def _times(matrix: Any, terms: np.ndarray) -> list[Term]:
 
 
 def _marked(total: Term) -> Term:
+    """A sum of parameters alone becomes a `DataTerm`, so that later steps on it are remembered."""
     return total if total.is_constant or has_decisions(total) else DataTerm(total)

@@ -22,7 +22,7 @@ from rulebound.modeling.terms import (
     has_decisions,
     has_functions,
     is_maximum,
-    weighted_sum,
+    substitute,
 )
 from rulebound.modeling.text import shorten
 from rulebound.programs.margins import ACCURACY, DOUBLE_ROUNDING, strict_margin
@@ -146,10 +146,10 @@ class FormBuilder(Generic[Source]):
                 size = max(size_of(piece, self.sizes) for piece in atom.args)
                 self._epigraphs[atom] = self.column("maximum", Domain(), size)
                 for piece in atom.args:
-                    row = Row(self._substitute(piece) - self._epigraphs[atom], "<=")
+                    row = Row(substitute(piece, self._epigraphs) - self._epigraphs[atom], "<=")
                     self.append(row, Origin(None, Row(piece - Term({atom: 1.0}), "<=")))
                     self.definitions.append(row)
-        return self._substitute(term)
+        return substitute(term, self._epigraphs)
 
     def tightened(self, term: Term, accuracy: float) -> Term:
         """What must be at most zero for `term < 0` to hold: `term` with its strict margin.
@@ -172,11 +172,8 @@ class FormBuilder(Generic[Source]):
         names = [field.name for field in dataclasses.fields(kind) if hasattr(self.form, field.name)]
         fields = {name: getattr(self.form, name) for name in names}
         fields |= {"columns": self.columns, "rows": self.rows, "origins": self.origins, "atom_sizes": self.sizes}
-        return kind(**fields | {"lower": lower, "upper": upper, "integer": integer > 0, "start": start} | changes)
-
-    def _substitute(self, term: Term) -> Term:
-        parts = [self._epigraphs.get(atom) or Term({atom: 1.0}) for atom in term.coefficients]
-        return weighted_sum(term.coefficients.values(), parts) + term.constant
+        fields |= {"lower": lower, "upper": upper, "integer": integer > 0, "start": start}
+        return kind(**fields | changes)
 
 
 def add_constraint(builder: FormBuilder, resolver: Resolver, constraint: Constraint) -> list[Term]:
@@ -215,7 +212,7 @@ def _closed(builder: FormBuilder, resolver: Resolver, origin: Origin, *, is_soft
         return Term({}, -1.0), "<="
     if not is_soft and not has_decisions(row.term):
         (flag,) = resolver(row).rows()
-        return flag.term - 0.5, "<="
+        return flag.term - 0.5, "<="  # A flag is 0 or 1, so no solver's tolerance can change the verdict.
     term = builder.lift(row.term)
     if row.sense == "<":
         term = builder.tightened(term, LINEAR_ACCURACY if term.degree <= 1 else LOOSE_ACCURACY)

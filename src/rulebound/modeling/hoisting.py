@@ -1,8 +1,8 @@
-"""Parts of an objective that are convex only if they are given a column of their own, which is at least as large."""
+"""The epigraph form of an objective: a part that no solver takes as it is becomes a column that bounds it above."""
 
 from collections.abc import Callable
 
-from rulebound.modeling.terms import Apply, Atom, Term, atoms_of, is_maximum, is_norm, maxima_are_convex, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Term, atoms_of, is_maximum, is_norm, maxima_are_convex, sum_of
 
 
 def hoist(cost: Term, above: Callable[[Term], Term]) -> tuple[Term, list[Term]]:
@@ -16,17 +16,19 @@ def hoist(cost: Term, above: Callable[[Term], Term]) -> tuple[Term, list[Term]]:
         part = Term({atom: weight})
         if isinstance(atom, Apply) and atom.op == "mul" and atom.degree and not all(arg.degree for arg in atom.args):
             factor, inner = sorted(atom.args, key=lambda arg: arg.degree)
-            for sign in (1.0, -1.0):
-                if _has_kinks(inner) and _rises_with_kinks(inner * sign):
-                    factors.append(factor * (sign * weight))
-                    part = factors[-1] * above(inner * sign)
-                elif sign > 0 and _has_kinks(inner) and _are_squared_hinges(inner):
-                    factors.append(factor * weight)
-                    part = factors[-1] * hoist(inner, above)[0]
+            if _has_kinks(inner) and _rises_with_kinks(inner):
+                factors.append(factor * weight)
+                part = factors[-1] * above(inner)
+            elif _has_kinks(inner) and _rises_with_kinks(-inner):
+                factors.append(factor * -weight)
+                part = factors[-1] * above(-inner)
+            elif _has_kinks(inner) and _are_squared_hinges(inner):
+                factors.append(factor * weight)
+                part = factors[-1] * hoist(inner, above)[0]
         elif weight > 0 and _are_squared_hinges(part) and isinstance(atom, Apply):
             part = above(atom.args[0]) ** atom.args[1] * weight
         parts.append(part)
-    return weighted_sum([1.0] * len(parts), parts) + cost.constant, factors
+    return sum_of(parts) + cost.constant, factors
 
 
 def _has_kinks(term: Term) -> bool:

@@ -52,7 +52,8 @@ def linear_program(form: Form, places: Places) -> tuple[Program, Term]:
     """The program without the form's rules, and the part of the cost that no decision affects."""
     n, position = len(form.columns), form.position.__getitem__
     lower, upper = np.where(form.integer, [np.ceil(form.lower), np.floor(form.upper)], [form.lower, form.upper])
-    entries, columns, widths, limits = list[Term | float](), list[int](), [], list[Term | float]([0.0] * n)
+    entries, columns, widths = list[Term | float](), list[int](), list[int]()
+    limits: list[Term | float] = [0.0] * n  # The variables' bounds come first, and no parameter moves them.
     for row in form.rows:
         coefficients, offset = split_linear(row.term)
         columns += map(position, coefficients)  # type: ignore[arg-type]
@@ -60,16 +61,18 @@ def linear_program(form: Form, places: Places) -> tuple[Program, Term]:
         widths.append(len(coefficients))
         limits.append(offset)
     coefficients, offset = split_linear(form.cost)
-    right, equal = places.affine(limits).times(-1.0), np.array([row.sense == "==" for row in form.rows], bool)
+    cost_columns = np.array([*map(position, coefficients)], np.int64)  # type: ignore[arg-type]
+    is_equality = np.array([row.sense == "==" for row in form.rows], bool)
+    right = places.affine(limits).times(-1.0)
     right.base[:] += 0.0  # No limit is minus zero.
     program = Program(
         rows=np.repeat(np.arange(len(widths)), np.array(widths, np.int64)),
         columns=np.array(columns, np.int64),
         entries=places.affine(entries),
-        lower=np.concatenate([lower, np.where(equal, right.base[n:], -np.inf)]),
+        lower=np.concatenate([lower, np.where(is_equality, right.base[n:], -np.inf)]),
         upper=np.concatenate([upper, right.base[n:]]),
         shift=right._replace(base=np.zeros_like(right.base)),
-        cost=places.affine(list(coefficients.values())).scatter(np.array([*map(position, coefficients)], np.int64), n),  # type: ignore[arg-type]
+        cost=places.affine(list(coefficients.values())).scatter(cost_columns, n),
         integer=form.integer,
     )
     return program, offset

@@ -29,10 +29,10 @@ class MembershipCheck:
     def passes(self, values: np.ndarray, tolerance: float) -> np.ndarray:
         """`[B]`, from the symbols' values. A cone's size is that of its largest member, or one."""
         members = self._members.evaluate(values).reshape(len(values), len(self._power), 3)
-        (x, y, z), room = np.moveaxis(members, 2, 0), tolerance * np.abs(members).max(axis=2, initial=1.0)
+        x, y, z = np.moveaxis(members, 2, 0)
+        room = tolerance * np.abs(members).max(axis=2, initial=1.0)
         with np.errstate(all="ignore"):
             exponential = (y + room > 0) & ((y + room) * np.exp((x - room) / (y + room)) <= z + room)
-            power = (np.minimum(x, y) + room >= 0) & (
-                np.abs(z) - room <= (x + room) ** self._power * (y + room) ** (1 - self._power)
-            )
+            mean = (x + room) ** self._power * (y + room) ** (1 - self._power)
+            power = (np.minimum(x, y) + room >= 0) & (np.abs(z) - room <= mean)
         return np.where(self._is_exponential, exponential, power).all(axis=1)

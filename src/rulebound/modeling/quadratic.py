@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rulebound.modeling.linear_program import Places, split_linear
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Symbol, Term, are_equal, sum_of, weighted_sum
 from rulebound.programs.affine import Affine
 from rulebound.programs.program import Hessian
 
@@ -24,8 +24,7 @@ class Product(NamedTuple):
 
     @property
     def is_square(self) -> bool:
-        left, right = self.left, self.right
-        return left is right or (left.constant == right.constant and left.coefficients == right.coefficients)
+        return are_equal(self.left, self.right)
 
 
 def split_quadratic(term: Term) -> tuple[list[Product], Term]:
@@ -47,7 +46,7 @@ def split_quadratic(term: Term) -> tuple[list[Product], Term]:
                 stack.append((last, own * first))
             else:
                 products.append(Product(own, first, last))
-    return products, weighted_sum([1.0] * len(rests), rests)
+    return products, sum_of(rests)
 
 
 def expand(
@@ -66,6 +65,7 @@ def expand(
         return known[first, second]
 
     def entries(term: Term) -> list[tuple[int, Any, float]]:
+        """Each is a column, or -1 for none; an atom of parameters, or None; and a weight."""
         columns, offset = split_linear(term)
         own = [(position[symbol], *part) for symbol, weight in columns.items() for part in _parts(weight)]  # type: ignore[index]
         return own + [(-1, *part) for part in _parts(offset)]
@@ -85,9 +85,8 @@ def expand(
     slopes = _affine(np.maximum(rows, columns)[is_slope], features[is_slope], weights[is_slope], width)
     rows, columns, features, weights = (values[~is_slope] for values in (rows, columns, features, weights))
     cells, cell = np.unique(np.append(rows * width + columns, columns * width + rows), return_inverse=True)
-    return Hessian(
-        *np.divmod(cells, width), _affine(cell, np.tile(features, 2), np.tile(weights, 2), len(cells))
-    ), slopes
+    curvature = _affine(cell, np.tile(features, 2), np.tile(weights, 2), len(cells))
+    return Hessian(rows=cells // width, columns=cells % width, entries=curvature), slopes
 
 
 def square_roots(products: Sequence[Product]) -> list[Term] | None:
@@ -111,7 +110,8 @@ def square_roots(products: Sequence[Product]) -> list[Term] | None:
     units = np.sqrt(np.abs(np.diag(matrix)))
     if matrix[units == 0].any():
         return None
-    values, vectors = np.linalg.eigh(matrix / np.outer(*[np.where(units > 0, units, 1.0)] * 2))
+    divisors = np.where(units > 0, units, 1.0)
+    values, vectors = np.linalg.eigh(matrix / np.outer(divisors, divisors))
     least = _ROUND_OFF * values[-1]
     if values[0] < -least * len(values):
         return None
@@ -124,7 +124,8 @@ def _parts(term: Term | float) -> Iterator[tuple[Any, float]]:
     """Atoms and their weights, with None for the constant."""
     if isinstance(term, Term):
         yield from term.coefficients.items()
-    if constant := term.constant if isinstance(term, Term) else term:
+    constant = term.constant if isinstance(term, Term) else term
+    if constant:
         yield None, constant
 
 

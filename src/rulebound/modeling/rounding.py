@@ -13,7 +13,9 @@ def shares_of_functions(
     `errors[B, P]` say how far the parameters may be off, and `pull_back` takes a gradient in `values` to them.
     """
     shares = np.zeros(values.shape)
-    for k in range(values.shape[1] if len(values) else 0):
+    if not len(values):
+        return shares
+    for k in range(values.shape[1]):
         seed, sizes = np.zeros(values.shape), np.abs(values[:, k])
         seed[:, k] = 1.0
         off = (np.abs(pull_back(seed)) * errors).sum(axis=1)

@@ -29,7 +29,7 @@ _UNKNOWN = _Expansion(0.0, {}, {}, is_whole=False)
 def find_atom_sizes(
     domains: Mapping[Symbol, Domain], rows: Sequence[Row], cost: Term, typical: Mapping[Symbol, float], states: int
 ) -> dict[Atom, float]:
-    """A positive size for every atom. `domains` begins with the incoming states, and then the outgoing ones.
+    """A positive size for every atom. `domains` begins with `states` incoming states, and then as many outgoing ones.
 
     `typical` has values for the uncertainties and the incoming states.
     """

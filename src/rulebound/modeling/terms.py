@@ -6,7 +6,7 @@ Linear rows, by far the most common, are thus plain dictionaries, and the struct
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,8 @@ class Term:
         if other.constant == 0:
             raise ModelError("an expression is divided by zero")
         divisor = other.constant
-        if self.coefficients and not self.degree and abs(math.frexp(divisor)[0]) != 0.5:
+        is_power_of_two = abs(math.frexp(divisor)[0]) == 0.5
+        if self.coefficients and not self.degree and not is_power_of_two:
             return apply("div", self, other)  # `p / 49 >= 1` must hold at 49, which a rounded reciprocal would miss.
         quotients = {atom: value / divisor for atom, value in self.coefficients.items() if value / divisor}
         return Term(quotients, self.constant / divisor)
@@ -211,6 +212,27 @@ def weighted_sum(weights: Iterable[float], terms: Iterable[Term]) -> Term:
             else:
                 coefficients.pop(atom, None)
     return Term(coefficients, constant)
+
+
+def sum_of(terms: Sequence[Term]) -> Term:
+    return weighted_sum([1.0] * len(terms), terms)
+
+
+def substitute(term: Term, replacements: Mapping[Atom, Term]) -> Term:
+    """`term` with some atoms of its sum replaced. The arguments of functions stay as they are."""
+    parts = [replacements.get(atom) or Term({atom: 1.0}) for atom in term.coefficients]
+    return weighted_sum(term.coefficients.values(), parts) + term.constant
+
+
+def sole_atom(term: Term) -> Atom | None:
+    """The atom that `term` is, with no weight and no constant; otherwise None."""
+    if term.constant or list(term.coefficients.values()) != [1.0]:
+        return None
+    return next(iter(term.coefficients))
+
+
+def are_equal(left: Term, right: Term) -> bool:
+    return left is right or (left.constant == right.constant and left.coefficients == right.coefficients)
 
 
 def apply(op: str, *args: Term) -> Term:

@@ -11,7 +11,7 @@ from rulebound.modeling.formulas import Row
 from rulebound.modeling.linear_program import Places, linear_program
 from rulebound.modeling.memberships import Membership
 from rulebound.modeling.quadratic import Product, expand, split_quadratic, square_roots
-from rulebound.modeling.terms import Apply, Atom, Term, apply, has_decisions, has_functions, weighted_sum
+from rulebound.modeling.terms import Apply, Atom, Term, apply, has_decisions, has_functions, substitute
 from rulebound.programs.affine import Affine
 from rulebound.programs.cones import SECOND_ORDER, Cone
 from rulebound.programs.program import Program
@@ -69,17 +69,14 @@ class ConicWriter:
         """`term` with the tip of a cone in place of each norm. What is left must be at most quadratic."""
         if term.degree <= 2:
             return term
-        parts = []
         for atom, weight in term.coefficients.items():
             if atom.degree <= 2:
-                parts.append(Term({atom: 1.0}))
-            elif isinstance(atom, Apply) and atom.op == "norm" and weight > 0:
-                if atom not in self._tips:
-                    self._tips[atom] = self._tip(list(atom.args))
-                parts.append(self._tips[atom])
-            else:
+                continue
+            if not (isinstance(atom, Apply) and atom.op == "norm" and weight > 0):
                 raise NotConic
-        return weighted_sum(term.coefficients.values(), parts) + term.constant
+            if atom not in self._tips:
+                self._tips[atom] = self._tip(list(atom.args))
+        return substitute(term, self._tips)
 
     def _tip(self, entries: list[Term]) -> Term:
         return self._add_cone(SECOND_ORDER, [None, *entries])[0]

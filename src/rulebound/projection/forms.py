@@ -20,6 +20,7 @@ from rulebound.modeling.terms import (
     has_decisions,
     has_functions,
     is_maximum,
+    sum_of,
     weighted_sum,
 )
 from rulebound.programs.margins import SINGLE_ROUNDING
@@ -81,7 +82,8 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
         variables={},
         aliases=dict(written.outputs),
     )
-    builder, resolver = FormBuilder(form, 4 * SINGLE_ROUNDING) if is_single else FormBuilder(form), Resolver()
+    builder = FormBuilder(form, 4 * SINGLE_ROUNDING) if is_single else FormBuilder(form)
+    resolver = Resolver()
 
     def above(part: Term) -> Term:
         column = builder.column("part", Domain(), size_of(part, builder.sizes))
@@ -95,24 +97,29 @@ def compile_form(model: NumericModel, norm: str, is_single: bool) -> ModelForm:
     for name in written.soft:
         costs += add_constraint(builder, resolver, written.constraint(name))
     for name in written.constraints:
-        constraint = written.constraint(name)
-        # A function of parameters that may have no value is joined to flags, which follow the rows.
-        guarded = [list(resolver(part).rows()) if _is_guarded(part) else [part] for part in constraint.parts]
-        pieces = [_pieces(rows[0]) for rows in guarded]
-        add_constraint(builder, resolver, constraint._replace(parts=[own[0] for own in pieces]))
-        if owners := [k for k, own in enumerate(pieces) for _ in own[1:]]:
-            further = Constraint(f"pieces of {name}", [row for own in pieces for row in own[1:]], (len(owners),), None)
-            add_constraint(builder, resolver, further)
-            form.further[name] = np.array(owners), form.constraints.pop(str(further.name))
-        add_constraint(builder, resolver, Constraint(None, [flag for rows in guarded for flag in rows[1:]], (), None))
+        _add_hard(builder, resolver, written.constraint(name))
     rules = [Origin(name, _closed(builder, resolver(rule, in_rule=True))) for name, rule in written.rules.items()]
     return builder.build(
         ModelForm,
-        cost=weighted_sum([1.0] * len(costs), costs),
+        cost=sum_of(costs),
         rules=rules,
         factors=factors,
         written=builder.definitions,
     )
+
+
+def _add_hard(builder: FormBuilder[ModelForm], resolver: Resolver, constraint: Constraint) -> None:
+    """Add a row for each part, then the further pieces of any maxima, and then the flags."""
+    form, name = builder.form, str(constraint.name)
+    # A function of parameters that may have no value is joined to flags, which follow its row.
+    guarded = [list(resolver(part).rows()) if _is_guarded(part) else [part] for part in constraint.parts]
+    pieces = [_pieces(rows[0]) for rows in guarded]
+    add_constraint(builder, resolver, constraint._replace(parts=[own[0] for own in pieces]))
+    if owners := [k for k, own in enumerate(pieces) for _ in own[1:]]:
+        further = Constraint(f"pieces of {name}", [row for own in pieces for row in own[1:]], (len(owners),), None)
+        add_constraint(builder, resolver, further)
+        form.further[name] = np.array(owners), form.constraints.pop(str(further.name))
+    add_constraint(builder, resolver, Constraint(None, [flag for rows in guarded for flag in rows[1:]], (), None))
 
 
 def _pieces(part: Formula) -> list[Formula]:

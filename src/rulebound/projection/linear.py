@@ -11,7 +11,7 @@ import numpy as np
 from rulebound.errors import ModelError
 from rulebound.modeling.expressions import Expression, as_expression, as_numbers
 from rulebound.modeling.formulas import MAX_DEPTH, Row
-from rulebound.modeling.terms import Apply, Symbol, Term, atoms_of, is_maximum, maxima_are_convex, weighted_sum
+from rulebound.modeling.terms import Apply, Symbol, Term, atoms_of, is_maximum, maxima_are_convex, sum_of
 from rulebound.modeling.text import shorten
 
 MAX_PIECES = 100_000  # In one row, once maxima inside maxima are multiplied out.
@@ -45,8 +45,7 @@ class LinearConstraint(Row):
                 f"a LinearConstraint takes a vector and a number, not shapes {weights.shape}, {side.shape}"
             )
         if weights.dtype == object:
-            products = [weight * Term({_output(index): 1.0}) for index, weight in enumerate(weights)]
-            left = weighted_sum([1.0] * len(products), products)
+            left = sum_of([weight * Term({_output(index): 1.0}) for index, weight in enumerate(weights)])
         else:
             used = np.flatnonzero(weights)
             left = Term(dict(zip(map(_output, used.tolist()), weights[used].tolist(), strict=True)))
