@@ -4,6 +4,7 @@ import numpy as np
 
 from rulebound._runtime.jit import kernel
 from rulebound.programs.affine import Affine
+from rulebound.programs.runs import find_runs
 
 
 class Bilinear:
@@ -19,12 +20,12 @@ class Bilinear:
         order = np.lexsort((columns, rows, entries.parameter))
         places = np.array([entries.parameter, rows, columns], np.int64)[:, order]
         firsts = np.flatnonzero(np.diff(places, prepend=-1).any(axis=0))
-        (target, rows, columns), self._slope = places[:, firsts], np.add.reduceat(entries.slope[order], firsts)
+        target, rows, columns = places[:, firsts]
+        self._slope = np.add.reduceat(entries.slope[order], firsts)
         if is_symmetric:
             is_turned = np.append((np.diff(columns) == 0) & (np.diff(rows) == 1), False)
             rows, columns = np.where(is_turned, columns, rows), np.where(is_turned, rows, columns)
-        goes_on = (np.diff(target) == 1) & (np.diff(rows) == 0) & (np.diff(columns) == 1)
-        start = np.flatnonzero(np.append(True, ~goes_on))
+        start, _ = find_runs((target, 1), (rows, 0), (columns, 1))
         runs = np.append(start, len(target)), target[start], rows[start], columns[start]
         self._runs = [part.astype(np.uint64) for part in runs]
 

@@ -24,7 +24,7 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
     (m, n), entries = program.shape, program.entries.as_matrix(width)
     by_rows, by_columns = sparse.eye_array(m, format="lil"), sparse.eye_array(n, format="lil")
     lower, upper, is_changed = program.lower.copy(), program.upper.copy(), False
-    is_tied = (np.bincount(program.columns, minlength=n) == 1) & ~np.isin(np.arange(n), _priced(program))
+    is_tied = (np.bincount(program.columns, minlength=n) == 1) & ~np.isin(np.arange(n), _in_objective(program))
     place = np.zeros(n, np.int64)
     place[program.columns] = np.arange(len(program.columns))
     for cone in program.cones:
@@ -36,7 +36,8 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
         (first, second), weights = program.rows[place[pair]], program.entries.base[place[pair]]
         if not octaves >= _LEAST_OCTAVES or lower[n + second] < upper[n + second]:
             continue
-        k, sign, is_changed = 2.0 ** -min(octaves, _MOST_OCTAVES), np.sign(values[1]), True
+        is_changed = True
+        k, sign = 2.0 ** -min(octaves, _MOST_OCTAVES), np.sign(values[1])
         wide, narrow = (1 / k + k) / 2, (1 / k - k) / 2
         by_columns[np.ix_(pair, pair)] = [[wide, narrow], [sign * narrow, sign * wide]]
         by_rows[first, second] = share = -sign * weights[0] / weights[1]  # That leaves the smaller factor alone.
@@ -57,8 +58,7 @@ def boosted(program: Program, point: np.ndarray, width: int) -> tuple[Program, s
     return replace(program, rows=rows, columns=columns, **changes), by_columns  # type: ignore[arg-type]
 
 
-def _priced(program: Program) -> np.ndarray:
-    """The variables in the objective."""
+def _in_objective(program: Program) -> np.ndarray:
     curved = program.hessian.rows if program.hessian is not None else np.zeros(0, int)
     return np.concatenate([np.flatnonzero(program.cost.base), program.cost.index, curved])
 

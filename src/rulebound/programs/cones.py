@@ -42,9 +42,8 @@ def touch(cone: Cone, v: np.ndarray) -> Touch | None:
         ratios, rest = v[1:] / v[0], np.arange(1, len(v))
         square, head = ratios @ ratios, np.zeros_like(rest)
         curvature = np.concatenate([[square], -ratios, -ratios, np.ones(len(rest))]) / v[0]
-        return Touch(
-            np.append(-(square + 1) / 2, ratios), np.r_[0, head, rest, rest], np.r_[0, rest, head, rest], curvature
-        )
+        rows, columns = np.r_[0, head, rest, rest], np.r_[0, rest, head, rest]
+        return Touch(np.append(-(square + 1) / 2, ratios), rows, columns, curvature)
     x, y, z = v
     if cone.kind == EXPONENTIAL:  # g = y·exp(x/y) − z
         ratio = min(x / y, _STEEPEST)
@@ -55,12 +54,14 @@ def touch(cone: Cone, v: np.ndarray) -> Touch | None:
     return Touch(np.array(normal), np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1]), size * np.outer(bend, bend).ravel())
 
 
-def settle(cones: Sequence[Cone], x: np.ndarray, prices: np.ndarray, duals: np.ndarray, stiffness: np.ndarray) -> None:
+def settle(
+    cones: Sequence[Cone], x: np.ndarray, multipliers: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+) -> None:
     """Put an interior-point method's `x` on the tips and edges that it nears, and fill in the cones' duals `[m]` and
-    stiffness `[n + m]`. `prices` `[n]` has the dual cones' vectors at the members."""
+    stiffness `[n + m]`. `multipliers` `[n]` has the dual cones' vectors at the members."""
     for cone in cones:
-        v, z = x[cone.members], prices[cone.members]
-        size, price, positive = np.abs(v).max(), np.abs(z).max(), _positive(cone)
+        v, z = x[cone.members], multipliers[cone.members]
+        size, dual_size, positive = np.abs(v).max(), np.abs(z).max(), _positive(cone)
         if _depth(cone, z, is_dual=True) > size:
             v[:] = 0.0
         elif cone.kind != SECOND_ORDER and (is_flat := v[positive] < _EDGE * size).any():
@@ -68,11 +69,12 @@ def settle(cones: Sequence[Cone], x: np.ndarray, prices: np.ndarray, duals: np.n
             if cone.kind == POWER:
                 v[2] = 0.0
             else:
-                v[0], v[2] = (0.0 if -v[0] < z[0] + _EDGE * size else v[0]), (0.0 if v[2] < z[2] else v[2])
+                v[0] = 0.0 if -v[0] < z[0] + _EDGE * size else v[0]
+                v[2] = 0.0 if v[2] < z[2] else v[2]
         x[cone.members] = v
         if (surface := touch(cone, v)) is None:
             stiffness[cone.members] = np.where(v == 0, np.inf, 0.0)
-        elif price > _depth(cone, v, is_dual=False):
+        elif dual_size > _depth(cone, v, is_dual=False):
             duals[cone.row] = z @ surface.normal / (surface.normal @ surface.normal)
             stiffness[len(x) + cone.row] = np.inf
 

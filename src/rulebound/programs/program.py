@@ -47,7 +47,7 @@ class Instance(NamedTuple):
 
 
 class Vertex(NamedTuple):
-    """A simplex method's answer to a `Instance`; its arrays are meaningful only if `status` is OPTIMAL."""
+    """A simplex method's answer to an `Instance`; its arrays are meaningful only if `status` is OPTIMAL."""
 
     status: int
     x: np.ndarray

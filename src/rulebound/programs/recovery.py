@@ -56,9 +56,10 @@ class Recovery:
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
         """The gradient `[B, width]` in the reduced vectors, given that in the full ones."""
-        rows, result = np.repeat(np.arange(len(self._map.offset)), np.diff(self._map.start)), self._map
-        pulled = np.zeros((len(gradient), result.width))
-        np.add.at(pulled.T, result.place, (gradient[:, rows] * result.weight).T)
+        sparse_map = self._map
+        rows = np.repeat(np.arange(len(sparse_map.offset)), np.diff(sparse_map.start))
+        pulled = np.zeros((len(gradient), sparse_map.width))
+        np.add.at(pulled.T, sparse_map.place, (gradient[:, rows] * sparse_map.weight).T)
         return pulled
 
 

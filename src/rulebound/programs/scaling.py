@@ -40,9 +40,7 @@ def find_scaling(instance: Instance, sizes: np.ndarray) -> Scaling:
     slopes = np.abs(instance.cost) * columns
     cheapest, dearest = slopes.min(initial=np.inf, where=slopes > 0), slopes.max(initial=0.0)
     objective = max(min(np.sqrt(cheapest * dearest), cheapest / _CHEAPEST), dearest / _DEAREST) if dearest else 1.0
-    return Scaling(
-        np.append(columns, _power_of_two(np.where(rows > 0, rows, _EMPTY_ROW))), float(_power_of_two(objective))
-    )
+    return _scaling(columns, rows, objective)
 
 
 def curved_units(sizes: np.ndarray, cones: Sequence[np.ndarray], *, is_quadratic: bool) -> np.ndarray:
@@ -65,9 +63,11 @@ def units_by_curvature(instance: Instance, cones: Sequence[np.ndarray]) -> np.nd
     that are too many rows away share one size, unless the data speak of quite another.
     """
     assert instance.hessian is not None
-    (m, n), (first, second, values), lower, upper = instance.shape, instance.hessian, instance.lower, instance.upper
+    (m, n), lower, upper = instance.shape, instance.lower, instance.upper
+    first, second, values = instance.hessian
     steepness = np.sqrt(np.maximum(np.bincount(first, values * (first == second), n), 0.0))
-    if not (is_curved := steepness > 0).any() or not np.isfinite(steepness).all():
+    is_curved = steepness > 0
+    if not is_curved.any() or not np.isfinite(steepness).all():
         return None
     sizes = np.divide(1.0, steepness, out=np.zeros(n), where=is_curved)
     entries = np.nan_to_num(np.abs(instance.entries), posinf=0.0)
@@ -112,9 +112,7 @@ def find_curved_scaling(instance: Instance, columns: np.ndarray, least: np.ndarr
     slopes = np.where(np.isfinite(slopes) & (instance.lower[:n] < instance.upper[:n]), slopes, 0.0)
     steepest, penalty = (slopes.max(initial=0.0, where=kind) for kind in (~penalties, penalties))
     objective = max(steepest / _STEEPEST, penalty / (_STEEPEST_PENALTY if steepest else _STEEPEST)) or 1.0
-    return Scaling(
-        np.append(columns, _power_of_two(np.where(rows > 0, rows, _EMPTY_ROW))), float(_power_of_two(objective))
-    )
+    return _scaling(columns, rows, objective)
 
 
 def row_sizes(instance: Instance, sizes: np.ndarray) -> np.ndarray:
@@ -124,6 +122,12 @@ def row_sizes(instance: Instance, sizes: np.ndarray) -> np.ndarray:
     is_whole = np.zeros(len(terms), bool) if instance.integer is None else instance.integer[instance.columns]
     np.maximum.at(largest, (is_whole.astype(np.int64), instance.rows), terms)
     return np.where(largest[0] > 0, largest[0], largest[1])
+
+
+def _scaling(columns: np.ndarray, rows: np.ndarray, objective: float) -> Scaling:
+    """From the variables' units, and the sizes of the rows and the objective."""
+    row_units = _power_of_two(np.where(rows > 0, rows, _EMPTY_ROW))
+    return Scaling(units=np.append(columns, row_units), objective=float(_power_of_two(objective)))
 
 
 def _power_of_two(values: np.ndarray | float) -> np.ndarray:

@@ -25,7 +25,7 @@ _DEAREST, _MOST_CURVED = 1e10, 1e6  # No variable's cost at its size is more tha
 _RESOLUTION = 1e3  # No term is sized more than so many times its row's number,
 _RESOLUTION_OF_BOUNDS = 1e6  # or that of a bound, which is often a mere epsilon.
 _TINY, _TINY_SHARE = 1e-10, 1e-8  # A number that is this small both as written and beside its terms is round-off too.
-_FIT_STEPS = 100
+_FIT_STEPS, _FITTED = 100, 1e-4  # Sizes are wanted to within a factor of two, so the fit may stop at this residual.
 _NEED, _WISH, _LIMIT = range(3)
 
 
@@ -115,7 +115,7 @@ def _fit(logs: np.ndarray, columns: np.ndarray, rows: np.ndarray, entries: np.nd
     residual -= gathered(entries + logs[columns] - logs[rows])
     direction, progress = residual / diagonal, residual @ (residual / diagonal)
     for _ in range(_FIT_STEPS):
-        if progress < 1e-4:
+        if progress < _FITTED:
             break
         response = gathered(direction[columns] - direction[rows]) + weights * direction
         length = progress / (direction @ response)
@@ -149,14 +149,10 @@ def _resolving(sizes: np.ndarray, instance: Instance, data: _Data) -> np.ndarray
     finest = np.full(n + m, np.inf)
     np.minimum.at(finest, data.place[is_hard], np.exp2(data.size[is_hard]))
     widths = np.append(np.ones(n), np.bincount(instance.rows, instance.entries != 0, m))
-    resolution, places = (
-        np.where(widths > 1, _RESOLUTION, _RESOLUTION_OF_BOUNDS),
-        np.append(np.arange(n), n + instance.rows),
-    )
-    columns, entries = (
-        np.append(np.arange(n), instance.columns),
-        np.append(instance.lower[:n] < instance.upper[:n], instance.entries),
-    )
+    resolution = np.where(widths > 1, _RESOLUTION, _RESOLUTION_OF_BOUNDS)
+    # Each variable's bounds count as a row of their own, ahead of the matrix.
+    places, columns = np.append(np.arange(n), n + instance.rows), np.append(np.arange(n), instance.columns)
+    entries = np.append(instance.lower[:n] < instance.upper[:n], instance.entries)
     with np.errstate(divide="ignore"):
         values = finest[places] / np.abs(entries)
     is_real = (values > _TINY) | (values > _TINY_SHARE * sizes[columns])

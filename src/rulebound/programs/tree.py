@@ -31,24 +31,12 @@ class Node(NamedTuple):
         """How many tuples `disjuncts` has, and how many rows they have in all, without listing them."""
         sizes, width, need = [child.dnf_size() for child in self.children], len(self.children), self.need
         if need and all(count == 1 for count, _ in sizes):
-            count, rows = (
-                math.comb(width, need),
-                math.comb(max(width - 1, 0), need - 1) * sum(rows for _, rows in sizes),
-            )
+            count = math.comb(width, need)
+            rows = math.comb(max(width - 1, 0), need - 1) * sum(rows for _, rows in sizes)
         elif min(need, width - need) * width > _EXACT_COUNTING:
-            counts, totals = np.eye(1, need + 1)[0], np.zeros(need + 1)
-            with np.errstate(all="ignore"):
-                for own, own_rows in sizes:
-                    totals[1:] += totals[:-1] * min(own, HUGE) + counts[:-1] * min(own_rows, HUGE)
-                    counts[1:] += counts[:-1] * min(own, HUGE)
-            count, rows = (int(np.fmin(value[-1], HUGE)) for value in (counts, totals))
+            count, rows = _count_in_floats(sizes, need)
         else:
-            ways = [(1, 0)] + [(0, 0)] * need  # ways[k]: to pick k of the children so far, and a disjunct of each.
-            for seen, (own, own_rows) in enumerate(sizes, 1):
-                for k in range(min(seen, need), max(need - (width - seen), 1) - 1, -1):
-                    count, rows = ways[k - 1]
-                    ways[k] = ways[k][0] + count * own, ways[k][1] + rows * own + count * own_rows
-            count, rows = ways[need]
+            count, rows = _count_exactly(sizes, need)
         return count, rows + count * len(self.rows)
 
     def disjuncts(self) -> list[tuple[int, ...]]:
@@ -59,6 +47,26 @@ class Node(NamedTuple):
             for chosen in itertools.combinations(options, self.need)
             for picks in itertools.product(*chosen)
         ]
+
+
+def _count_exactly(sizes: Sequence[tuple[int, int]], need: int) -> tuple[int, int]:
+    """The `dnf_size` of a choice of `need` children that have these."""
+    ways = [(1, 0)] + [(0, 0)] * need  # ways[k]: to pick k of the children so far, and a disjunct of each.
+    for seen, (own, own_rows) in enumerate(sizes, 1):
+        fewest = max(need - (len(sizes) - seen), 1)  # With fewer, the remaining children could not make up `need`.
+        for k in range(min(seen, need), fewest - 1, -1):
+            count, rows = ways[k - 1]
+            ways[k] = ways[k][0] + count * own, ways[k][1] + rows * own + count * own_rows
+    return ways[need]
+
+
+def _count_in_floats(sizes: Sequence[tuple[int, int]], need: int) -> tuple[int, int]:
+    counts, totals = np.eye(1, need + 1)[0], np.zeros(need + 1)
+    with np.errstate(all="ignore"):
+        for own, own_rows in sizes:
+            totals[1:] += totals[:-1] * min(own, HUGE) + counts[:-1] * min(own_rows, HUGE)
+            counts[1:] += counts[:-1] * min(own, HUGE)
+    return int(np.fmin(counts[-1], HUGE)), int(np.fmin(totals[-1], HUGE))
 
 
 def conjunction(nodes: Iterable[Node]) -> Node:
