@@ -27,7 +27,8 @@ def alone(monkeypatch):
     """Small models take the route too, and get no help from the search."""
     monkeypatch.setattr(discrete, "_is_tightly_coupled", lambda model: True)
     monkeypatch.setattr(discrete_route, "_beats_the_rest", lambda model, solver: True)
-    monkeypatch.setattr(discrete_sample, "_BLOCK_WORK", (1e6, 1e6))
+    monkeypatch.setattr(discrete_sample, "_BLOCK_WORK_BEFORE_SEARCH", 1e6)
+    monkeypatch.setattr(discrete_sample, "_DEFAULT_BLOCK_WORK", 1e6)
     monkeypatch.setattr(Tools, "is_searchable", lambda self, solver: solver is None)
     monkeypatch.setattr(Tools, "is_provable", lambda self, solver: False)
 
@@ -394,7 +395,8 @@ def test_blocks_bracket_the_searchs_optimum(request, has_binaries, seeds=range(6
     keywords = {"demand": rng.uniform(0.6, 1.2, (4, 4)), "before": before}
     exact = [rb.project(random_commitment(np.random.default_rng(seed), False), x, **keywords) for seed in seeds]
     request.getfixturevalue("alone")
-    request.getfixturevalue("monkeypatch").setattr(discrete_sample, "_BLOCK_WORK", (1e7, 1e7))
+    for name in ("_BLOCK_WORK_BEFORE_SEARCH", "_DEFAULT_BLOCK_WORK"):
+        request.getfixturevalue("monkeypatch").setattr(discrete_sample, name, 1e7)
     for seed, truth in zip(seeds, exact, strict=True):
         result, has_point = (
             rb.project(random_commitment(np.random.default_rng(seed), has_binaries), x, **keywords),

@@ -17,14 +17,15 @@ if TYPE_CHECKING:
 
 NONLINEAR_TOLERANCE = 1e-8  # Of a row's terms. Linear rows hold to the check's own 1e-10.
 NEAR, _WITHIN_TOLERANCE = 1e-3, 1e-10  # In scales: an answer this near its prediction may be that prediction.
-_ON_NO_LIMIT = 1e30
+_ON_NO_LIMIT = 1e30  # A point this far out has stopped only at what stands in for an infinite limit.
 
 
 class Acceptance:
     """Points are the model's columns. An `x` has the program's, which begin with those."""
 
     def __init__(self, lowered: "Lowered") -> None:
-        self._lowered, self._model, model, written = lowered, lowered.model, lowered.model, lowered.model.statement
+        model, written = lowered.model, lowered.model.statement
+        self._lowered, self._model = lowered, model
         formulas, symbols = [*written.constraints.values(), *written.rules.values()], written.parameter_symbols
         self._check = Check(written.outputs, symbols, formulas, model.lower, model.upper, written.integer)
         self._cones = MembershipCheck([*written.columns, *symbols], written.cones) if written.cones else None
@@ -35,8 +36,9 @@ class Acceptance:
 
     def passes(self, batch: ProjectionBatch, points: np.ndarray, rounded: np.ndarray | None = None) -> np.ndarray:
         """Whether points obey the model as they would be returned: in float32 as `rounded`, if that is given."""
-        features, returned, rounding = batch.features, points, OUTPUT_ROUNDING if batch.is_single else 0.0
+        features, returned, rounding = batch.features, points, 0.0
         if batch.is_single:
+            rounding = OUTPUT_ROUNDING
             returned = self.thresholds.rounded(points, features) if rounded is None else rounded
         sizes = self._model.units.floor
         passes = self._check.passes(
@@ -66,7 +68,8 @@ class Acceptance:
         if model.statement.objective is not None or model.statement.soft:
             return none
         moves = (np.abs(points[:, :n] - batch.predictions) / model.units.scale[:n]).max(axis=1)
-        if not len(samples := np.flatnonzero((moves <= NEAR) & has_point(statuses))):
+        samples = np.flatnonzero((moves <= NEAR) & has_point(statuses))
+        if not len(samples):
             return none
         near = batch.some(samples)
         kept = np.hstack([near.predictions, points[samples, n:]])

@@ -33,7 +33,8 @@ from rulebound.solvers.search.solver import Projections
 def project_forward(inputs: Sequence[Tensor], ticket: int) -> list[Tensor]:
     """The columns, and what is kept for the backward pass: the statuses, the points in float64, and the faces."""
     projector, is_single = subject_of(ticket), inputs[0].dtype == torch.float32
-    solution = projector.solve(*as_batch(projector.model, inputs, bool(ticket & PLAIN)), is_single, bool(ticket & WARN))
+    arrays = as_batch(projector.model, inputs, bool(ticket & PLAIN))
+    solution = projector.solve(*arrays, is_single, bool(ticket & WARN))
     y = like(solution.rounded if is_single else solution.points.copy(), inputs[0])
     return [y, *map(torch.from_numpy, (solution.statuses, solution.points, solution.faces))]
 
@@ -97,7 +98,7 @@ def _prepare(subject: Any, model: NumericModel, y: Tensor, parameters: Mapping[s
             'process. Call a layer instead; with on_failure="nan", NaN marks a sample that has no point.'
         )
     inputs = Outline(model.num_outputs, model.parameters.shapes).flatten(y, parameters)
-    return inputs, Ticket.of(subject, PLAIN * are_doubles_plain(parameters))
+    return inputs, Ticket.of(subject, PLAIN if are_doubles_plain(parameters) else 0)
 
 
 def project(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> ProjectionResult:
@@ -105,8 +106,10 @@ def project(projector: Projector, yhat: Any, parameters: Mapping[str, Any]) -> P
     yhat = as_tensor(yhat)
     inputs, ticket = _prepare(projector, projector.model, yhat, parameters)
     y, *found = project_op(inputs, ticket)
-    y, statuses = y.reshape(*yhat.shape[:-1], y.shape[1]), found[0].reshape(yhat.shape[:-1]).to(y.device)
-    is_transformed, kept = torch._C._are_functorch_transforms_active(), [value.clone() for value in inputs]
+    y = y.reshape(*yhat.shape[:-1], y.shape[1])
+    statuses = found[0].reshape(yhat.shape[:-1]).to(y.device)
+    is_transformed = torch._C._are_functorch_transforms_active()
+    kept = [value.clone() for value in inputs]  # The result is read later, when the user may have changed them.
     arrays = functools.partial(_result_arrays, projector.model, found[1:], kept, ticket)
     status = statuses if statuses.ndim or is_transformed else Status(int(statuses))
     reader = functools.partial(read, projector, [*kept, *found], ticket & PLAIN)

@@ -37,14 +37,16 @@ class ProjectionBatch(NamedTuple):
         noise, (given, functions) = self.noise(), np.split(self.features, [layout.num_given], axis=1)
 
         def pull_back(gradient: np.ndarray) -> np.ndarray:
-            return np.hstack(layout.pull_back(self.features, np.hstack([0 * given, gradient])))
+            return np.hstack(layout.pull_back(self.features, np.hstack([np.zeros(given.shape), gradient])))
 
         own = shares_of_functions(functions, np.abs(given) * noise[: layout.num_given], pull_back)
         return np.hstack([np.broadcast_to(noise[: layout.num_given], given.shape), own])
 
 
-def replace_samples(found: Projections, samples: np.ndarray, other: Projections, chosen: np.ndarray) -> None:
-    """`other` is for `samples` of `found`. Take over those of it that are `chosen`."""
+def replace_samples(
+    found: Projections, samples: np.ndarray, other: Projections, chosen: np.ndarray | slice = np.s_[:]
+) -> None:
+    """`other` answers `samples` of `found` anew. Copy in its answers, or only those that the mask `chosen` marks."""
     for old, new in zip(found, other, strict=True):
         old[samples[chosen]] = new[chosen]
 

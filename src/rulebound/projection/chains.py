@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rulebound.projection.lowered import Lowered
 
 _DEFAULT_SECONDS = 5.0  # For HiGHS's search, which counts no work.
+_MOST_HIGHS_NODES = 2**31 - 1  # Its options are 32-bit integers.
 
 
 def needs_branching(program: Program) -> bool:
@@ -48,15 +49,19 @@ def new_chain(lowered: "Lowered", options: Options, inputs: np.ndarray) -> Any:
 def _branching(lowered: "Lowered", options: Options, nominal: np.ndarray) -> Any:
     from rulebound.solvers.branching import Branching, Limits
 
-    is_squared, gap = lowered.model.statement.objective is None and options.norm == "l2", options.max_gap
-    limits = Limits(options.max_nodes, options.max_seconds, gap and (1 - (1 - gap) ** 2 if is_squared else gap))
+    gap = options.max_gap
+    if gap and lowered.model.statement.objective is None and options.norm == "l2":
+        gap = 1 - (1 - gap) ** 2  # The user's gap is in the distance, and the program minimises its square.
+    limits = Limits(options.max_nodes, options.max_seconds, gap)
     return Branching(lowered.program, nominal, limits, lowered.model.units.floor)
 
 
 def _highs_limits(options: Options) -> dict[str, Any]:
-    limits = {
-        "mip_max_nodes": int(min(options.max_nodes or 0, 2**31 - 1)),
-        "time_limit": float(options.max_seconds or (0 if options.max_nodes else _DEFAULT_SECONDS)),
-        "mip_rel_gap": float(options.max_gap or 0),
-    }
-    return {name: limit for name, limit in limits.items() if limit}
+    limits: dict[str, Any] = {}
+    if options.max_nodes:
+        limits["mip_max_nodes"] = int(min(options.max_nodes, _MOST_HIGHS_NODES))
+    if options.max_seconds or options.has_default_limits:
+        limits["time_limit"] = float(options.max_seconds or _DEFAULT_SECONDS)
+    if options.max_gap:
+        limits["mip_rel_gap"] = float(options.max_gap)
+    return limits

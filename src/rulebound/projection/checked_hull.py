@@ -30,7 +30,7 @@ from rulebound.solvers.search.rows import ROW_TOLERANCE
 from rulebound.solvers.search.solver import Projections
 
 _MOST_MENDED = 1e-6  # Of the point's size. The interior-point method may be off by a tenth of this.
-_WITNESS_NODES = 1000
+_WITNESS_NODES = 1000  # Any point that obeys the rules is a witness, so its search may stop early.
 
 
 class CheckedHull:
@@ -129,7 +129,7 @@ class CheckedHull:
         is_shifted = (witness.statuses <= FEASIBLE) & shifts.any(axis=1)
         if is_shifted.any():
             other = self._attempt(some.some(is_shifted), shifts[is_shifted])
-            replace_samples(found, samples[is_shifted], other, np.ones(len(other.statuses), bool))
+            replace_samples(found, samples[is_shifted], other)
 
     @functools.cached_property
     def _whole_audit(self) -> Audit:

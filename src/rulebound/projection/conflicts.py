@@ -28,7 +28,7 @@ from rulebound.projection.recovery import FIRST_ATTEMPTS
 from rulebound.solvers.search.batch import STATUS_BITS
 from rulebound.solvers.search.solver import ExactSolver
 
-_TRIAL_NODES, _ALL_WORK = 3000, 4_000_000_000
+_TRIAL_NODES, _ALL_WORK = 3000, 4_000_000_000  # The search's limits: in each trial, and over all of them.
 _TRIAL_ROWS = 100_000  # Summed over the trials that look for a conflict: about two seconds.
 _LEAST_TRIAL_ROWS, _LEAST_CURVED_ROWS = 400, 4000  # What a trial counts for, however small.
 _MOST_LISTED, _MOST_LABELS = 8, 50
@@ -57,7 +57,9 @@ def explain(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
     ]
     if not certified:  # Every trial has kept them.
         lines += [f"the {kind} cones" for kind in dict.fromkeys(cone.kind for cone in model.statement.cones)]
-    return lines[:_MOST_LISTED] + [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
+    if len(lines) > _MOST_LISTED:
+        return [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED} more"]
+    return lines
 
 
 def _grouped(items: Sequence[_Item]) -> list[list[_Item]]:
@@ -80,9 +82,11 @@ def _linear_conflict(model: NumericModel, features: np.ndarray) -> list[_Item]:
     (refuter, rows, owners), table = _refuters[model], model.table
     if refuter is None:
         return []
-    is_small = len(table.column) <= _SMALL
-    found = None if is_small else refuter.refute(features[None], np.zeros(1))[0]
-    if (found := found or refuter.refute_by_simplex(features)) is None:
+    found = None
+    if len(table.column) > _SMALL:
+        found = refuter.refute(features[None], np.zeros(1))[0]
+    found = found or refuter.refute_by_simplex(features)
+    if found is None:
         return []
     used = np.flatnonzero(found.rows)
     if len(used) > _MOST_LISTED:  # The limits say more than the balances do.
@@ -93,7 +97,7 @@ def _linear_conflict(model: NumericModel, features: np.ndarray) -> list[_Item]:
 
 
 def _refuter(model: NumericModel, features: np.ndarray) -> tuple[Any, np.ndarray, list[_Item]]:
-    """That of the constraints' rows without maxima, those rows, and what was written for each."""
+    """A `Refuter` for the constraints' rows that have no maxima, or None; those rows; and the item of each."""
     from rulebound.solvers.refuting import Refuter
 
     table, builder = model.table, TableBuilder()
@@ -125,10 +129,13 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
     items = [_Item(_RULE, name) for name in model.rules]
     for name in model.constraints:
         items += [_Item(_CONSTRAINT, name, k) for k in range(len(model.statement.constraint(name).parts))]
-    items += _bounds(model, model.bounds.rows) + [_Item(_WHOLE)] * bool(model.units.integer.any())
+    items += _bounds(model, model.bounds.rows)
+    if model.units.integer.any():
+        items.append(_Item(_WHOLE))
     trials = _trials(model)
     test = (_curved_test if model.is_curved else _linear_test)(model, prediction, features)
-    if model.curved and (suspects := _pressing(model, items, prediction, features)) and test(suspects):
+    suspects = _active_items(model, items, prediction, features) if model.curved else []
+    if suspects and test(suspects):
         items = suspects
     groups = shrink(_grouped(items), lambda kept: test([item for group in kept for item in group]), trials)
     for k, group in enumerate(groups):
@@ -140,7 +147,7 @@ def _search(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -
     return [item for group in groups for item in group]
 
 
-def _pressing(model: NumericModel, items: list[_Item], prediction: np.ndarray, features: np.ndarray) -> list[_Item]:
+def _active_items(model: NumericModel, items: list[_Item], prediction: np.ndarray, features: np.ndarray) -> list[_Item]:
     """The rows that have duals, and the bounds that are met, where the nonlinear rows are breached least."""
     written, hard, soft = model.statement, {}, {}
     for name in written.constraints:
@@ -157,14 +164,14 @@ def _pressing(model: NumericModel, items: list[_Item], prediction: np.ndarray, f
     duals = {name: np.abs(route.duals(name, *given, found)).ravel() for name in written.constraints}
     least = _NO_DUAL * max(own.max(initial=0.0) for own in duals.values())
 
-    def is_pressing(item: _Item) -> bool:
+    def is_active(item: _Item) -> bool:
         if item.kind == _CONSTRAINT:
             return duals[item.name][item.place] > least
         j = table.column[table.start[item.place]]
         bound = (model.lower if item.kind == _LOWER else model.upper)[j]
         return abs(found.points[0, j] - bound) <= _NO_DUAL * model.units.size[j]
 
-    return list(filter(is_pressing, items))
+    return list(filter(is_active, items))
 
 
 def _linear_test(model: NumericModel, prediction: np.ndarray, features: np.ndarray) -> Callable[[list[_Item]], bool]:
@@ -209,7 +216,9 @@ def _node(model: NumericModel, items: list[_Item]) -> Node:
     (kind, name, _), places = items[0], [item.place for item in items]
     if kind == _CONSTRAINT:
         return Node(np.array(model.constraints[name].rows, np.int64)[np.isin(model.sources[name], places)].tolist())
-    return model.rules[name] if kind == _RULE else Node() if kind == _WHOLE else Node(places)
+    if kind == _RULE:
+        return model.rules[name]
+    return Node() if kind == _WHOLE else Node(places)
 
 
 def _describe(model: NumericModel, items: list[_Item]) -> list[str]:
@@ -226,7 +235,7 @@ def _describe(model: NumericModel, items: list[_Item]) -> list[str]:
     labels = [str([int(i) for i in np.unravel_index(item.place, shape)]) if len(parts) > 1 else "" for item in items]
     if len(items) > _MOST_SINGLE:
         which = "all" if len(items) == len(parts) else f"{len(items):,}"
-        ending = ", ..." * (len(labels) > _MOST_LABELS)
+        ending = ", ..." if len(labels) > _MOST_LABELS else ""
         return [f'"{name}": {which} of its {len(parts):,} rows, {", ".join(labels[:_MOST_LABELS])}{ending}']
 
     def own_name(symbol: Symbol) -> str:  # A `LinearConstraint` does not know the outputs' names.

@@ -9,17 +9,16 @@ from rulebound.projection.options import Options
 from rulebound.projection.routes import Route
 from rulebound.solvers.search.solver import MAX_FACTOR_BYTES
 
-# In numbers of the search's dense factorisation: from where a model leaves it, and one with the L1 norm's ties or a
-# time limit, which only the search keeps.
+# Sizes of the search's dense factorisation, in numbers. From `_LARGE` on, another solver is faster. Only the search
+# keeps to a time limit and to its way of breaking the L1 norm's ties, so such models stay with it until `_TOO_LARGE`.
 _LARGE, _TOO_LARGE = 1200, MAX_FACTOR_BYTES // 24
 
 
 def convex_route(model: NumericModel, options: Options) -> Route | None:
-    table, is_convex = model.table, not (model.rules or model.always.need or model.units.integer.any())
-    if not (model.is_plain and is_convex) or options.regularises_copies:
+    if not model.is_plain or model.has_choices or options.regularises_copies:
         return None
     least = _TOO_LARGE if options.norm == "l1" or options.max_seconds is not None else _LARGE
-    n = model.num_outputs
+    table, n = model.table, model.num_outputs
     is_large = n * min(n, table.num_rows) >= least and _largest_factorisation(table, n) >= least
     return ProgramRoute(model, options) if is_large else None
 

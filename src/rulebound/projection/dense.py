@@ -29,7 +29,7 @@ def suits_dense(model: NumericModel, options: Options) -> bool:
     table, size = model.table, model.num_outputs
     if (options.formulation, options.norm, options.max_seconds) != ("exact", "l2", None) or size > _MAX_OUTPUTS:
         return False
-    if not model.is_plain or model.rules or model.always.need or model.units.integer.any():
+    if not model.is_plain or model.has_choices:
         return False
     lengths = np.diff(table.start)
     bounded = min(int((lengths == 1).sum()), size) if size > _FEW_OUTPUTS else 0
@@ -40,6 +40,11 @@ def suits_dense(model: NumericModel, options: Options) -> bool:
         and 2 * np.count_nonzero((lengths > 1) & (table.sense == AT_MOST)) >= size + bounded
         and table.num_rows * size <= (1 + _ZEROS_AN_ENTRY) * len(table.column) + _FREE_ZEROS
     )
+
+
+def _seconds_a_sample(model: NumericModel) -> float:
+    """A rough estimate, which only decides whether threads share a batch."""
+    return 2e-10 * model.num_outputs * (model.num_outputs + 30) * (model.table.num_rows + 10)
 
 
 def dense_route(model: NumericModel, options: Options) -> Route | None:
@@ -62,13 +67,14 @@ class DenseFirst:
         self._model, self.search, self._screen = model, search, write_screen(search.audit.check.checklist)
         self.face_shape, self.face_dtype = search.face_shape, search.face_dtype
         self.pull_back, self.lower_bounds = search.pull_back, search.lower_bounds
-        self._seconds = 2e-10 * model.num_outputs * (model.num_outputs + 30) * (model.table.num_rows + 10)
+        self._seconds = _seconds_a_sample(model)
         self._filters: Spares[Struct] = Spares()
 
     def new_filter(self) -> Filter:
         model, (sizes, tolerance) = self._model, self.search.audit.standards[True]
         polytope = new_polytope(model.table, model.always.rows, model.units.scale)
-        return Filter(polytope, self._screen, sizes, tolerance, OUTPUT_ROUNDING, *np.zeros((2, model.num_outputs)))
+        returned, allowed = np.zeros((2, model.num_outputs))
+        return Filter(polytope, self._screen, sizes, tolerance, OUTPUT_ROUNDING, returned, allowed)
 
     def _new_struct(self) -> Struct:
         return Struct(self.new_filter())
@@ -90,10 +96,12 @@ class DenseFirst:
 
             run_batch(solve_some, count, self._filters, self._new_struct, seconds=self._seconds)
             num_open = np.count_nonzero(found.statuses)
-        return found, not num_open or self._finish(ProjectionBatch(predictions, features, precision, is_single), found)
+        if not num_open:
+            return found, True
+        return found, self._finish(ProjectionBatch(predictions, features, precision, is_single), found)
 
     def _finish(self, batch: ProjectionBatch, found: Projections) -> bool:
-        """Check what the screen did not pass, and give the search what is then left."""
+        """Check what the screen did not pass, and give the search what is left. Returns whether all are optimal."""
         unsolved = (found.statuses < UNCHECKED).nonzero()[0]
         if len(unsolved) < np.count_nonzero(found.statuses):
             found.statuses[:] = 0
@@ -102,5 +110,5 @@ class DenseFirst:
                 return True
         samples = found.statuses.nonzero()[0]
         other, is_optimal = self.search.solve(*batch.some(samples))
-        replace_samples(found, samples, other, np.ones(len(samples), bool))
+        replace_samples(found, samples, other)
         return is_optimal

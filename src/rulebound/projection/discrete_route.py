@@ -21,12 +21,10 @@ from rulebound.solvers.outputs import MAX_INPUT
 from rulebound.solvers.search.solver import Projections
 
 _SMALL = 60  # Outputs or rules. With fewer, and continuous rows, the search is quickest.
-_MANY_LINKS = 10  # The search prices fewer rows between short blocks itself.
+_MANY_LINKS = 10  # With fewer rows between short blocks, the search relaxes them itself.
 _NEEDS_A_START = 150  # Where there are no blocks, the search may need help to find any point among so many choices.
-_GLANCE, _GLANCE_A_SECOND = (
-    3e6,
-    1e8,
-)  # The search's work on each sample, and at most for each second allowed.
+_GLANCE = 3e6  # The search's work on each sample in the quick pass,
+_GLANCE_A_SECOND = 1e8  # and at most this for each second allowed.
 _NEAR = 1e-5  # In scales: an answer this near its prediction may be that prediction, moved by a strict margin.
 
 
@@ -48,7 +46,9 @@ class DiscreteRoute:
     face_shape, face_dtype = (1,), np.float64
 
     def __init__(self, tools: Tools) -> None:
-        self.tools, self._is_prepared = tools, [tools.options.max_seconds is None] * 2
+        self.tools = tools
+        is_untimed = tools.options.max_seconds is None
+        self._is_prepared = [is_untimed, is_untimed]  # For float64, and for float32.
         self._model, self._audit, self._is_whole = tools.model, tools.audit, tools.model.units.integer.all()
 
     @staticmethod
@@ -87,7 +87,7 @@ class DiscreteRoute:
         gradients: np.ndarray,
         to_features: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
-        n, width = predictions.shape[1], features.shape[1] * to_features
+        n, width = predictions.shape[1], features.shape[1] if to_features else 0
         pulled = np.zeros(predictions.shape), np.zeros((len(features), width))
         if not self._is_whole:
             targets = np.pad(predictions, ((0, 0), (0, self._model.num_columns - n)))
@@ -136,7 +136,7 @@ class DiscreteRoute:
             one, budget = samples[k : k + 1], Budget(self.tools.limits, clock.now() - spent)
             budgets.append(budget)
             other = Pursuit(self.tools, batch.some(one), budget).run(bool(is_usual[one[0]]))
-            replace_samples(found, one, other, np.ones(1, bool))
+            replace_samples(found, one, other)
 
         def stop() -> None:
             for budget in budgets:

@@ -17,12 +17,13 @@ from rulebound.solvers.search.solver import DEFAULT_MAX_WORK, Projections
 
 _BEFORE_BIG_MS = 1e9, 0.4  # The search's work, and its share of the time, before rules become big-Ms.
 _SECOND_OPINION = 5e7  # Its work where it looks for a point that a strict margin has hidden.
-_BLOCK_WORK = 3e7, 5e7  # Where the search follows, and by default otherwise.
+_BLOCK_WORK_BEFORE_SEARCH = 3e7  # For the blocks, where the search or the general route follows,
+_DEFAULT_BLOCK_WORK = 5e7  # and under the default limits where neither does.
 _BLOCK_WORK_A_SECOND = 4e8
 _BEFORE_ANY_POINT = 0.7  # The search's share of the time, if a linear program can still look for a point after it.
 _LEFT_FOR_GENERAL = 0.4  # Of the time. The general route takes half of it, however late it starts.
-_ANY_GAP = 0.2
-_LEAST_NOISE = 1e-13
+_ANY_GAP = 0.2  # Where a linear program only looks for a point, its own cost hardly matters.
+_LEAST_NOISE = 1e-13  # Even data in float64 may be off by this share.
 
 
 class Pursuit:
@@ -62,12 +63,15 @@ class Pursuit:
         return self._status != UNKNOWN
 
     def _approximate(self, solver: DiscreteSolver, is_searchable: bool) -> None:
-        """Squares: priced blocks, the search or the general route, and if none finds a point, a linear program."""
+        """For a squared distance: the blocks' Lagrangian relaxation, and then the search or the general route.
+
+        If no point has turned up, a linear program looks for any.
+        """
         limits, is_provable = self._budget.limits, self._tools.is_provable(solver)
         if solver.blocks is not None:
-            work = _BLOCK_WORK[1] if limits.good_gap else math.inf
+            work = _DEFAULT_BLOCK_WORK if limits.good_gap else math.inf
             if is_searchable or is_provable:
-                work = min(_BLOCK_WORK[0], _BLOCK_WORK_A_SECOND * limits.seconds)
+                work = min(_BLOCK_WORK_BEFORE_SEARCH, _BLOCK_WORK_A_SECOND * limits.seconds)
             samples = self._tools.samples(solver, self._batch)
             self._take(solver, samples, solver.blocks.solve(samples.at(0), self._budget, work))
             if self._status == UNKNOWN:  # There may be no point, which the search is slow to prove.

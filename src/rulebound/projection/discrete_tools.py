@@ -15,7 +15,7 @@ from rulebound.projection.costs import LinearCost
 from rulebound.projection.general import ProgramRoute
 from rulebound.projection.limits import counted_search
 from rulebound.projection.numeric import NumericModel
-from rulebound.projection.options import Options
+from rulebound.projection.options import LEAST_SECONDS, Options
 from rulebound.projection.recovery import CheckedSearch
 from rulebound.solvers.discrete.budget import Limits
 from rulebound.solvers.discrete.encoding import Variables, fixed_at, shaping_slots
@@ -29,6 +29,7 @@ _DEFAULT_WORK = 5e9
 _GOOD_GAP = 0.01  # By default, a model too large to be proved optimal stops early within this.
 _CLOSING = 0.02  # The share of `max_seconds` that is kept for checking the answer.
 _GENERAL_SHARE = 0.5  # The general route keeps its own clock, and starts after the discrete solvers.
+_SECONDS_A_WORK = 1e-9  # It counts no work, so the limit on that becomes one on time.
 _CACHED_SOLVERS = 8
 
 
@@ -44,11 +45,11 @@ class Tools:
         self._is_squared, self._rules = objective is None and not self.is_l1, model.everything
         self.is_measured = (np.arange(model.num_columns) < model.num_outputs) & (objective is None)
         has_slope = np.zeros(model.num_columns, bool) if objective is None else objective.has_slope
-        weight = self.is_measured / units.scale ** (2 - self.is_l1)
+        weight = self.is_measured / (units.scale if self.is_l1 else units.scale**2)
         self._variables = Variables(weight, has_slope, units.integer, units.size, units.scale)
         self.slots = shaping_slots(model.table, self._rules)
         self._solvers: dict[tuple[bool, bytes], DiscreteSolver | None] = {}
-        is_default = options.max_nodes is None and options.max_seconds is None
+        is_default = options.has_default_limits
         self.limits = Limits(
             nodes=options.max_nodes or math.inf,
             work=_DEFAULT_WORK if is_default else math.inf,
@@ -67,16 +68,18 @@ class Tools:
 
     @functools.cached_property
     def general(self) -> ProgramRoute:
-        seconds = min(self.limits.seconds, 1e-9 * self.limits.work)
-        seconds = max(_GENERAL_SHARE * seconds, 1e-6) if seconds < math.inf else None  # type: ignore[assignment]
-        return ProgramRoute(self.model, dataclasses.replace(self.options, max_seconds=seconds))
+        seconds = min(self.limits.seconds, _SECONDS_A_WORK * self.limits.work)
+        max_seconds = max(_GENERAL_SHARE * seconds, LEAST_SECONDS) if seconds < math.inf else None
+        return ProgramRoute(self.model, dataclasses.replace(self.options, max_seconds=max_seconds))
 
     def solver_for(self, features: np.ndarray, is_single: bool) -> DiscreteSolver | None:
         """Parameters in a coefficient, or in a rule's side, decide the cells. Each set of them has its own solver."""
         values = self.model.table.at(features)[self.slots] if len(self.slots) else features[:0]
-        if (key := (is_single and self.is_strict, values.tobytes())) not in (solvers := self._solvers):
+        has_wide_margins = is_single and self.is_strict
+        key, solvers = (has_wide_margins, values.tobytes()), self._solvers  # Threads replace the dict, never change it.
+        if key not in solvers:
             table = fixed_at(self.model.table, self.slots, values)
-            rounding = SINGLE_ROUNDING if key[0] else DOUBLE_ROUNDING
+            rounding = SINGLE_ROUNDING if has_wide_margins else DOUBLE_ROUNDING
             try:
                 solver = DiscreteSolver(table, self._rules, self._variables, is_l1=self.is_l1, rounding=rounding)
             except Unsuitable:
@@ -98,15 +101,19 @@ class Tools:
         return is_small and solver is not None and not solver.is_linear
 
     def samples(self, solver: DiscreteSolver, batch: ProjectionBatch, noise: np.ndarray | None = None) -> Samples:
-        targets, slopes, constants = batch.predictions, batch.predictions[:, :0], np.zeros(len(batch.predictions))
-        if self.objective is not None:
-            targets, (slopes, constants) = slopes, self.objective.at(batch.features)
+        nothing = batch.predictions[:, :0]
+        if self.objective is None:
+            targets, slopes, constants = batch.predictions, nothing, np.zeros(len(batch.predictions))
+        else:
+            targets = nothing
+            slopes, constants = self.objective.at(batch.features)
         return solver.encoding.samples(targets, slopes, constants, batch.features, noise)
 
     def no_answers(self, batch: ProjectionBatch) -> Projections:
         points = np.full((len(batch.predictions), self.model.num_columns), np.nan)
-        rounded = points[:, : None if batch.is_single else 0].astype(np.float32)
-        return Projections(points, rounded, points[:, :1].copy(), np.full(len(points), UNKNOWN, np.int8))
+        rounded = points.astype(np.float32) if batch.is_single else np.empty((len(points), 0), np.float32)
+        statuses = np.full(len(points), UNKNOWN, np.int8)
+        return Projections(points=points, rounded=rounded, faces=points[:, :1].copy(), statuses=statuses)
 
     def checked(
         self,
@@ -133,8 +140,7 @@ class Tools:
         if self.objective is not None:
             slopes, constants = self.objective.at(features)
             return (slopes * points).sum(axis=1) + constants
-        n = self.model.num_outputs
-        return np.linalg.norm((points[:, :n] - predictions) / self.model.units.scale[:n], 2 - self.is_l1, axis=1)
+        return self.model.distance(points, predictions, self.options.norm)
 
     def share_for(self, gap: float) -> float:
         """A gap in what is reported, as a share of the cost."""

@@ -38,21 +38,22 @@ class FaceGradient:
 
         shared = moves & ~is_single & is_free[columns]
         weight = self._is_measured / units.scale**2
-        turn, force = np.where(is_free & self._is_measured, gradient * units.scale**2, 0.0), np.zeros((2, len(sides)))
+        adjoint = np.where(is_free & self._is_measured, gradient * units.scale**2, 0.0)
+        multipliers = np.zeros((2, len(sides)))  # Of the adjoint system, and of the projection itself.
         if shared.any():
-            (active, own_rows), (free, own_columns) = (
-                np.unique(part[shared], return_inverse=True) for part in (rows, columns)
-            )
+            active, own_rows = np.unique(rows[shared], return_inverse=True)
+            free, own_columns = np.unique(columns[shared], return_inverse=True)
             matrix = sparse.csr_array((values[shared] * units.scale[columns[shared]], (own_rows, own_columns)))
             pulls = np.column_stack([gradient, weight * (target - point)])[free] * units.scale[free, None]
-            solution, force[:, active] = _solve_face(matrix, self._is_measured[free], pulls)
-            turn[free] = solution * units.scale[free]
-        left = gradient - np.bincount(columns, values * force[0, rows], len(point))
-        to_target, pulled = np.where(is_at_target, left, weight * turn), np.zeros(len(features))
+            solution, multipliers[:, active] = _solve_face(matrix, self._is_measured[free], pulls)
+            adjoint[free] = solution * units.scale[free]
+        left = gradient - np.bincount(columns, values * multipliers[0, rows], len(point))
+        to_target, pulled = np.where(is_at_target, left, weight * adjoint), np.zeros(len(features))
         if to_features:
             pins = np.flatnonzero(is_single)[first]
-            force[0, rows[pins]] = left[pinned] / values[pins]
-            in_data = np.r_[-force[0, rows] * point[columns] - force[1, rows] * turn[columns], force[0]]
+            multipliers[0, rows[pins]] = left[pinned] / values[pins]
+            in_entries = -multipliers[0, rows] * point[columns] - multipliers[1, rows] * adjoint[columns]
+            in_data = np.append(in_entries, multipliers[0])
             pulled += np.bincount(table.feature, table.weight * in_data[table.slot], len(features))
         return to_target, pulled
 

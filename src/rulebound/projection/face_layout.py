@@ -36,11 +36,9 @@ class FaceLayout:
     def pack(self, batch: ProjectionBatch, solution: Any) -> np.ndarray:
         """The faces of a chain's `Solution`."""
         faces = np.empty((len(solution.x), *self.shape))
-        faces[:, self.x], faces[:, self.duals], faces[:, self.stiffness] = (
-            solution.x,
-            solution.duals,
-            solution.stiffness,
-        )
+        faces[:, self.x] = solution.x
+        faces[:, self.duals] = solution.duals
+        faces[:, self.stiffness] = solution.stiffness
         if self.outputs.start < self.outputs.stop:
             faces[:, self.outputs] = solution.outputs
         self.sign(batch, faces)

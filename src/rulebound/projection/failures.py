@@ -37,7 +37,7 @@ def raise_if_failed(
     if not len(failed):
         return
     first = failed[0]
-    sample = f"sample {first}" + f" (the first of {len(failed)} that failed)" * (len(failed) > 1)
+    sample = f"sample {first}" if len(failed) == 1 else f"sample {first} (the first of {len(failed)} that failed)"
     if statuses[first] == Status.INVALID_INPUT:
         names = [f"the prediction for {name}" for name in model.names] + model.parameters.names
         values = np.concatenate([predictions[first], features[first]])
@@ -80,4 +80,4 @@ def _where(model: NumericModel, features: np.ndarray) -> str:
     """The parameters of one sample, as the end of a sentence."""
     given = model.parameters.describe(np.where(np.abs(features) == NO_LIMIT, np.copysign(np.inf, features), features))
     texts = [np.array2string(value, threshold=6, formatter={"float": "{:.10g}".format}) for value in given.values()]
-    return " at " * bool(given) + ", ".join(map("{}={}".format, given, texts))
+    return " at " + ", ".join(map("{}={}".format, given, texts)) if given else ""

@@ -40,11 +40,8 @@ class Fallback:
             found.statuses[b] = INFEASIBLE
         elif solution.status[0] <= (OPTIMAL if has_point else FEASIBLE):
             answer = as_projections(self._points(solution.x, origin), self._model, batch.is_single)
-            found.points[b], found.rounded[b], found.statuses[b] = (
-                answer.points[0],
-                answer.rounded[0],
-                solution.status[0],
-            )
+            found.points[b], found.rounded[b] = answer.points[0], answer.rounded[0]
+            found.statuses[b] = solution.status[0]
             found.faces[b], self.has_answered = BY_FALLBACK, True
 
     def pull_back(self, inputs: np.ndarray, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -76,13 +76,24 @@ def make_solver(model: NumericModel, options: Options) -> tuple[Route, Projectio
         raise ModelError(
             f'a convex hull cannot keep outputs whole; use formulation="exact", not "{options.formulation}"'
         )
-    copied = [*itertools.islice(itertools.chain(*(block.outputs for block in blocks)), model.num_outputs + 1)]
     # Where no two blocks meet, every vertex of the L1 program is a point of one disjunct, as with the DNF.
-    if options.searches or (options.norm == "l1" and len(set(copied)) == len(copied)):
+    if options.searches or (options.norm == "l1" and _are_disjoint(blocks)):
         return limited_search(model, options, Audit(model)), ProjectionProblem(model, options)
+    return _hull_route(model, options, expand_blocks(model, options, blocks))
 
-    blocks, builder = expand_blocks(model, options, blocks), TableBuilder()
-    varying = set(model.table.varying_rows().tolist())
+
+def _are_disjoint(blocks: Sequence[HullBlock]) -> bool:
+    seen: set[int] = set()
+    for block in blocks:
+        if not seen.isdisjoint(block.outputs):
+            return False
+        seen.update(block.outputs)
+    return True
+
+
+def _hull_route(model: NumericModel, options: Options, blocks: Sequence[HullBlock]) -> tuple[Route, ProjectionProblem]:
+    """The search, if every block can be written as rows on the outputs; otherwise the lifted program."""
+    builder, varying = TableBuilder(), set(model.table.varying_rows().tolist())
     must_lift = options.regularises_copies or options.norm == "l1"
     direct = [None if must_lift and block.pieces else add_directly(model, block, varying, builder) for block in blocks]
     problem = ProjectionProblem(model, options, blocks, [None if rows is None else len(rows) for rows in direct])

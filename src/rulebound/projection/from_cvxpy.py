@@ -57,8 +57,8 @@ def read_problem(
     With `gp`, all of its outputs are logarithms.
     """
     _check(problem, parameters, variables, gp)
-    twins = {v.id: cp.Variable(v.shape) for v in variables if _has(v, _PACKED)}
-    ties = [twins[v.id] == v for v in variables if v.id in twins]
+    dense_copies = {v.id: cp.Variable(v.shape) for v in variables if _has(v, _PACKED)}
+    ties = [dense_copies[v.id] == v for v in variables if v.id in dense_copies]
     with quad_form_dpp_scope():
         whole = cp.Problem(problem.objective, [*problem.constraints, *ties])
         reduced, chain, _ = whole.get_problem_data(_Reader(), gp=gp, enforce_dpp=True)
@@ -80,7 +80,7 @@ def read_problem(
             _require_sign(model, name, parameter)
     wanted = [
         Wanted(v.shape, name=names[owners[v.id].id]) if v.id in owners else Wanted(v.shape, firsts[v.id])
-        for v in (twins.get(v.id, v) for v in variables)
+        for v in (dense_copies.get(v.id, v) for v in variables)
     ]
     return model, wanted, is_logged
 
@@ -123,14 +123,14 @@ def _output_names(count: int, variables: Sequence[Any], firsts: dict[int, int], 
     for variable in variables:
         if (first := firsts[variable.id]) is not None and not _has(variable, _PACKED):
             indices = (str(list(index[::-1])) if index else "" for index in np.ndindex(variable.shape[::-1]))
-            names[first : first + variable.size] = [f"{'log ' * gp}{variable.name()}{index}" for index in indices]
+            name = f"log {variable.name()}" if gp else variable.name()
+            names[first : first + variable.size] = [name + index for index in indices]
     return names if len(set(names)) == count else count
 
 
 def _model(program: Any, outputs: list[str] | int) -> DisjunctiveModel:
-    binary, whole = (
-        [int(np.ravel(index)[0]) for index in own] for own in (program.x.boolean_idx, program.x.integer_idx)
-    )
+    binary = [int(np.ravel(index)[0]) for index in program.x.boolean_idx]
+    whole = [int(np.ravel(index)[0]) for index in program.x.integer_idx]
     model = DisjunctiveModel(outputs, integer=binary + whole)
     lower, upper = model.lower.copy(), model.upper.copy()
     lower[binary], upper[binary] = 0.0, 1.0
@@ -160,8 +160,11 @@ def _add_rows(model: DisjunctiveModel, program: Any, data: list[Term], names: di
         if start < dims.zero:
             rows = [Row(term, "==") for term in terms]
         else:
-            limits = [term for term in terms if constraint.id in kept or not _narrows(term, lower, upper)]
-            rows = [Row(-term, "<=", flipped=True) for term in limits]
+            rows = []
+            for term in terms:
+                became_bound = constraint.id not in kept and _apply_as_bound(term, lower, upper)
+                if not became_bound:
+                    rows.append(Row(-term, "<=", flipped=True))
         rows = rows if constraint.id in kept else list(map(_upright, rows))
         groups.setdefault(names.get(constraint.id, "CVXPY's own rows"), []).extend(rows)
         start += constraint.size
@@ -229,8 +232,8 @@ def _linear_terms(tensor: Any, count: int, x: list[Term], data: list[Term]) -> l
     return list(map(Term, coefficients, constants))
 
 
-def _narrows(term: Term, lower: np.ndarray, upper: np.ndarray) -> bool:
-    """If `term >= 0` is a plain bound that leaves its variable a value, apply it."""
+def _apply_as_bound(term: Term, lower: np.ndarray, upper: np.ndarray) -> bool:
+    """If `term >= 0` is a plain bound that leaves its variable a value, apply it. Returns whether it was one."""
     if len(term.coefficients) != 1:
         return False
     ((atom, weight),) = term.coefficients.items()

@@ -104,8 +104,13 @@ def benchmark_projection(
         result = project_with(projector, yhat, parameters)
         times.append(time.perf_counter() - start)
     statuses = np.ravel(result.status.tolist() if hasattr(result.status, "tolist") else result.status).tolist()
-    status = Status(max(statuses, key=lambda own: 0.5 if own == Status.LOCAL else own, default=0))
+    status = Status(max(statuses, key=_severity, default=Status.OPTIMAL))
     summary = formulation_summary(model, **dataclasses.asdict(options))
     measured = ProjectionBenchmark(label or options.formulation, status, build, min(times), summary, result.y)
     print(measured)
     return measured
+
+
+def _severity(status: int) -> float:
+    """The statuses' own order, except that LOCAL comes between OPTIMAL and FEASIBLE."""
+    return (Status.OPTIMAL + Status.FEASIBLE) / 2 if status == Status.LOCAL else status

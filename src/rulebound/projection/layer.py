@@ -134,9 +134,8 @@ def constrained_model(
     if rules is not None:
         model = DisjunctiveModel(_output_width(backbone, example_input))
         returned = rules(model)
-        if any(
-            isinstance(item, Condition) for item in (returned if isinstance(returned, list | tuple) else [returned])
-        ):
+        items = returned if isinstance(returned, list | tuple) else [returned]
+        if any(isinstance(item, Condition) for item in items):
             raise ModelError("`rules` returned a constraint, which would be lost; it must call model.add(...) instead")
     assert model is not None
     return ConstrainedModel(backbone, DisjunctiveProjectionLayer(model, **{"leak": TRAINING_LEAK} | options))

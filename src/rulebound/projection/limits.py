@@ -20,7 +20,7 @@ _GLANCE = 200_000  # Work for each sample of a batch, before any is given a time
 
 def counted_search(model: NumericModel, options: Options, audit: Audit) -> CheckedSearch:
     """The search with all limits but that on time. A limit that the user sets replaces the default ones."""
-    is_default = options.max_nodes is None and options.max_seconds is None
+    is_default = options.has_default_limits
     return CheckedSearch(
         model,
         model.table,
@@ -52,9 +52,9 @@ class TimedSearch:
         self._search.solve(*batch.some(np.zeros(0, int)))  # Kernels are loaded before the clock starts.
         start = clock.now()
         found, is_optimal = self._search.within(_GLANCE).solve(*batch)
-        bounds, seconds = np.full(len(predictions), np.nan), self._seconds
+        bounds = np.full(len(predictions), np.nan)
         samples = np.flatnonzero((found.statuses == FEASIBLE) | (found.statuses == UNKNOWN))
-        seconds -= (clock.now() - start) / max(len(predictions), 1)
+        seconds = self._seconds - (clock.now() - start) / max(len(predictions), 1)
 
         def pursue(_: int, k: int) -> None:
             search, one = self._search.within(deadline=clock.now() + seconds), samples[k : k + 1]

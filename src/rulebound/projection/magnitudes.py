@@ -17,7 +17,7 @@ class Magnitudes:
     """θ begins with the inputs: parameters of the given `sizes`, and then any predictions, which have `scales`."""
 
     def __init__(self, sizes: list[int], scales: np.ndarray) -> None:
-        self._sizes = np.array(sizes + [len(scales)] * bool(len(scales)), np.int64)
+        self._sizes = np.array([*sizes, len(scales)] if len(scales) else sizes, np.int64)
         self._starts, self._units = np.cumsum(self._sizes) - self._sizes, np.append(np.ones(sum(sizes)), scales)
         self._inverses = 1 / self._units
 
@@ -33,7 +33,9 @@ class Magnitudes:
             return [(bytes(len(self._sizes)), None)]
         sizes = np.abs(theta[:, : len(self._units)]) / self._units
         largest = np.maximum.reduceat(sizes, self._starts, axis=1)
-        is_valid = (np.abs(theta) <= MAX_INPUT).all(axis=1) & (True if is_wanted is None else is_wanted)
+        is_valid = (np.abs(theta) <= MAX_INPUT).all(axis=1)
+        if is_wanted is not None:
+            is_valid &= is_wanted
         if not largest.max(initial=0.0) < INFINITE:  # An infinite limit says nothing of the others.
             largest = np.maximum.reduceat(np.where(sizes < INFINITE, sizes, 0.0), self._starts, axis=1)
         levels = ((np.frexp(largest)[1] - 1 + _OCTAVES // 2) // _OCTAVES).astype(np.int8)

@@ -30,7 +30,7 @@ class Masks:
         is_own = (counts[slopes.col] == 1) & (slopes.row < model.num_columns) & (program.smooth is None)
         self._inputs, self._columns, self._slopes = slopes.col[is_own], slopes.row[is_own], slopes.data[is_own]
         self._program, self._scale = program, model.units.scale
-        self._in_l1 = np.arange(lowered.num_given, lowered.num_inputs if norm == "l1" else 0)
+        self._in_l1 = np.arange(lowered.num_given, lowered.num_inputs) if norm == "l1" else np.zeros(0, np.int64)
 
     def cap(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ with its masks cut down, and `[B, inputs]`, where each of their variables must then end, or NaN."""

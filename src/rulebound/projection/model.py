@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import numbers
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -99,7 +100,9 @@ class DisjunctiveModel:
         """Replace the lower bounds, the upper bounds or both: a number, a vector or a dict by name."""
         new_lower = self.lower if lower is None else self._per_output(lower, self.lower, "lower")
         new_upper = self.upper if upper is None else self._per_output(upper, self.upper, "upper")
-        for i in np.flatnonzero((new_lower > new_upper) | (new_lower == np.inf) | (new_upper == -np.inf))[:1]:
+        is_empty = (new_lower > new_upper) | (new_lower == np.inf) | (new_upper == -np.inf)
+        if is_empty.any():
+            i = is_empty.argmax()
             raise ModelError(f"{self.names[i]} has no value between its bounds, {new_lower[i]} and {new_upper[i]}")
         self.lower, self.upper = new_lower, new_upper
         self._forget()
@@ -111,8 +114,7 @@ class DisjunctiveModel:
             if shape is not None and tuple(np.atleast_1d(shape)) != known.shape:
                 raise ModelError(f'parameter "{name}" was declared with shape {known.shape}, and now with {shape}')
             return known
-        if name in RESERVED_NAMES:
-            raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
+        _check_not_reserved(name)
         self._check_new(name)
         shape, start = () if shape is None else shape, len(self._parameter_symbols)
         if start + np.prod(shape, dtype=float) > MAX_PARAMETERS:
@@ -159,26 +161,20 @@ class DisjunctiveModel:
         Comparisons, and "and"s of them, are constraints. Anything else is one rule. In a list, the rule at position i
         is named `name[i]`. With `soft=price` a constraint may be broken, at that cost for each unit of breach.
         """
-        members = list(map(as_formula, condition)) if is_collection(condition) else [as_formula(condition)]
+        is_list = is_collection(condition)
+        written = list(map(as_formula, condition)) if is_list else [as_formula(condition)]
         if soft is not None:
-            self._add_soft(read_constraint(condition, as_formula(members), name, soft))
+            self._add_soft(read_constraint(condition, as_formula(written), name, soft))
             return
-        is_list, written = is_collection(condition), members
         is_plain = self._are_plain(written)
         members = written if is_plain else [as_cases(member) for member in written]
         if not is_list and members[0] is not written[0] and not _is_choice(written[0]):
             members = list(map(as_cases, conjuncts(written[0])))  # As in `abs(y) >= 1`, each entry is a rule.
             is_list = not isinstance(written[0], Row)
-        if not is_list:
-            is_rule = _is_choice(members[0])
-            (name,) = self._include([(name, members[0], is_rule)], is_plain)
-            if not is_rule and isinstance(condition, Comparisons) and condition.items.ndim > 1:
-                self._shapes[name] = read_constraint(condition, members[0], name, None).shape
-            return
-        choices = list(map(_is_choice, members))
-        plain = [member for member, is_choice in zip(members, choices, strict=True) if not is_choice]
-        rules = [(name and f"{name}[{i}]", member, True) for i, member in enumerate(members) if choices[i]]
-        self._include([(name, as_formula(plain), False), *rules] if plain else rules, is_plain)
+        if is_list:
+            self._add_list(members, name, is_plain)
+        else:
+            self._add_one(condition, members[0], name, is_plain)
 
     def minimize(self, cost: Any) -> None:
         """Put `cost` in place of the distance, and of any earlier objective. `rb.solve` then solves the model."""
@@ -238,7 +234,7 @@ class DisjunctiveModel:
             variables=dict(self.variables),
             soft=dict(self._soft),
             shapes=dict(self._shapes),
-            starts={self.num_outputs + j: start for j, start in enumerate(starts.tolist()) if start == start},
+            starts={self.num_outputs + j: start for j, start in enumerate(starts.tolist()) if not math.isnan(start)},
             objective=self._objective,
             maximizes=self._maximizes,
             cones=tuple(self._cones),
@@ -255,12 +251,12 @@ class DisjunctiveModel:
 
         None stands for the defaults of `project`, and is quicker to look up.
         """
-        if has_objective is (self._objective is None):
+        if has_objective != (self._objective is not None):
             raise ModelError(_NO_OBJECTIVE if has_objective else _NO_DISTANCE)
         projector = self._projectors.get(options)
         if projector is None:
-            for name in RESERVED_NAMES.intersection(self.parameters):  # A stored model may be older than the option.
-                raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
+            for name in self.parameters:  # A stored model may be older than an option.
+                _check_not_reserved(name)
             if len(self._projectors) == _CACHED_PROJECTORS:
                 del self._projectors[next(iter(self._projectors))]
             with no_collections():
@@ -312,6 +308,19 @@ class DisjunctiveModel:
     def _add_cone(self, cone: Membership) -> None:
         self._cones.append(cone)
         self._forget()
+
+    def _add_one(self, condition: Any, formula: Formula, name: str | None, is_plain: bool) -> None:
+        is_rule = _is_choice(formula)
+        (name,) = self._include([(name, formula, is_rule)], is_plain)
+        if not is_rule and isinstance(condition, Comparisons) and condition.items.ndim > 1:
+            self._shapes[name] = read_constraint(condition, formula, name, None).shape
+
+    def _add_list(self, members: Sequence[Formula], name: str | None, is_plain: bool) -> None:
+        """The comparisons become one constraint, and each other member a rule."""
+        choices = list(map(_is_choice, members))
+        plain = [member for member, is_choice in zip(members, choices, strict=True) if not is_choice]
+        rules = [(name and f"{name}[{i}]", member, True) for i, member in enumerate(members) if choices[i]]
+        self._include([(name, as_formula(plain), False), *rules] if plain else rules, is_plain)
 
     def _add_soft(self, constraint: Constraint) -> None:
         assert constraint.prices is not None
@@ -412,6 +421,11 @@ class DisjunctiveModel:
         mask = np.zeros(self.num_outputs, bool)
         mask[[self._position(item) for item in items]] = True
         return mask
+
+
+def _check_not_reserved(name: str) -> None:
+    if name in RESERVED_NAMES:
+        raise ModelError(f'"{name}" is an argument of `project`, so it cannot name a parameter; choose another')
 
 
 def _is_choice(formula: Formula) -> bool:

@@ -38,7 +38,7 @@ from rulebound.solvers.search.units import find_units
 
 _SENSES = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
 _SIGNS = {code: sign for sign, code in _SENSES.items()}
-_FAR_SMALLER = 100.0
+_FAR_SMALLER = 100.0  # A variable gets a scale below one only if its rows make it this many times smaller.
 _FORGIVEN = 1e-9  # Of a row's terms, when asking which alternative a computed point meets.
 
 
@@ -83,6 +83,11 @@ class NumericModel:
         return self.is_linear and self.num_columns == self.num_outputs
 
     @property
+    def has_choices(self) -> bool:
+        """Whether it has rules or whole numbers."""
+        return bool(self.rules or self.always.need or self.units.integer.any())
+
+    @property
     def num_outputs(self) -> int:
         return len(self.names)
 
@@ -107,7 +112,7 @@ class NumericModel:
     def objective(self, points: np.ndarray, predictions: np.ndarray, features: np.ndarray, norm: str) -> np.ndarray:
         """`[B]`, with the prices of soft constraints. It is NaN where the point is."""
         columns = points[:, list(self.statement.outputs.values())]
-        values = self._priced.evaluate(np.hstack([columns, features[:, : self.parameters.num_given]]))[:, 0]
+        values = self._objective_terms.evaluate(np.hstack([columns, features[:, : self.parameters.num_given]]))[:, 0]
         if self.statement.objective is None:
             distances = self.distance(points, predictions, norm)
             values += distances if norm == "l1" else distances**2 / 2
@@ -118,7 +123,8 @@ class NumericModel:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The partial derivatives of `objective` in its three arrays."""
         columns, given, n = list(self.statement.outputs.values()), self.parameters.num_given, self.num_outputs
-        slopes = self._priced.pull_back(np.hstack([points[:, columns], features[:, :given]]), np.ones((len(points), 1)))
+        values = np.hstack([points[:, columns], features[:, :given]])
+        slopes = self._objective_terms.pull_back(values, np.ones((len(points), 1)))
         to_points, to_predictions, to_features = (np.zeros(own.shape) for own in (points, predictions, features))
         np.add.at(to_points.T, columns, slopes[:, : len(columns)].T)
         to_features[:, :given] = slopes[:, len(columns) :]
@@ -129,7 +135,8 @@ class NumericModel:
         return to_points, to_predictions, to_features
 
     @functools.cached_property
-    def _priced(self) -> Features:
+    def _objective_terms(self) -> Features:
+        """Any objective as written, plus the cost of each soft row's breach."""
         written, weights, terms = self.statement, [1.0], [self.statement.objective or Term({})]
         for formula, prices in written.soft.values():
             weights += (-prices if written.maximizes else prices).tolist()
@@ -141,10 +148,10 @@ class NumericModel:
     ) -> tuple[np.ndarray, ...]:
         """For each sample: the worst breach of a row, and that row. Given the parameters' precision as `choices_at`,
         rounding is forgiven, and the third result is each rule's first true child."""
-        rules, share = np.flatnonzero(self.tree.parent == 0)[1:], 0.0
         if choices_at is None:
-            rules = rules[:0]
+            rules, share = np.zeros(0, np.int64), 0.0
         else:
+            rules = np.flatnonzero(self.tree.parent == 0)[1:]  # The root is its own parent.
             share = _FORGIVEN + max(map(data_rounding, set(choices_at.tolist())))
         results = np.empty(len(points)), np.empty(len(points), np.int64), np.empty((len(points), len(rules)), np.int64)
         breach.measure(self.table, self.tree, rules, share, points, features, *results)
@@ -169,10 +176,14 @@ class NumericModel:
     def _lines(self) -> Iterator[str]:
         written = self.statement
         for j, symbol in enumerate(written.columns):
-            if j in (0, self.num_outputs):
-                yield f"variables ({self.num_columns - j}):" if j else f"outputs ({self.num_outputs}):"
-            scale, name = written.scale[j], symbol.name if j >= self.num_outputs else self.names[j]
-            notes = ", integer" * bool(self.units.integer[j]) + f", scale {scale:.10g}" * bool(scale != 1)
+            if j == 0:
+                yield f"outputs ({self.num_outputs}):"
+            elif j == self.num_outputs:
+                yield f"variables ({self.num_columns - j}):"
+            name = self.names[j] if j < self.num_outputs else symbol.name
+            notes = ", integer" if self.units.integer[j] else ""
+            if written.scale[j] != 1:
+                notes += f", scale {written.scale[j]:.10g}"
             yield f"  {self.lower[j]:.10g} <= {name} <= {self.upper[j]:.10g}{notes}"
         if self.parameters.shapes:
             shapes = [f"{name}{list(shape) if shape else ''}" for name, shape in self.parameters.shapes.items()]
@@ -272,6 +283,7 @@ class Compiler:
 
 
 def counting(count: int, children: list[Node]) -> Node:
+    """The node that holds where at least `count` of `children` do."""
     need = min(max(count, 0), len(children) + 1)  # Any more is as impossible, and would size arrays.
     return conjunction(children) if count == len(children) != 1 else Node((), need, children)
 

@@ -10,12 +10,28 @@ from typing import Any
 from rulebound.errors import ModelError
 
 REGULARISERS = ("y_regularization", "ycopy_regularization", "gamma_regularization", "anchor_regularization")
-_LEAST_SECONDS = 1e-6
+LEAST_SECONDS = 1e-6
 _CHOICES = {
     "formulation": ("exact", "dnf", "cnf", "partial_dnf"),
     "norm": ("l2", "l1"),
     "on_failure": ("raise", "nan"),
 }
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "leak": (numbers.Real, 0, 1),
+    "max_nodes": (numbers.Integral | None, 1, math.inf),
+    "max_seconds": (numbers.Real | None, LEAST_SECONDS, math.inf),
+    "max_gap": (numbers.Real | None, 0, 1),
+    "num_dnf_rules": (numbers.Integral | None, -1, math.inf),
+    **dict.fromkeys(REGULARISERS, (numbers.Real, 0, math.inf)),
+}
+
+
+def _check_range(name: str, value: Any, kind: Any, least: float, most: float) -> None:
+    if isinstance(value, kind) and (value is None or (least <= value <= most and value < math.inf)):
+        return
+    noun = "number" if issubclass(float, kind) else "whole number"
+    limits = f"from {least} to {most}" if most < math.inf else f"{least} or more"
+    raise ModelError(f"{name} must be a {noun}, {limits}, not {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,21 +77,8 @@ class Options:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ModelError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
-        for name, kind, least, most in [
-            ("leak", numbers.Real, 0, 1),
-            ("max_nodes", numbers.Integral | None, 1, math.inf),
-            ("max_seconds", numbers.Real | None, _LEAST_SECONDS, math.inf),
-            ("max_gap", numbers.Real | None, 0, 1),
-            ("num_dnf_rules", numbers.Integral | None, -1, math.inf),
-            *[(name, numbers.Real, 0, math.inf) for name in REGULARISERS],
-        ]:
-            value: Any = getattr(self, name)
-            is_of_kind = isinstance(value, kind)
-            if not is_of_kind or (value is not None and not (least <= value <= most and value < math.inf)):
-                limits = f"from {least} to {most}" if most < math.inf else f"{least} or more"
-                raise ModelError(
-                    f"{name} must be a {'whole ' * (not isinstance(0.5, kind))}number, {limits}, not {value!r}"
-                )
+        for name, (kind, least, most) in _RANGES.items():
+            _check_range(name, getattr(self, name), kind, least, most)
         if self.rule_ordering is not None:
             if isinstance(self.rule_ordering, str):
                 raise ModelError(f'rule_ordering takes a list of names, as in ["{self.rule_ordering}"]')
@@ -95,6 +98,11 @@ class Options:
     @property
     def regularises_copies(self) -> bool:
         return bool(self.ycopy_regularization or self.gamma_regularization or self.anchor_regularization)
+
+    @property
+    def has_default_limits(self) -> bool:
+        """Either of `max_nodes` and `max_seconds` replaces all the default limits."""
+        return self.max_nodes is None and self.max_seconds is None
 
     def to_plain(self) -> dict[str, Any]:
         """The keywords that give these options, as Python's own numbers and strings."""

@@ -28,11 +28,12 @@ class ParameterLayout:
         self, shapes: Mapping[str, Shape], symbols: Sequence[Atom], functions: Sequence[Atom], open_sides: np.ndarray
     ) -> None:
         self.open_sides = open_sides
-        self._open = [  # Each side that has open entries: the stretch that holds them, its limits, and how to clip.
-            (span := slice(own[0], own[-1] + 1), sign * np.where(open_sides[span] == sign, NO_LIMIT, np.inf), clip)
-            for sign, clip in ((1, np.minimum), (-1, np.maximum))
-            if len(own := np.flatnonzero(open_sides == sign))
-        ]
+        self._open = []  # For each sign that has open entries: the stretch that holds them, its limits, and the clip.
+        for sign, clip in ((1, np.minimum), (-1, np.maximum)):
+            entries = np.flatnonzero(open_sides == sign)
+            if len(entries):
+                span = slice(entries[0], entries[-1] + 1)
+                self._open.append((span, sign * np.where(open_sides[span] == sign, NO_LIMIT, np.inf), clip))
         self.shapes, self.num_given, self.width = dict(shapes), len(symbols), len(symbols) + len(functions)
         self._atoms, self.sizes = [*symbols, *functions], [math.prod(shape) for shape in shapes.values()]
         self.functions = Features(symbols, self._atoms) if functions else None
@@ -48,16 +49,17 @@ class ParameterLayout:
         return [Term({atom: 1.0}) for atom in self._atoms]
 
     def check_names(self, values: Mapping[str, Any]) -> None:
-        if values.keys() != self.shapes.keys():
-            missing = [f'"{name}"' for name in self.shapes if name not in values]
-            unknown = [f'"{name}"' for name in values if name not in self.shapes]
-            problem = (
-                f"unknown parameter {', '.join(unknown)}" if unknown else f"missing parameter {', '.join(missing)}"
+        if values.keys() == self.shapes.keys():
+            return
+        expected = ", ".join([f"{name}=..." for name in self.shapes]) or "none"
+        listing = f"the model's parameters, passed by keyword, are: {expected}"
+        if unknown := [f'"{name}"' for name in values if name not in self.shapes]:
+            raise ModelError(
+                f"unknown parameter {', '.join(unknown)}; {listing}. Check the spelling, of an option too. A layer "
+                "knows only those declared before it was made."
             )
-            expected = ", ".join([f"{name}=..." for name in self.shapes]) or "none"
-            late = ". Check the spelling, of an option too. A layer knows only those declared before it was made."
-            late *= bool(unknown)
-            raise ModelError(f"{problem}; the model's parameters, passed by keyword, are: {expected}{late}")
+        missing = [f'"{name}"' for name in self.shapes if name not in values]
+        raise ModelError(f"missing parameter {', '.join(missing)}; {listing}")
 
     def align(self, values: Mapping[str, Any], batch: Shape, library: Any) -> list[Any]:
         """Each parameter's value as `[samples, size]`, in order. `values` are arrays of `library`, NumPy or torch."""

@@ -70,7 +70,7 @@ class CheckedSearch:
             for margin in THINNER_MARGINS:
                 self._try_where_unsolved(batch, found, _unsolved(found), batch.noise(), margin=margin)
         if self.fallback is not None:
-            for b in np.flatnonzero(found.statuses > OPTIMAL | DOUBTFUL).tolist():
+            for b in np.flatnonzero(found.statuses > (OPTIMAL | DOUBTFUL)).tolist():
                 inputs = np.append(features[b], predictions[b])
                 self.fallback.solve(batch, found, b, inputs, np.clip(0.0, self._model.lower, self._model.upper))
         settle(found)
@@ -103,7 +103,7 @@ class CheckedSearch:
         order, shortfall = 1 if self._norm == "l1" else 2, max(self.solver.shortfalls or [math.inf])
         if found.statuses[0] > FEASIBLE:
             return math.inf if found.statuses[0] == INFEASIBLE else 0.0
-        distance = float(np.linalg.norm((found.points[0] - predictions[0]) / self._model.units.scale, order))
+        distance = float(self._model.distance(found.points, predictions, self._norm)[0])
         if found.statuses[0] == OPTIMAL:
             return distance
         is_sure = shortfall > 0 and len(self.solver.shortfalls or ()) == 1  # A further attempt means doubt.
@@ -111,8 +111,7 @@ class CheckedSearch:
 
     def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
         """`[B]`, proved lower bounds on the distances. The limits are counted, so a search that met one repeats."""
-        order = 1 if self._norm == "l1" else 2
-        bounds = np.linalg.norm((found.points - predictions) / self._model.units.scale, order, axis=1)
+        bounds = self._model.distance(found.points, predictions, self._norm)
         bounds[found.statuses == INFEASIBLE], bounds[found.statuses == UNKNOWN] = np.inf, 0.0
         for b in np.flatnonzero(found.statuses == FEASIBLE):
             again, one = self.within(), slice(b, b + 1)
@@ -158,9 +157,8 @@ class CheckedSearch:
             if not len(samples):
                 return
             other = method(batch.some(samples), attempt)
-            has_point, gets_point = (
-                part & STATUS_BITS <= FEASIBLE for part in (found.statuses[samples], other.statuses)
-            )
+            has_point = found.statuses[samples] & STATUS_BITS <= FEASIBLE
+            gets_point = other.statuses & STATUS_BITS <= FEASIBLE
             is_better = np.where(has_point, other.statuses == OPTIMAL, gets_point | (other.statuses == INFEASIBLE))
             replace_samples(found, samples, other, is_better)
         found.statuses[found.statuses == INFEASIBLE | DOUBTFUL] = UNKNOWN | DOUBTFUL
@@ -182,7 +180,7 @@ class CheckedSearch:
         if len(samples) and noise.any() and self.has_strict_rows and not self._rules.need:
             closed = self.solver.solve(*batch.some(samples)[:2], Attempt(Tolerances(margin=0.0)), False)
             is_tie = closed.statuses & ~IN_MARGIN == OPTIMAL  # As in `y < p` with `y >= p`, which no rounding excuses.
-            self._give_way(batch, found, samples[is_tie], 0 * noise)
+            self._give_way(batch, found, samples[is_tie], np.zeros_like(noise))
             samples = samples[~is_tie]
         self._give_way(batch, found, samples, noise)
         if noise.any() and layout.width > layout.num_given:

@@ -79,12 +79,17 @@ class ProjectionResult:
     @functools.cached_property
     def bound(self) -> Any:
         (batch, found), written = self.as_batch(), self._projector.model.statement
-        reached = self._distances() if written.objective is None else self._objectives()
-        bounds = np.full(len(reached), 0.0 if written.objective is None else np.inf if written.maximizes else -np.inf)
+        if written.objective is None:
+            reached, loosest = self._distances(), 0.0
+        else:
+            reached, loosest = self._objectives(), np.inf if written.maximizes else -np.inf
+        bounds = np.full(len(reached), loosest)
         if hasattr(self._projector.solver, "lower_bounds"):
             proved = self._projector.solver.lower_bounds(batch.predictions, batch.features, found)
-            bounds = np.fmin(bounds, -proved) if written.maximizes else np.fmax(bounds, proved)
-            bounds = (np.fmax if written.maximizes else np.fmin)(bounds, reached)
+            if written.maximizes:  # Solvers minimise its negative.
+                bounds = np.fmax(np.fmin(bounds, -proved), reached)
+            else:
+                bounds = np.fmin(np.fmax(bounds, proved), reached)
         return self._like_y(np.where(found.statuses == Status.OPTIMAL, reached, bounds))
 
     @functools.cached_property

@@ -39,9 +39,7 @@ _METHODS = (
 
 
 def shortcut_route(model: NumericModel, options: Options) -> Route | None:
-    if (options.formulation, options.norm) != ("exact", "l2") or not model.is_plain:
-        return None
-    if model.rules or model.always.need or model.units.integer.any():
+    if (options.formulation, options.norm) != ("exact", "l2") or not model.is_plain or model.has_choices:
         return None
     if np.isin(model.table.sense, (AT_MOST, EQUAL)).all():
         for method in _METHODS:
@@ -72,10 +70,9 @@ class Shortcut:
         if not self._audit.mark(found, features, precision, is_close=True):
             return found, True
         samples = statuses.nonzero()[0]
-        other, is_optimal = self._general.solve(
-            *ProjectionBatch(predictions, features, precision, is_single).some(samples)
-        )
-        replace_samples(found, samples, other._replace(faces=faces[samples]), np.ones(len(samples), bool))
+        failed = ProjectionBatch(predictions, features, precision, is_single).some(samples)
+        other, is_optimal = self._general.solve(*failed)
+        replace_samples(found, samples, other._replace(faces=faces[samples]))
         return found, is_optimal
 
     def pull_back(

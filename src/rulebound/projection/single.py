@@ -34,9 +34,8 @@ class _Room:
         self.parameters = [
             (name, view, (*shape[:-1], *view.shape)) for name, view in layout.describe(features[0]).items()
         ]
-        self.filters: list[
-            tuple[Callable[[], int], np.ndarray]
-        ] = []  # For float64 and float32: a call, and its answer.
+        # For float64 and for float32: a call, and where it leaves its answer.
+        self.filters: list[tuple[Callable[[], int], np.ndarray]] = []
         if isinstance(route, DenseFirst) and layout.functions is None:
             own, rounded = route.new_filter(), np.zeros(size, np.float32)
             for wanted, answer in ((rounded[:0], point), (rounded, rounded)):
@@ -78,7 +77,7 @@ def project_one(
             else:
                 code = None if view.ndim else _NUMBERS.get(type(value))
             if code != precision:
-                if code is None or (code and precision):
+                if code is None or (code and precision):  # `EXACT` is zero, and goes with either dtype.
                     return None
                 precision |= code
             view[...] = value

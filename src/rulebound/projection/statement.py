@@ -61,8 +61,7 @@ class ModelStatement:
     def constraint(self, name: str) -> Constraint:
         """A hard or a soft one, row by row."""
         formula, prices = self.soft[name] if name in self.soft else (self.constraints[name], None)
-        is_flat = isinstance(formula, AtLeast) and formula.depth == 1
-        parts = list(formula.children if isinstance(formula, AtLeast) and is_flat else conjuncts(formula))
+        parts = list(formula.children if isinstance(formula, AtLeast) and formula.depth == 1 else conjuncts(formula))
         return Constraint(name, parts, self.shapes.get(name, () if isinstance(formula, Row) else (len(parts),)), prices)
 
     def hard_part(self, constraints: Mapping[str, Formula]) -> "ModelStatement":

@@ -96,7 +96,9 @@ def _holds_tensor(value: Any) -> bool:
 
 def _is_plain(value: Any) -> bool:
     """Whether it is one of Python's own numbers, or a list that starts with one."""
-    return not value or _is_plain(value[0]) if isinstance(value, list | tuple) else isinstance(value, float | int)
+    if isinstance(value, list | tuple):
+        return not value or _is_plain(value[0])
+    return isinstance(value, float | int)
 
 
 def are_doubles_plain(parameters: Mapping[str, Any]) -> bool:

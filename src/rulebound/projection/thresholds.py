@@ -1,12 +1,10 @@
 """Rows on a single column, which an answer must meet exactly, whether they are constraints or parts of rules."""
 
-import dataclasses
-
 import numpy as np
 from scipy import sparse
 
 from rulebound.programs.table import AT_MOST, EQUAL
-from rulebound.projection.batches import round_inside
+from rulebound.projection.batches import round_between, round_inside
 from rulebound.projection.numeric import NumericModel
 
 _NEAR = 2e-10  # Of a column's size, or of the threshold. A strict row's margin is larger.
@@ -20,10 +18,8 @@ class Thresholds:
         is_single = (np.diff(table.start) == 1) & (table.stop == rows + 1) & np.isin(table.sense, (AT_MOST, EQUAL))
         rows = rows[is_single & (rows >= len(model.bounds.rows)) & ~np.isin(table.start[:-1], table.slot)]
         equal = rows[table.sense[rows] == EQUAL]
-        rows, weights = (
-            np.append(rows, equal),
-            np.append(table.data[table.start[rows]], -table.data[table.start[equal]]),
-        )
+        weights = np.append(table.data[table.start[rows]], -table.data[table.start[equal]])
+        rows = np.append(rows, equal)  # An equality is a threshold from each side.
         self._model, self._columns, self._signs = model, table.column[table.start[rows]], np.sign(weights)
         self._divisors = np.abs(weights) * np.repeat([1.0, -1.0], [len(rows) - len(equal), len(equal)])
         slopes = sparse.csr_array(
@@ -54,9 +50,8 @@ class Thresholds:
         samples, rows = np.nonzero((values <= limits) & (values > limits - spacing))
         sides = np.repeat(np.array([-self._model.lower, self._model.upper])[:, None], len(points), axis=1)
         np.minimum.at(sides, ((self._signs[rows] > 0).astype(int), samples, self._columns[rows]), limits[samples, rows])
-        narrowed = dataclasses.replace(self._model, lower=-sides[0], upper=sides[1])
-        is_tight = narrowed.lower == narrowed.upper
-        return np.where(is_tight, round_inside(points, self._model), round_inside(points, narrowed))
+        lower, upper = -sides[0], sides[1]
+        return np.where(lower == upper, round_inside(points, self._model), round_between(points, lower, upper))
 
     def _limits(self, features: np.ndarray) -> np.ndarray:
         sides = (self._slopes @ features.T).T + self._sides if self._slopes.nnz else self._sides[None]

@@ -1,4 +1,4 @@
-"""How a torch operator is told which model it is for."""
+"""How a torch operator is told which model it is for: by a number, since it can take no Python object."""
 
 import secrets
 import weakref

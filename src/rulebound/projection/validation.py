@@ -68,23 +68,37 @@ def _count(shapes: Mapping[str, Sequence[int]]) -> int:
 
 def _count_terms(records: Sequence[Sequence[Any]], num_atoms: int) -> int:
     num_terms = 0
-    for place, (kind, first, parts, *rest) in enumerate(records):
-        if kind == "apply":
-            is_right = first in FUNCTIONS and parts and _ARITY.get(first, 1) in (None, len(parts))
-            is_right = is_right and _are_places(parts, num_terms)
+    for place, record in enumerate(records):
+        if record[0] == "apply":
+            is_right = _is_function(record, num_terms)
             num_atoms += 1
         else:
-            is_right = kind in ("term", "data") and _are_places(parts, num_atoms) and len(set(parts)) == len(rest[0])
-            is_right = is_right and all(
-                [type(number) is float and not math.isnan(number) for number in (first, *rest[0])]
-            )
-            is_right = is_right and (kind == "term" or type(rest[2]) is int)
-            if kind == "data" and rest[1]:
-                is_right = is_right and rest[1][0] in _STEPS and _are_places(rest[1][1:], num_terms)
+            is_right = _is_term(record, num_atoms, num_terms)
             num_terms += 1
         if not is_right:
             raise _damage(f"record {place} is no term or function of earlier ones")
     return num_terms
+
+
+def _is_function(record: Sequence[Any], num_terms: int) -> bool:
+    _, op, args = record[:3]
+    if op not in FUNCTIONS or not args:
+        return False
+    return _ARITY.get(op, 1) in (None, len(args)) and _are_places(args, num_terms)
+
+
+def _is_term(record: Sequence[Any], num_atoms: int, num_terms: int) -> bool:
+    if record[0] not in ("term", "data"):
+        return False
+    kind, constant, atoms, weights = record[:4]
+    if not _are_places(atoms, num_atoms) or len(set(atoms)) != len(weights):
+        return False
+    if not all([type(number) is float and not math.isnan(number) for number in (constant, *weights)]):
+        return False
+    if kind == "term":
+        return True
+    last_step, depth = record[4:6]
+    return type(depth) is int and (not last_step or (last_step[0] in _STEPS and _are_places(last_step[1:], num_terms)))
 
 
 def _count_rows(formula: Sequence[Any], num_terms: int, depth: int = 0) -> int:

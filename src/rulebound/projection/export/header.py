@@ -73,6 +73,7 @@ def _parameter_lines(model: NumericModel, macro: str) -> list[str]:
     for name, shape in model.parameters.shapes.items():
         stop = start + math.prod(shape)
         place = f"[{start}] to [{stop - 1}]" if stop > start + 1 else f"[{start}]"
-        lines.append(f"  {place} {quoted(name)}" + f", of shape {list(shape)}" * bool(shape))
+        ending = f", of shape {list(shape)}" if shape else ""
+        lines.append(f"  {place} {quoted(name)}{ending}")
         start = stop
     return lines

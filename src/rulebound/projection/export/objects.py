@@ -73,7 +73,9 @@ def _beyond_the_search(model: NumericModel) -> str:
     written = model.statement
     kinds = {"variables": written.variables, "soft constraints": written.soft, "nonlinear constraints": model.curved}
     found = [f"{kind} ({shorten(', '.join(names))})" for kind, names in kinds.items() if names]
-    return " and ".join(found + ["an objective"] * (written.objective is not None))
+    if written.objective is not None:
+        found.append("an objective")
+    return " and ".join(found)
 
 
 def _deployment(projector: Projector, search: CheckedSearch) -> sample.Deployment:

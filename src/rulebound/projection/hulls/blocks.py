@@ -48,7 +48,8 @@ def group_rules(model: NumericModel, options: Options) -> list[list[str]]:
     together = len(names) if options.expands_all else options.num_dnf_rules or 0
     if together > len(names):
         raise ModelError(f"num_dnf_rules is {together}, but the model has only {len(names)} rules")
-    return [names[:together]] * (together > 0) + [[name] for name in names[together:]]
+    alone = [[name] for name in names[together:]]
+    return [names[:together], *alone] if together else alone
 
 
 def combined(model: NumericModel, names: Sequence[str]) -> Node:

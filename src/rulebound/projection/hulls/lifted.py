@@ -65,7 +65,8 @@ class Lifter:
         distances = [{self._distance[i]: -1.0} for i in block.outputs if self._distance]
         weights = {}
         for position, piece in enumerate(block.pieces):
-            group, self._num_pieces = 2 * self._num_pieces + 1, self._num_pieces + 1
+            group = 2 * self._num_pieces + 1
+            self._num_pieces += 1
             copy = {i: self._column(group, self.width[i]) for i in block.outputs}
             weight = self._column(group + 1, 1.0, _NUDGE * math.log2(1 + position) if self._distance else 0.0)
             weights[weight] = 1.0
@@ -105,9 +106,9 @@ class Lifter:
         return len(self._group) - 1
 
     def _prediction(self, i: int, factor: float) -> Entry:
-        return -factor * float(self.origin[i]) / self._scale[i], {
-            self._model.parameters.width + i: factor / self._scale[i]
-        }
+        """`factor` times the prediction for output i, measured from the origin."""
+        feature, scale = self._model.parameters.width + i, self._scale[i]
+        return -factor * float(self.origin[i]) / scale, {feature: factor / scale}
 
     def _add_homogeneous(self, terms: dict[int, Entry], side: Entry, sense: int, weight: int | None) -> None:
         """`terms (sense) side·γ`, where γ is the column `weight`, or one."""

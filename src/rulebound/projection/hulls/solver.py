@@ -29,7 +29,8 @@ class LiftedSolver:
     def __init__(self, model: NumericModel, options: Options, blocks: Sequence[HullBlock], direct: Table) -> None:
         self._model, self._options, self._blocks = model, options, blocks
         self._origin = np.clip(0.0, model.lower, model.upper)
-        self._direct = direct, Feasibility(direct, model.units, np.unique(direct.owners()).tolist())
+        self._direct = direct
+        self._direct_feasibility = Feasibility(direct, model.units, np.unique(direct.owners()).tolist())
         self._interior = InteriorMethod(self._lift(self._origin), model.num_outputs)
 
         # An empty piece would still add its unbounded directions, so those that parameters may empty are tested.
@@ -43,7 +44,7 @@ class LiftedSolver:
         self.face_size = self._num_groups + self._interior.size
 
     def _lift(self, origin: np.ndarray) -> LaneProgram:
-        model, direct, lifter = self._model, self._direct[0], Lifter(self._model, self._options, origin)
+        model, direct, lifter = self._model, self._direct, Lifter(self._model, self._options, origin)
         covered = set().union(*(block.always for block in self._blocks))
         lifter.add_rows(model.table, (row for row in model.always.rows if row not in covered))
         lifter.add_rows(direct, np.unique(direct.owners()).tolist())
@@ -66,9 +67,8 @@ class LiftedSolver:
         is_valid = (np.abs(inputs) <= MAX_INPUT).all(axis=1)
         inputs[~is_valid] = 0
         sizes = self._group_sizes(inputs)
-        statuses = np.where(
-            is_valid, np.where(sizes[:, 0] > 0, Status.OPTIMAL, Status.INFEASIBLE), Status.INVALID_INPUT
-        )
+        statuses = np.where(sizes[:, 0] > 0, Status.OPTIMAL, Status.INFEASIBLE)
+        statuses[~is_valid] = Status.INVALID_INPUT
         faces[:, : self._num_groups] = sizes
         states = faces[:, self._num_groups :]
         points, is_solved = self._interior.solve(
@@ -95,8 +95,8 @@ class LiftedSolver:
         has_point = np.ones((len(inputs), len(self._doubtful)), bool)
         has_point[:, self._doubtful], size = self._feasibility.check(self._sets, targets, inputs)
         size *= np.logical_or.reduceat(has_point, self._block_start, axis=1).all(axis=1)
-        if self._direct[0].num_rows:
-            size *= self._direct[1].check(RowSets.of([]), targets, inputs)[1] > 0
+        if self._direct.num_rows:
+            size *= self._direct_feasibility.check(RowSets.of([]), targets, inputs)[1] > 0
         sizes = np.empty((len(inputs), self._num_groups))
         sizes[:, 0], sizes[:, 1::2], sizes[:, 2::2] = size, size[:, None] * has_point, has_point
         return sizes
