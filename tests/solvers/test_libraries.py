@@ -137,3 +137,12 @@ def test_a_slow_program_gets_the_same_answer_from_a_worker(monkeypatch):
 def test_a_bad_option_is_a_model_error(attempt):
     with pytest.raises(ModelError, match="check solver_options"):
         attempt()
+
+
+def test_data_that_highs_refuses_are_not_written_as_an_empty_model(tmp_path):
+    program, file = market_split(1, 2)[0], tmp_path / "kept.lp"
+    program.entries[0] = 1e16
+    file.write_text("an earlier model")
+    with pytest.raises(ModelError, match="beyond 1e15"):
+        Highs().write(program, list("abcdr"), file)
+    assert file.read_text() == "an earlier model"

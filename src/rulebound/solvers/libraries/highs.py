@@ -36,6 +36,7 @@ _LIMITS = (
 _PROVED_GAP = 1e-6  # Relative. A search that the user's own `mip_rel_gap` ends with more has proved nothing.
 _GRACE = 1.12  # Of its time limit: a `search` that takes longer is left behind.
 _BRIEF_SIZE = 10_000  # A linear program with no more entries, rows and columns takes well under a second.
+_REFUSED = "HiGHS refuses the data; look for values beyond 1e15"
 _BASIS = highspy.HighsBasisStatus
 _SIDES = np.array([_BASIS.kBasic, _BASIS.kLower, _BASIS.kZero, _BASIS.kLower, _BASIS.kUpper], object)  # By side.
 _PRICING = "simplex_dual_edge_weight_strategy"
@@ -107,7 +108,7 @@ class Highs:
         spares = Spares[Any]() if "time_limit" in self._options else self._spares
         with spares.borrow(self._new_instance) as (highs,):
             if not _load(highs, program):
-                return _without_point(UNKNOWN, m, n, "HiGHS refuses the data; look for values beyond 1e15")
+                return _without_point(UNKNOWN, m, n, _REFUSED)
             self._start_from(highs, start, n)
             outcome = self._run(highs, program)
             answer = _read(highs, program, outcome)
@@ -129,7 +130,8 @@ class Highs:
     def write(self, program: Instance, names: Sequence[str], file: str | Path) -> None:
         """Write an `.lp` or `.mps` file. `names` lists the variables and then the rows."""
         highs, n = self._new_instance(), len(program.cost)
-        _load(highs, program)
+        if not _load(highs, program):
+            raise ModelError(f"{file} was not written: {_REFUSED}")
         if program.hessian is not None:
             lower = program.hessian[0] >= program.hessian[1]
             order = np.argsort(program.hessian[1][lower], kind="stable")
