@@ -4,9 +4,11 @@ A test on the whole objective would let one steep price hide every other, as in 
 variable's reduced cost is held against its own terms, or against the flattest slope that any variable has.
 """
 
+import math
+
 import numpy as np
 
-from rulebound._runtime.jit import kernel
+from rulebound._runtime.jit import kernel, step
 from rulebound.programs.program import NO_HESSIAN, Instance
 
 _FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
@@ -77,6 +79,14 @@ def errors(
     return results
 
 
+@step
+def _has_nan(values: np.ndarray) -> bool:
+    found = False
+    for value in values:
+        found |= math.isnan(value)
+    return found
+
+
 @kernel
 def _errors(
     jacobian: np.ndarray,
@@ -94,6 +104,9 @@ def _errors(
     n, m = x.shape[1], duals.shape[1]
     reduced, terms, row_terms, influence = np.empty(n), np.empty(n), np.empty(m), np.empty(m)
     for b in range(len(x)):
+        if _has_nan(x[b]) or _has_nan(duals[b]):  # Each `max` below would pass over it.
+            results[b] = np.inf
+            continue
         for j in range(n):
             reduced[j], terms[j] = gradient[b, j], abs(gradient[b, j])
         for e in range(hessian.shape[1]):
