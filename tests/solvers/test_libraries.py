@@ -65,13 +65,13 @@ def test_an_error_of_run_is_no_answer(monkeypatch):
 
 FORK = """
 import os, signal, highspy
-from rulebound.solvers.libraries.highs import Highs, _load
+from rulebound.solvers.libraries.highs import Highs, pass_model
 from tests.solvers.test_libraries import market_split
 program = market_split(2, 14)[0]
 
 def users_own():
     highs = highspy.Highs()
-    highs.setOptionValue("output_flag", False), highs.setOptionValue("threads", 4), _load(highs, program)
+    highs.setOptionValue("output_flag", False), highs.setOptionValue("threads", 4), pass_model(highs, program)
     assert highs.run() == highspy.HighsStatus.kOk
     return round(highs.getObjectiveValue())
 

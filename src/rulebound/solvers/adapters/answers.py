@@ -15,7 +15,7 @@ _NEWTON_STEPS, _SETTLED = 5, 1e-8  # After a step this short, the next would be 
 
 def verified(task: Task, answer: Answer, instance: Instance) -> Answer:
     """`answer`, which is DOUBTFUL unless its duals bear out that it is OPTIMAL."""
-    if answer.status == OPTIMAL and not task.error(instance, *answer[1:3]) <= task.tolerance:
+    if answer.status == OPTIMAL and not task.error(instance, answer.x, answer.duals) <= task.tolerance:
         return answer._replace(status=DOUBTFUL)
     return answer
 
@@ -24,14 +24,16 @@ def on_cones(task: Task, theta: np.ndarray, answer: Answer) -> Answer:
     """`answer`, polished onto its face and its cones' surfaces by Newton's method, if that converges."""
     from rulebound.solvers.faces import polish
 
-    better: Answer | None = answer
-    for _ in range(_NEWTON_STEPS if answer.status == OPTIMAL else 0):
-        assert better is not None
-        last, better = better.x, polish(task.instance(theta, better.x, better.duals), better)
-        if better is None or not are_on_same_parts(task.program.cones, last, better.x):
+    if answer.status != OPTIMAL:
+        return answer
+    last = answer
+    for _ in range(_NEWTON_STEPS):
+        better = polish(task.instance(theta, last.x, last.duals), last)
+        if better is None or not are_on_same_parts(task.program.cones, last.x, better.x):
             break
-        if (np.abs(better.x - last) <= _SETTLED * (np.abs(last) + _SETTLED**0.5)).all():
+        if (np.abs(better.x - last.x) <= _SETTLED * (np.abs(last.x) + _SETTLED**0.5)).all():
             return better
+        last = better
     return answer
 
 

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _SADDLE = 1e-5  # A Hessian that needs more than this added is not that of a minimum.
 _ESCAPES, _ESCAPE_STEP, _ESCAPE_BARRIER = 3, 0.05, 1e-5  # A larger barrier would pull the point back to the middle.
-_SHARPENINGS, _SHARPER = 4, 1e4
+_LOWER = 1e-9  # Of the objective. An escape that gains less has found no better point.
+_SHARPENINGS, _SHARPER = 4, 1e4  # Further solves, and the factor by which each multiplies the objective.
 _BLUNT, _SHARP = 0.3, 1e-7  # An error above that share of the tolerance is worth taking below the second number.
 
 
@@ -45,8 +46,16 @@ class LocalSolver(Solver):
         self._sharpen(found)
         (m, n), is_lost = nlp.shape, found.status > OPTIMAL
         found.points[is_lost] = found.outputs[is_lost] = found.stiffness[is_lost] = 0.0
-        x, duals, notes = found.points[:, :n], -found.points[:, n : n + m], nlp.functions.split(found.outputs).notes
-        return Solution(found.status, x, duals, found.stiffness, notes.copy(), None, messages, start)
+        return Solution(
+            status=found.status,
+            x=found.points[:, :n],
+            duals=-found.points[:, n : n + m],
+            stiffness=found.stiffness,
+            outputs=nlp.functions.split(found.outputs).notes.copy(),
+            jacobian=None,
+            messages=messages,
+            start=start,
+        )
 
     def _leave_saddles(self, found: "Solutions") -> None:
         from rulebound.solvers.barrier.nlp import uneven
@@ -60,7 +69,7 @@ class LocalSolver(Solver):
             starts[:, :n] += _ESCAPE_STEP * room * (uneven(n + escape + 1)[-n:] - 0.3)
             again = self.run(starts, barrier=_ESCAPE_BARRIER).found
             before = found.outputs[samples, 0]
-            is_lower = (again.status == OPTIMAL) & (again.outputs[:, 0] < before - 1e-9 * (1 + np.abs(before)))
+            is_lower = (again.status == OPTIMAL) & (again.outputs[:, 0] < before - _LOWER * (1 + np.abs(before)))
             for field, new in zip(found, again, strict=True):
                 field[samples[is_lower]] = new[is_lower]
             samples = samples[is_lower & (again.curvature > _SADDLE)]

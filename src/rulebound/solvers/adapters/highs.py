@@ -14,10 +14,7 @@ from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.task import Task
 
 _THREADED_ENTRIES = 200  # On a smaller program a library solve is mostly Python, and threads only queue for the GIL.
-_ACCURATE = {
-    "primal_feasibility_tolerance": 1e-10,
-    "dual_feasibility_tolerance": 1e-9,
-}  # As in the simplex.
+_ACCURATE = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-9}  # As in the simplex.
 _PRIMAL_SIMPLEX = {"simplex_strategy": 4}  # From a feasible basis it takes a third of the dual's pivots.
 
 
@@ -43,21 +40,22 @@ class HighsSolver(Solver):
         return not program.is_curved and program.rules is None
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
-        highs, sides = self._highs, start and start.get("sides")
-        if start and "feasible_sides" in start:
+        if not start:
+            highs, sides = self._highs, np.tile(self._nominal_sides, (len(theta), 1))
+        elif "feasible_sides" in start:
             highs, sides = self._primal_highs, start["feasible_sides"]
-        elif not start:
-            sides = np.tile(self._nominal_sides, (len(theta), 1))
+        else:
+            highs, sides = self._highs, start["sides"]
         answers: list[Any] = [None] * len(theta)
 
         def solve_one(_: int, b: int) -> None:
             instance = self.task.program.at(theta[b])
-            status, x, duals, sides[b], message = highs.solve(instance, sides[b])  # type: ignore[index]
-            stiffness = np.where(sides[b] == BASIC, 0.0, np.inf)  # type: ignore[index]
+            status, x, duals, sides[b], message = highs.solve(instance, sides[b])
+            stiffness = np.where(sides[b] == BASIC, 0.0, np.inf)
             answers[b] = verified(self.task, Answer(status, x, duals, stiffness, message), instance)
 
         share_out(solve_one, len(theta), self._threads)
-        return gather(self.task, theta, answers)._replace(start={"sides": sides})  # type: ignore[dict-item]
+        return gather(self.task, theta, answers)._replace(start={"sides": sides})
 
     @functools.cached_property
     def _primal_highs(self) -> Highs:

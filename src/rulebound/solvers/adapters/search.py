@@ -34,14 +34,13 @@ class SearchSolver(Solver):
         if program.rules is not None:
             rules = program.rules.table
             for row in np.flatnonzero(rules.sense < FIRST_PIECE).tolist():
-                builder.add(
-                    rules.linear(row), rules.sense[row], [list(map(rules.linear, own)) for own in rules.maxima(row)]
-                )
+                maxima = [list(map(rules.linear, pieces)) for pieces in rules.maxima(row)]
+                builder.add(rules.linear(row), rules.sense[row], maxima)
         self._sides = add_sides(program, builder)
         # A further feature shifts each bound, so that the backward pass gives the duals too.
         table = builder.build().with_shifts(self._sides.row, len(task.nominal))
         root = conjunction([Node(self._sides.row.tolist()), program.rules.root if program.rules else Node()])
-        units = find_units(table, self._curvature**-0.5, program.integer, *np.full((2, n), [[-np.inf], [np.inf]]))
+        units = find_units(table, self._curvature**-0.5, program.integer, np.full(n, -np.inf), np.full(n, np.inf))
         self._solver = ExactSolver(table, root, units, max_nodes=options.get("max_nodes", DEFAULT_MAX_NODES))
         self._attempt, self.seconds = Attempt(Tolerances()), _SECONDS_AN_ENTRY * n * (m + 1) * min(n, m + 1)
 
@@ -59,7 +58,7 @@ class SearchSolver(Solver):
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:
         program, (predictions, features, found) = self.task.program, self._project(theta)
         status, x = found.statuses.astype(np.int64) & STATUS_BITS, np.nan_to_num(found.points)
-        is_doubtful = found.statuses & DOUBTFUL > 0
+        is_doubtful = (found.statuses & DOUBTFUL) > 0
         status[is_doubtful] = np.where(status <= FEASIBLE, interface.DOUBTFUL, UNKNOWN)[is_doubtful]
         duals = self._adjoint(predictions, features, found, self._curvature * (x - predictions)).bounds
         stiffness = np.where((duals != 0) | (program.lower == program.upper), np.inf, 0.0)
@@ -81,7 +80,7 @@ class SearchSolver(Solver):
     def _project(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, Projections]:
         predictions = np.ascontiguousarray(-self.task.program.cost.at(theta) / self._curvature)
         features = np.hstack([theta, np.zeros((len(theta), len(self._sides.row)))])
-        return predictions, features, self._solver.solve(predictions, features, self._attempt, False)
+        return predictions, features, self._solver.solve(predictions, features, self._attempt, round_too=False)
 
     def _adjoint(
         self, predictions: np.ndarray, features: np.ndarray, found: Projections, cotangent: np.ndarray

@@ -10,7 +10,8 @@ from rulebound.solvers.libraries.highs import Highs
 
 _SEARCH_BUDGET = 5_000_000  # Solves times nonzeros: a few seconds. Past it, the conflict found so far will do.
 _TRIAL_NODES = 1000  # Without their bounds, whole numbers can keep a search going for ever.
-_SMALL, _TINY = 1e-7, 1e-300
+_SMALL = 1e-7  # Of a direction's largest entry: a smaller one is within HiGHS's tolerance of zero.
+_TINY = 1e-300  # In place of the size of an empty row.
 _FLAT = 1e-13  # Of a row of the Hessian. HiGHS's own tolerance would let a slight curvature pass.
 
 
@@ -51,13 +52,13 @@ def descent_direction(program: Instance) -> np.ndarray:
     priced = np.flatnonzero(program.cost * (lower[:n] < upper[:n]))
     if not len(priced):
         return np.zeros(n)
-    falling = Instance(
-        np.concatenate([program.rows, np.full(len(priced), m), m + 1 + flat.row]),
-        np.concatenate([program.columns, priced, flat.col]),
-        np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost[priced]).max(), flat.data]),
-        np.concatenate([lower, [-1.0], np.zeros(n)]),
-        np.concatenate([upper, [-1.0], np.zeros(n)]),
-        np.where(lower[:n] == 0, 1.0, np.where(upper[:n] == 0, -1.0, 0.0)),
+    falling = Instance(  # The program's rows, one that makes the cost fall, and those of the Hessian.
+        rows=np.concatenate([program.rows, np.full(len(priced), m), m + 1 + flat.row]),
+        columns=np.concatenate([program.columns, priced, flat.col]),
+        entries=np.concatenate([program.entries, program.cost[priced] / np.abs(program.cost[priced]).max(), flat.data]),
+        lower=np.concatenate([lower, [-1.0], np.zeros(n)]),
+        upper=np.concatenate([upper, [-1.0], np.zeros(n)]),
+        cost=np.where(lower[:n] == 0, 1.0, np.where(upper[:n] == 0, -1.0, 0.0)),
     )
     answer = Highs().solve(falling)
     largest = np.abs(answer.x).max()

@@ -22,7 +22,7 @@ _ACCURACIES = [
     for sizes in ({"tol": 1e-11, "reduced_tol": 1e-7}, {"tol": 1e-8, "reduced_tol": 1e-6})
 ]
 _STATUSES = {"Solved": OPTIMAL, "AlmostSolved": OPTIMAL, "PrimalInfeasible": INFEASIBLE, "DualInfeasible": UNBOUNDED}
-_TINY = 1e-16
+_TINY = 1e-16  # The least slack and the least stiffness, since both are divisors.
 _BRIEF_SIZE = 600  # With no more rows and columns, even a dense program takes well under a second.
 
 
@@ -50,9 +50,7 @@ class Clarabel:
         below, above = (np.flatnonzero(plain & (lower < upper) & np.isfinite(bound)) for bound in (lower, upper))
         picked = np.concatenate([equal, below, above, self._members])
         signs = np.repeat([1.0, -1.0, 1.0, -1.0], [len(equal), len(below), len(above), len(self._members)])
-        places = np.append(np.arange(n), n + program.rows), np.append(np.arange(n), program.columns)
-        stacked = sparse.csr_matrix((np.append(np.ones(n), program.entries), places), (n + m, n))[picked]
-        stacked.data *= np.repeat(signs, np.diff(stacked.indptr))
+        matrix = _signed_normals(program, picked, signs)
         right = np.concatenate([lower[equal], -lower[below], upper[above], np.zeros(len(self._members))])
         rows, columns, values = program.hessian or NO_HESSIAN
         hessian = sparse.triu(sparse.coo_matrix((values, (rows, columns)), (n, n)), format="csc")
@@ -61,7 +59,7 @@ class Clarabel:
 
         def run(cost: np.ndarray) -> Any:
             for accuracy in _ACCURACIES:
-                data = hessian, cost, stacked.tocsc(), right, cones, self._settings(accuracy)
+                data = hessian, cost, matrix, right, cones, self._settings(accuracy)
                 solution = clarabel.DefaultSolver(*data).solve() if n + m <= _BRIEF_SIZE else _solve_interruptibly(data)
                 if str(solution.status) in _STATUSES:
                     break
@@ -107,6 +105,15 @@ class Clarabel:
             except (AttributeError, TypeError, ValueError, OverflowError):
                 raise ModelError(f"Clarabel has no option {name}={value!r}; check solver_options") from None
         return settings
+
+
+def _signed_normals(program: Instance, picked: np.ndarray, signs: np.ndarray) -> sparse.csc_matrix:
+    """A row for each of the `picked` variables and rows, times its sign. Clarabel has no bounds."""
+    m, n = program.shape
+    places = np.append(np.arange(n), n + program.rows), np.append(np.arange(n), program.columns)
+    stacked = sparse.csr_matrix((np.append(np.ones(n), program.entries), places), (n + m, n))[picked]
+    stacked.data *= np.repeat(signs, np.diff(stacked.indptr))
+    return stacked.tocsc()
 
 
 def _library_cone(cone: Cone) -> Any:

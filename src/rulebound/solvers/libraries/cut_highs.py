@@ -8,6 +8,7 @@ import numpy as np
 from rulebound.programs.program import Instance
 from rulebound.programs.recourse import DEPTH, Answers, Functions, Recourse, Tasks
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
+from rulebound.solvers.libraries.highs import pass_model
 
 _MODEL = highspy.HighsModelStatus
 _STATUSES = {_MODEL.kOptimal: OPTIMAL, _MODEL.kInfeasible: INFEASIBLE}
@@ -22,7 +23,7 @@ _OPTIONS = {
     "mip_abs_gap": 1e-9,
     "mip_max_nodes": 20_000,  # A search that stops there still has a valid bound.
 }
-_VIOLATED = 1e-9
+_VIOLATED = 1e-9  # Relative to θ and its unit.
 _AT_ONCE = 4  # Cuts that one round adds to a linear program. An integer one, which starts cold, gets many more.
 _MOST_PER_STATE = 40  # Rows of cuts, beyond which those that do not bind are dropped.
 
@@ -60,7 +61,8 @@ class CutHighs:
         return answers
 
     def _pose(self, tasks: Tasks, b: int, floor: float, whole: bool, cold: bool) -> None:
-        highs, n, units, (m, columns) = self._highs, self._n, self._units, self._program.shape
+        """Write task `b` into HiGHS. Unless `cold`, the basis and the cuts stay if they are of the same function."""
+        n, units, columns = self._n, self._units, self._program.shape[1]
         at = self._program.at(tasks.parameters[b])
         at.lower[:n], at.upper[:n] = tasks.lower[b] / units[:n], tasks.upper[b] / units[:n]
         for bounds, radius in ((at.lower[n : 2 * n], -tasks.radius), (at.upper[n : 2 * n], tasks.radius)):
@@ -69,29 +71,21 @@ class CutHighs:
         if len(tasks.rewards):
             at.cost[:n] -= tasks.rewards[b] * units[:n] / units[n]
         if cold or self._loaded != (tasks.function[b], whole):
-            highs.passModel(
-                *(
-                    columns,
-                    m,
-                    len(at.entries),
-                    int(highspy.MatrixFormat.kRowwise),
-                    int(highspy.ObjSense.kMinimize),
-                    0.0,
-                ),
-                *(at.cost, at.lower[:columns], at.upper[:columns], at.lower[columns:], at.upper[columns:]),
-                *(np.searchsorted(at.rows, np.arange(m + 1)), at.columns, at.entries),
-                (self._program.integer & whole).astype(np.int32),
-            )
+            pass_model(self._highs, at._replace(integer=self._program.integer if whole else None))
         else:
-            moved = np.flatnonzero((at.lower != self._at.lower) | (at.upper != self._at.upper)).astype(np.int32)
-            own, rows = moved[moved < columns], moved[moved >= columns]
-            highs.changeColsBounds(len(own), own, at.lower[own], at.upper[own])
-            highs.changeRowsBounds(len(rows), rows - columns, at.lower[rows], at.upper[rows])
-            if len(priced := np.flatnonzero(at.cost != self._at.cost).astype(np.int32)):
-                highs.changeColsCost(len(priced), priced, at.cost[priced])
-            for e in np.flatnonzero(at.entries != self._at.entries):
-                highs.changeCoeff(at.rows[e], at.columns[e], at.entries[e])
+            self._pass_changes(at)
         self._at, self._loaded = at, (tasks.function[b], whole)
+
+    def _pass_changes(self, at: Instance) -> None:
+        highs, columns = self._highs, len(at.cost)
+        moved = np.flatnonzero((at.lower != self._at.lower) | (at.upper != self._at.upper)).astype(np.int32)
+        own, rows = moved[moved < columns], moved[moved >= columns]
+        highs.changeColsBounds(len(own), own, at.lower[own], at.upper[own])
+        highs.changeRowsBounds(len(rows), rows - columns, at.lower[rows], at.upper[rows])
+        if len(changed := np.flatnonzero(at.cost != self._at.cost).astype(np.int32)):
+            highs.changeColsCost(len(changed), changed, at.cost[changed])
+        for e in np.flatnonzero(at.entries != self._at.entries):
+            highs.changeCoeff(at.rows[e], at.columns[e], at.entries[e])
 
     def _solve_with_cuts(self, table: np.ndarray, whole: bool) -> int:
         highs, n, added = self._highs, self._n, np.zeros(table.shape[1], bool)
@@ -101,7 +95,8 @@ class CutHighs:
             highs.run()
             outcome = highs.getModelStatus()
             stopped = whole and outcome == _MODEL.kSolutionLimit and np.isfinite(highs.getObjectiveValue())
-            if (status := OPTIMAL if stopped else _STATUSES.get(outcome, UNKNOWN)) != OPTIMAL:
+            status = OPTIMAL if stopped else _STATUSES.get(outcome, UNKNOWN)
+            if status != OPTIMAL:
                 return status
             self._solution = highs.getSolution()
             self._x = np.array(self._solution.col_value)

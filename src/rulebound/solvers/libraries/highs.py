@@ -75,7 +75,7 @@ class Highs:
         Whole numbers are only nearly whole. `offset` is added to the cost, so that a relative gap means what it should.
         """
         highs = self._new_instance(limits)
-        if not _load(highs, program):
+        if not pass_model(highs, program):
             return UNKNOWN, np.zeros(len(program.cost)), -np.inf
         highs.changeObjectiveOffset(offset)
         if start is not None:
@@ -107,7 +107,7 @@ class Highs:
         # An instance's clock runs on from one linear solve to the next, so a time limit needs a new one.
         spares = Spares[Any]() if "time_limit" in self._options else self._spares
         with spares.borrow(self._new_instance) as (highs,):
-            if not _load(highs, program):
+            if not pass_model(highs, program):
                 return _without_point(UNKNOWN, m, n, _REFUSED)
             self._start_from(highs, start, n)
             outcome = self._run(highs, program)
@@ -130,7 +130,7 @@ class Highs:
     def write(self, program: Instance, names: Sequence[str], file: str | Path) -> None:
         """Write an `.lp` or `.mps` file. `names` lists the variables and then the rows."""
         highs, n = self._new_instance(), len(program.cost)
-        if not _load(highs, program):
+        if not pass_model(highs, program):
             raise ModelError(f"{file} was not written: {_REFUSED}")
         if program.hessian is not None:
             lower = program.hessian[0] >= program.hessian[1]
@@ -139,7 +139,10 @@ class Highs:
             starts = np.searchsorted(columns, np.arange(n + 1))
             highs.passHessian(n, len(values), int(highspy.HessianFormat.kTriangular), starts, rows, values)
         for index, name in enumerate(names):
-            highs.passColName(index, name) if index < n else highs.passRowName(index - n, name)
+            if index < n:
+                highs.passColName(index, name)
+            else:
+                highs.passRowName(index - n, name)
         Path(file).touch()  # HiGHS does not say why it cannot open a file.
         if highs.writeModel(str(file)) == highspy.HighsStatus.kError:
             raise OSError(f"HiGHS could not write {file}")
@@ -182,17 +185,16 @@ class Highs:
             highs.setOptionValue("time_limit", 0.0)  # HiGHS looks at it in more places than it calls back from.
 
         is_brief = program.integer is None and len(program.entries) + len(program.lower) <= _BRIEF_SIZE
-        failed = (
-            run_apart(run if seconds == np.inf else run_in_time, stop, is_brief=is_brief) == highspy.HighsStatus.kError
-        )
-        return _MODEL.kSolveError if failed else highs.getModelStatus()
+        outcome = run_apart(run if seconds == np.inf else run_in_time, stop, is_brief=is_brief)
+        return _MODEL.kSolveError if outcome == highspy.HighsStatus.kError else highs.getModelStatus()
 
 
 def _without_point(status: int, m: int, n: int, message: str = "") -> Vertex:
     return Vertex(status, np.zeros(n), np.zeros(m), np.repeat(np.array([AT_LOWER, BASIC], np.int8), [n, m]), message)
 
 
-def _load(highs: Any, program: Instance) -> bool:
+def pass_model(highs: Any, program: Instance) -> bool:
+    """Load all of `program` but its Hessian. Returns whether HiGHS took it."""
     m, n = program.shape
     status = highs.passModel(
         *(n, m, len(program.entries), int(highspy.MatrixFormat.kRowwise), int(highspy.ObjSense.kMinimize), 0.0),

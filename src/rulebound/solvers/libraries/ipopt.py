@@ -69,7 +69,7 @@ class Ipopt:
 
     def __init__(self, nlp: Nlp, options: Mapping[str, Any] | None = None) -> None:
         (self._m, self._n), self._calls, self._options = nlp.shape, nlp.functions.values, dict(options or {})
-        self._factors = nlp.point_factors, nlp.output_factors[: 1 + self._m]
+        self._point_factors, self._output_factors = nlp.point_factors, nlp.output_factors[: 1 + self._m]
         self._lower, self._upper, n = nlp.lower, nlp.upper, self._n
         self._free = np.flatnonzero(nlp.lower[:n] < nlp.upper[:n])
         self._given = np.append(
@@ -87,9 +87,8 @@ class Ipopt:
         data = {"p": start[self._given], "lbx": lower[free], "ubx": upper[free], "lbg": lower[n:], "ubg": upper[n:]}
         outcome = ""
         if warm is not None:
-            result, outcome = self._run(
-                "warm", data | {"x0": warm[0, free], "lam_x0": warm[1, free], "lam_g0": warm[1, n:]}
-            )
+            guess = {"x0": warm[0, free], "lam_x0": warm[1, free], "lam_g0": warm[1, n:]}
+            result, outcome = self._run("warm", data | guess)
         if _STATUSES.get(outcome) != OPTIMAL:
             result, outcome = self._run("cold", data | {"x0": start[free]})
         levels, multipliers = np.append(start[:n], result["g"]), np.append(np.zeros(n), result["lam_g"])
@@ -137,7 +136,7 @@ class Ipopt:
         point = casadi.SX.sym("point", len(self._free) + len(self._given) + self._m)
         f, g = casadi.SX(0), casadi.SX.zeros(self._m)
         for function, gather, scatter in self._calls:
-            outputs = function(point[gather.tolist()] * self._factors[0][gather]) * self._factors[1][scatter]
+            outputs = function(point[gather.tolist()] * self._point_factors[gather]) * self._output_factors[scatter]
             f += outputs[0]
             g[(scatter[1:] - 1).tolist(), 0] = outputs[1:, 0]
         x, p = point[self._free.tolist(), 0], point[self._given.tolist(), 0]

@@ -42,7 +42,7 @@ class Piqp:
         where = np.concatenate([np.arange(n), n + example.rows]), np.concatenate([np.arange(n), example.columns])
         numbered = sparse.csr_matrix((places, where), (n + m, n))
         self._patterns = [sparse.csc_matrix(numbered[np.flatnonzero(kind)]) for kind in (equal, self._loose)]
-        self._solver({})
+        self._solver({})  # Raises now if an option is unknown.
         self._spread = Spread(self, 0.0) if self._is_slow(example) else None
 
     def _is_slow(self, example: Instance) -> bool:

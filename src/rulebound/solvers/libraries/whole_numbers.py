@@ -56,8 +56,8 @@ def solve_whole(
 def _children(node: Instance, switched: np.ndarray, x: np.ndarray, whole: np.ndarray) -> list[Instance]:
     """The two sides of the integer that has most to do with the rows that rounding breaks; none if all are fixed."""
     assert node.integer is not None
-    (m, n), columns = node.shape, node.columns
-    levels = np.bincount(node.rows, node.entries * whole[columns], m)
+    n, columns = len(x), node.columns
+    levels = node.levels(whole)[n:]
     breaches = np.maximum(np.maximum(node.lower[n:] - levels, levels - node.upper[n:]), 0.0)
     leaks = np.minimum(breaches[node.rows], np.abs(node.entries) * np.where(switched, 1.0, np.abs(x - whole)[columns]))
     scores = np.where(node.integer & (node.lower[:n] < node.upper[:n]), np.bincount(columns, leaks, n), -1.0)

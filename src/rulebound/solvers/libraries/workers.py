@@ -167,7 +167,9 @@ def serve() -> None:
     while True:
         token, solver, job = requests.get()
         if solver is not None:
-            solvers = {**(solvers if len(solvers) < _KEPT else {}), token: solver}
+            if len(solvers) == _KEPT:  # `_Worker.call` forgets them at the same request.
+                solvers.clear()
+            solvers[token] = solver
         try:
             result = solvers[token].solve(*job)
         except Exception as error:
