@@ -33,7 +33,8 @@ class Cells:
     """
 
     def __init__(self, lower: float, upper: float, is_whole: bool, cuts: Iterable[Cut]) -> None:
-        first, last = (lower - 1, 1) if is_whole else (lower, 0), (upper, 1)
+        first = (lower - 1, 1) if is_whole else (lower, 0)
+        last = (upper, 1)
         if is_whole and upper - lower < MOST_VALUES:
             cuts = [(lower + k, 1) for k in range(int(upper - lower))]
         ends = [first, *sorted(cut for cut in cuts if first < cut < last), last]

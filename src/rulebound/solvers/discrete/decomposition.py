@@ -1,5 +1,7 @@
 """Split a `Problem` into blocks under a few linking rows, and compile each block into a decision diagram.
 
+A variable is *silent* if it has constant bounds, no cost and no linking row: its cell matters only to its block.
+
 A diagram judges a row by the ends of its variables' cells, so it is a relaxation. To make that tight, cells are cut
 again wherever a row on two variables carries the end of one's cell over to the other, as a ramp limit does.
 """
@@ -13,7 +15,7 @@ from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
 
 from rulebound.solvers.discrete.cells import Cut, literal
-from rulebound.solvers.discrete.diagrams import TOLERANCE, Diagram, compile_diagram
+from rulebound.solvers.discrete.diagrams import DIGITS, TOLERANCE, Diagram, compile_diagram
 from rulebound.solvers.discrete.problem import Problem
 from rulebound.solvers.discrete.sides import entry_rows
 
@@ -82,12 +84,12 @@ def _carry_cuts(problem: Problem, rows: np.ndarray, is_silent: np.ndarray) -> di
     for sign, sides in ((1.0, problem.high[rows]), (-1.0, -problem.low[rows])):
         for (i, j), (a, b), side in zip(columns.tolist(), (sign * values).tolist(), sides.tolist(), strict=True):
             if side < np.inf:
-                carriers[j] += [(i, a, b, side)] * is_linked[i]
-                carriers[i] += [(j, b, a, side)] * is_linked[j]
-    lower, upper = (
-        problem.cell_low[problem.first_cell[:-1]].tolist(),
-        problem.cell_high[problem.first_cell[1:] - 1].tolist(),
-    )
+                if is_linked[i]:
+                    carriers[j].append((i, a, b, side))
+                if is_linked[j]:
+                    carriers[i].append((j, b, a, side))
+    lower = problem.cell_low[problem.first_cell[:-1]].tolist()
+    upper = problem.cell_high[problem.first_cell[1:] - 1].tolist()
     cuts, news = defaultdict[int, set[Cut]](set), list[tuple[int, Cut]]()
     for j in np.flatnonzero(is_silent & problem.is_linked).tolist():
         cuts[j] |= {(lower[j], 1), (upper[j], 0)}
@@ -102,7 +104,8 @@ def _carry_cuts(problem: Problem, rows: np.ndarray, is_silent: np.ndarray) -> di
             for i, a, b, side in carriers.get(j, ()):
                 if is_high == (b < 0) and lower[i] <= (side - b * end) / a <= upper[i]:
                     value, kind = literal(i, a, side - b * end, False)[1]
-                    if (cut := (round(value, 13), kind)) not in cuts[i] and len(cuts[i]) < _MOST_CUTS:
+                    cut = round(value, DIGITS), kind
+                    if cut not in cuts[i] and len(cuts[i]) < _MOST_CUTS:
                         cuts[i].add(cut)
                         news.append((i, cut))
     return cuts
@@ -154,6 +157,38 @@ def _least_weights(cells: FineCells, slopes: sparse.csr_array, constants: sparse
     return sparse.csr_array((least, slopes.indices, slopes.indptr), slopes.shape) + constants
 
 
+def _compile_blocks(
+    weights: sparse.csr_array,
+    sides: np.ndarray,
+    first_cell: np.ndarray,
+    first_row: np.ndarray,
+    owner: np.ndarray,
+    is_silent: np.ndarray,
+) -> tuple[list[Diagram], np.ndarray] | None:
+    """The diagrams, which equal blocks share, and the number of each block's. None if they are too large."""
+    known: dict[tuple[bytes, ...], int] = {}
+    diagrams, diagram_of, size = list[Diagram](), [], 0
+    for (first, stop), (top, bottom) in zip(itertools.pairwise(first_cell), itertools.pairwise(first_row), strict=True):
+        entries, own = slice(weights.indptr[first], weights.indptr[stop]), owner[first:stop]
+        starts = np.r_[0, 1 + np.flatnonzero(np.diff(own)), len(own)]
+        parts = weights.data[entries], weights.indices[entries] - top, weights.indptr[first : stop + 1] - entries.start
+        shape = sides[top:bottom], starts, is_silent[own[starts[:-1]]]
+        key = tuple(part.tobytes() for part in (*parts, *shape))
+        if key not in known:
+            size += len(own) * (bottom - top)
+            if size > _MOST_WEIGHTS:
+                return None
+            diagram = compile_diagram(sparse.csr_array(parts, (len(own), bottom - top)).toarray(), *shape)
+            if diagram is None:
+                return None
+            known[key] = len(diagrams)
+            diagrams.append(diagram)
+        diagram_of.append(known[key])
+    if sum(len(diagrams[k].child) for k in diagram_of) > _MOST_EDGES:
+        return None
+    return diagrams, np.array(diagram_of)
+
+
 def decompose(problem: Problem) -> Decomposition | None:
     """None if there are too many linking rows, or a block is too wide."""
     supports = _supports(problem)
@@ -179,26 +214,18 @@ def decompose(problem: Problem) -> Decomposition | None:
     weights.sort_indices()
     first_row, sides = np.searchsorted(row_block[kept], np.arange(len(first_cell))), sides[kept]
 
-    known: dict[tuple[bytes, ...], int] = {}
-    diagrams, diagram_of, size = list[Diagram](), [], 0
-    for (first, stop), (top, bottom) in zip(itertools.pairwise(first_cell), itertools.pairwise(first_row), strict=True):
-        entries, own = slice(weights.indptr[first], weights.indptr[stop]), owner[first:stop]
-        starts = np.r_[0, 1 + np.flatnonzero(np.diff(own)), len(own)]
-        parts = weights.data[entries], weights.indices[entries] - top, weights.indptr[first : stop + 1] - entries.start
-        shape = sides[top:bottom], starts, is_silent[own[starts[:-1]]]
-        if (key := tuple(part.tobytes() for part in (*parts, *shape))) not in known:
-            size += len(own) * (bottom - top)
-            if size > _MOST_WEIGHTS:
-                return None
-            diagram = compile_diagram(sparse.csr_array(parts, (len(own), bottom - top)).toarray(), *shape)
-            if diagram is None:
-                return None
-            known[key] = len(diagrams)
-            diagrams.append(diagram)
-        diagram_of.append(known[key])
-    if sum(len(diagrams[k].child) for k in diagram_of) > _MOST_EDGES:
+    compiled = _compile_blocks(weights, sides, first_cell, first_row, owner, is_silent)
+    if compiled is None:
         return None
+    diagrams, diagram_of = compiled
     is_priced = ~is_silent[owner] | (owner == np.repeat(owner[first_cell[:-1]], np.diff(first_cell)))
     return Decomposition(
-        linking, cells, first_cell, is_priced, diagrams, np.array(diagram_of), slopes[:, linking], constants[:, linking]
+        linking=linking,
+        cells=cells,
+        first_cell=first_cell,
+        is_priced=is_priced,
+        diagrams=diagrams,
+        diagram_of=diagram_of,
+        slopes=slopes[:, linking],
+        constants=constants[:, linking],
     )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 TOLERANCE = 1e-12  # Within which a row holds. Its numbers are near one.
-_MAX_WIDTH = 3000
+DIGITS = 13  # Slacks and cuts that agree to so many decimals are the same.
+_MAX_WIDTH = 3000  # Nodes for one variable.
 
 
 class Diagram(NamedTuple):
@@ -35,14 +36,13 @@ def _expand(weights: np.ndarray, sides: np.ndarray, first_cell: np.ndarray) -> l
     states, layers = sides[None], []
     for k, (first, stop) in enumerate(itertools.pairwise(first_cell.tolist())):
         rows = np.flatnonzero(is_under_way[k])
-        slack = (states[:, None, rows] - (weights[first:stop, rows] - least[k, rows])).reshape(
-            len(states) * (stop - first), len(rows)
-        )
+        slack = states[:, None, rows] - (weights[first:stop, rows] - least[k, rows])
+        slack = slack.reshape(len(states) * (stop - first), len(rows))
         alive = np.flatnonzero((slack >= -TOLERANCE).all(axis=1))
         slack = np.where(slack >= to_come[k, rows] - TOLERANCE, np.inf, slack)[alive]
         names: dict[bytes, int] = {}
         children = np.full(len(states) * (stop - first), -1)
-        children[alive] = [names.setdefault(row.tobytes(), len(names)) for row in slack.round(13) + 0.0]
+        children[alive] = [names.setdefault(row.tobytes(), len(names)) for row in slack.round(DIGITS) + 0.0]
         if not 0 < len(names) <= _MAX_WIDTH:
             return None
         layers.append(children.reshape(len(states), -1))
@@ -82,5 +82,10 @@ def compile_diagram(
     if not ways[0]:
         return None
     cell, child = np.array([*itertools.chain(*nodes)]).T
-    starts = [np.cumsum([0, *map(len, groups)]) for groups in ([(), *nodes], trails)]
-    return Diagram(starts[0], child, cell, starts[1], np.array([*itertools.chain(*trails)], int))
+    return Diagram(
+        first_edge=np.cumsum([0, 0, *map(len, nodes)]),
+        child=child,
+        cell=cell,
+        first_trail=np.cumsum([0, *map(len, trails)]),
+        trail=np.array([*itertools.chain(*trails)], int),
+    )

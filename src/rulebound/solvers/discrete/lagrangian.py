@@ -23,58 +23,59 @@ _GOOD_WORK = 3.5e7  # After this, a gap that `Limits.good_gap` allows is not wor
 _WIDE_GAP, _LONGER_IF_WIDE = 0.1, 3  # Of the cost. A few large blocks leave such gaps, and need more repairs.
 _SHAKES = 0.3, 1.0, 2.0  # In usual moves. A diagram may misjudge a choice, so later repairs aim a little off.
 _LEAST_REPAIRS = 8
-_PATIENCE = 100, 20_000  # Repairs after which another method must look for a point, or a better one is unlikely.
-_ROUND_OFF = 1e-12
+_MOST_WITHOUT_POINT = 100  # Repairs after which another method must look for a point,
+_MOST_REPAIRS = 20_000  # and after which a better one is unlikely.
+_ROUND_OFF = 1e-12  # Of a bound, and of the target's length.
 
 
 class BlockSolver:
+    """By turns it lifts the Lagrangian bound, repairs the blocks' choices of cells, and polishes any new choice."""
+
     def __init__(self, problem: Problem, parts: Decomposition, polisher: Polisher) -> None:
         self._problem, self._parts, self._polisher = problem, parts, polisher
         self._owner = problem.owner[parts.cells.coarse]
         edges = sum(len(parts.diagrams[k].child) for k in parts.diagram_of)
         self._sweep_work = 1.5 * edges + 12 * parts.is_priced.sum() + 200 * len(parts.diagram_of)
-        self._is_priceable = abs(problem.on_variables) @ (problem.weight == 0) == 0
-        self._is_priceable &= np.diff(problem.on_steps.indptr) == 0
-        self._is_priceable[parts.linking] = False
+        # The blocks' own rows whose multipliers can be folded into the targets.
+        self._is_dualisable = abs(problem.on_variables) @ (problem.weight == 0) == 0
+        self._is_dualisable &= np.diff(problem.on_steps.indptr) == 0
+        self._is_dualisable[parts.linking] = False
         self._spaces: Spares[Struct] = Spares()
 
     def solve(self, sample: Samples, budget: Budget, most_work: float) -> Outcome:
+        """After `most_work`, or a few times that while the gap is wide, a point that is not proved will do."""
         space = self._spaces.take(self._new_space)
-        blocks, cells, linking = space.record, self._parts.cells, self._parts.linking
-        blocks.target[:], blocks.low[:], blocks.high[:] = sample.target, sample.low[linking], sample.high[linking]
-        np.maximum(cells.low, sample.lower[self._owner], out=blocks.cell_low)
-        np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
-        blocks.x[:] = 0.0
+        blocks = space.record
+        self._load(blocks, sample)
         found, start, tried, limits = Outcome(), budget.work, set(), budget.limits
         shifted, rng = sample.target, np.random.default_rng(0)
-        last_digits = _ROUND_OFF * math.sqrt(
-            self._problem.weight @ np.clip(sample.target, sample.lower, sample.upper) ** 2
-        )
-        for count, (sweeps, *schedule) in enumerate(itertools.cycle(_REPAIRS), 1):
+        boxed_target = np.clip(sample.target, sample.lower, sample.upper)
+        last_digits = _ROUND_OFF * math.sqrt(self._problem.weight @ boxed_target**2)
+        for count in itertools.count(1):
             steps, before = _LATER_ASCENT if count > 1 else _FIRST_ASCENT, clock.now()
             bound = ascend(space, steps, count == 1)
             blocks.target[:] = sample.target if count % 3 else shifted
-            if count > _LEAST_REPAIRS and count % 5 < 3:
-                blocks.target += rng.normal(size=len(shifted)) * self._usual_moves(found) * _SHAKES[count % 5]
-            is_stuck = count > _LEAST_REPAIRS and count % 5 >= 3 and not is_within(found.cost, found.bound, _WIDE_GAP)
-            barred = self._all_but_a_new_cell(blocks, found, rng) if is_stuck else np.zeros(0, int)
-            highs, blocks.cell_high[barred] = blocks.cell_high[barred], -np.inf
-            budget.work += (steps + 2 * repair(space, sweeps, *schedule)) * self._sweep_work + 10_000
-            blocks.cell_high[barred] = highs
+            sweeps = self._repair(space, count, found, rng)
             blocks.target[:] = sample.target
-            if (key := hash(blocks.cell.tobytes())) not in tried:
-                tried.add(key)
+            budget.work += (steps + 2 * sweeps) * self._sweep_work + 10_000
+
+            choice = hash(blocks.cell.tobytes())
+            if choice not in tried:
+                tried.add(choice)
                 guess = np.clip(blocks.x, blocks.cell_low[blocks.cell], blocks.cell_high[blocks.cell])
-                polished = self._polisher.solve(sample, cells.coarse[blocks.cell], guess, found.cost, budget)
+                cells = self._parts.cells.coarse[blocks.cell]
+                polished = self._polisher.solve(sample, cells, guess, found.cost, budget)
                 if polished.multipliers is not None:
-                    blocks.multiplier[:] = polished.multipliers[linking]
-                    blocks.target[:], constant = self._priced_targets(sample, polished.multipliers)
-                    bound, shifted = max(bound, bound_at_multipliers(space) + constant), blocks.target.copy()
+                    shifted, constant = self._shifted_targets(sample, polished.multipliers)
+                    blocks.multiplier[:], blocks.target[:] = polished.multipliers[self._parts.linking], shifted
+                    bound = max(bound, bound_at_multipliers(space) + constant)
                     blocks.target[:] = sample.target
                 found = found.merged(polished)
             is_met = math.sqrt(found.cost) - math.sqrt(max(bound, 0.0)) <= last_digits
             found = found.merged(Outcome(bound=found.cost if is_met else bound - _ROUND_OFF * abs(bound)))
-            if budget.is_spent or budget.is_content(found.cost, found.bound) or count >= _PATIENCE[found.x is not None]:
+
+            most_repairs = _MOST_WITHOUT_POINT if found.x is None else _MOST_REPAIRS
+            if budget.is_spent or budget.is_content(found.cost, found.bound) or count >= most_repairs:
                 break
             is_good = budget.work - start > _GOOD_WORK and is_within(found.cost, found.bound, limits.good_gap)
             allowed = most_work * (1 if is_within(found.cost, found.bound, _WIDE_GAP) else _LONGER_IF_WIDE)
@@ -84,6 +85,28 @@ class BlockSolver:
                 break
         self._spaces.give_back(space)
         return found
+
+    def _load(self, blocks: Blocks, sample: Samples) -> None:
+        cells, linking = self._parts.cells, self._parts.linking
+        blocks.target[:], blocks.low[:], blocks.high[:] = sample.target, sample.low[linking], sample.high[linking]
+        np.maximum(cells.low, sample.lower[self._owner], out=blocks.cell_low)
+        np.minimum(cells.high, sample.upper[self._owner], out=blocks.cell_high)
+        blocks.x[:] = 0.0
+
+    def _repair(self, space: Struct, count: int, found: Outcome, rng: np.random.Generator) -> int:
+        """Repair number `count`, which returns its sweeps. Later ones shake the targets or force a move, by turns."""
+        blocks, barred = space.record, np.zeros(0, int)
+        if count > _LEAST_REPAIRS:
+            turn = count % 5
+            if turn < len(_SHAKES):
+                blocks.target += rng.normal(size=len(blocks.target)) * self._usual_moves(found) * _SHAKES[turn]
+            elif not is_within(found.cost, found.bound, _WIDE_GAP):
+                barred = self._all_but_a_new_cell(blocks, found, rng)
+        highs = blocks.cell_high[barred]
+        blocks.cell_high[barred] = -np.inf
+        sweeps = repair(space, *_REPAIRS[(count - 1) % len(_REPAIRS)])
+        blocks.cell_high[barred] = highs
+        return sweeps
 
     def _all_but_a_new_cell(self, blocks: Blocks, found: Outcome, rng: np.random.Generator) -> np.ndarray:
         """The cells to bar, so that one variable must move to a cell where the best point does not have it."""
@@ -101,10 +124,10 @@ class BlockSolver:
         weight, cost = self._problem.weight, found.cost if found.x is not None else max(found.bound, 0.0)
         return np.sqrt(2 * cost / np.count_nonzero(weight) / np.where(weight > 0, weight, np.inf))
 
-    def _priced_targets(self, sample: Samples, multipliers: np.ndarray) -> tuple[np.ndarray, float]:
+    def _shifted_targets(self, sample: Samples, multipliers: np.ndarray) -> tuple[np.ndarray, float]:
         """Diagrams see only the ends of cells. Multipliers on their own rows shift the targets, and add a constant."""
-        rows = np.flatnonzero(multipliers * self._is_priceable)
-        own, weight = multipliers * self._is_priceable, self._problem.weight
+        rows = np.flatnonzero(multipliers * self._is_dualisable)
+        own, weight = multipliers * self._is_dualisable, self._problem.weight
         slopes, sides = own @ self._problem.on_variables, np.where(own[rows] > 0, sample.high[rows], sample.low[rows])
         moves = slopes / np.where(weight > 0, weight, 1.0)
         return sample.target - moves, float(slopes @ (sample.target - 0.5 * moves) - own[rows] @ sides)
@@ -116,13 +139,12 @@ class BlockSolver:
             np.cumsum([0, *(len(getattr(diagram, name)) for diagram in diagrams)])
             for name in ("child", "trail", "first_edge")
         )
-        entries = sparse.csr_array(parts.slopes + 1j * parts.constants)
+        entries = sparse.csr_array(parts.slopes + 1j * parts.constants)  # Complex, so that the two share one pattern.
         own, num_rows = entry_rows(entries), len(parts.linking)
         own_weight = weight[self._owner[own]]
         gives = np.abs(entries.data) ** 2 / np.where(own_weight > 0, own_weight, np.median(weight[weight > 0]))
-        usual_give = np.bincount(entries.indices, gives, num_rows) / np.bincount(entries.indices, None, num_rows).clip(
-            1
-        )
+        row_lengths = np.bincount(entries.indices, minlength=num_rows)
+        usual_give = np.bincount(entries.indices, gives, num_rows) / row_lengths.clip(1)
         priced = np.flatnonzero(parts.is_priced)
         indices = {
             "first_node": node_offsets[parts.diagram_of],
@@ -154,7 +176,7 @@ class BlockSolver:
             entry_slope=entries.data.real.copy(),
             entry_constant=entries.data.imag.copy(),
             weight=weight,
-            newton_steps=1 + int((self._problem.low < self._problem.high)[parts.linking].any()),
+            newton_steps=2 if (self._problem.low < self._problem.high)[parts.linking].any() else 1,
             least_give=0.5 * np.where(usual_give > 0, usual_give, 1.0),
         )
         return Struct(blocks)

@@ -79,10 +79,8 @@ class LinearForm:
         (lowest, low_rises), (highest, high_rises) = (
             self._staircase(ends, is_split) for ends in (problem.cell_low, problem.cell_high)
         )
-        own, free = (
-            sparse.eye_array(problem.size, format="csr")[is_split][:, self._linked],
-            np.full(is_split.sum(), np.inf),
-        )
+        own = sparse.eye_array(problem.size, format="csr")[is_split][:, self._linked]
+        free = np.full(is_split.sum(), np.inf)
         on_steps = sparse.vstack([steps[later] - steps[later - 1], -low_rises[is_split], -high_rises[is_split]])
         on_linked = sparse.vstack([sparse.csr_array((len(later), len(self._linked))), own, own])
         low = np.r_[np.full(len(later), -np.inf), lowest[is_split], -free]
@@ -99,7 +97,7 @@ class LinearForm:
         problem, owner, count = self._problem, self._problem.owner, len(samples.target)
         (m, n), num_steps, linked = self.matrix.shape, len(self._steps), self._linked
         low, high = problem.boxes(samples)
-        best = np.minimum(np.maximum(self._wishes(samples)[:, owner], low), high)
+        best = np.minimum(np.maximum(self._free_minimisers(samples)[:, owner], low), high)
         if problem.integer[~problem.is_pointwise].any():
             best = np.where(problem.integer[owner], np.rint(best), best)
         cost, (lower, upper) = np.empty((count, n)), np.zeros((2, count, n + m))
@@ -115,7 +113,7 @@ class LinearForm:
         if len(linked):
             lowest[:, linked] = 0.0
             columns, measured = slice(num_steps, num_steps + len(linked)), linked[self._measured]
-            cost[:, columns], cost[:, columns.stop :] = samples.slope[:, linked], np.tile(self._prices(measured), 2)
+            cost[:, columns], cost[:, columns.stop :] = samples.slope[:, linked], np.tile(self._move_costs(measured), 2)
             lower[:, columns], upper[:, columns] = samples.lower[:, linked], samples.upper[:, linked]
             room = np.hstack([samples.upper[:, measured] - targets, targets - samples.lower[:, measured]])
             upper[:, columns.stop : n] = np.maximum(room, 0.0)
@@ -124,21 +122,21 @@ class LinearForm:
         lower[:, n:], upper[:, n:] = sides
         return LinearSamples(cost, lowest.sum(axis=1) + samples.constant, lower, upper, best)
 
-    def _prices(self, variables: np.ndarray) -> np.ndarray:
+    def _move_costs(self, variables: np.ndarray) -> np.ndarray:
+        """What a unit of distance from the target costs. For a square, it only stands in."""
         weight = self._problem.weight
         return weight[variables] if self._problem.is_l1 else 0.25 * np.sqrt(weight[variables] * weight.max())
 
-    def _wishes(self, samples: Samples) -> np.ndarray:
-        """Where each variable costs least."""
+    def _free_minimisers(self, samples: Samples) -> np.ndarray:
+        """Where each variable would cost least, with no bounds."""
         problem, slope = self._problem, samples.slope
         if not problem.has_slope.any():
             return samples.target
         with np.errstate(divide="ignore", invalid="ignore"):
-            shift = (
-                np.where(np.abs(slope) > problem.weight, slope * np.inf, 0.0)
-                if problem.is_l1
-                else slope / problem.weight
-            )
+            if problem.is_l1:
+                shift = np.where(np.abs(slope) > problem.weight, slope * np.inf, 0.0)
+            else:
+                shift = slope / problem.weight
         return samples.target - np.where(slope == 0, 0.0, shift)
 
     def boxed(self, sample: LinearSamples) -> tuple[np.ndarray, np.ndarray]:

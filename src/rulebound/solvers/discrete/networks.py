@@ -46,9 +46,9 @@ class NetworkForm:
     def of(matrix: sparse.csr_array, is_one_sided: bool) -> "NetworkForm | None":
         """`is_one_sided` says that no row has a lower side."""
         if (arcs := _as_arcs(sparse.csr_array(matrix.T))) is not None:
-            return NetworkForm(matrix, arcs, False)
+            return NetworkForm(matrix, arcs, is_dual=False)
         arcs = _as_arcs(matrix) if is_one_sided else None
-        return None if arcs is None else NetworkForm(matrix, arcs, True)
+        return None if arcs is None else NetworkForm(matrix, arcs, is_dual=True)
 
     def solve(self, cost: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The optima `[B, n]` under finite whole bounds `[B, n + m]`, and which samples have one."""
@@ -64,7 +64,8 @@ class NetworkForm:
         else:
             costs = np.hstack([cost, np.zeros_like(least)])
             floor, ceiling = np.hstack([lower[:, :n], least]), np.hstack([upper[:, :n], most])
-        flows, potentials = np.empty((count, n * (not self._is_dual))), np.empty((count, (n + 1) * self._is_dual))
+        flows = np.empty((count, 0 if self._is_dual else n))
+        potentials = np.empty((count, n + 1 if self._is_dual else 0))
         is_solved = np.empty(count, bool)
 
         def call(network: Struct, some: slice) -> None:

@@ -23,9 +23,8 @@ class Polisher:
         self._matrix = sparse.csr_array(sparse.hstack([problem.on_variables[self._rows], on_steps[:, steps]]))
         self._step_cell, self._step_owner = problem.step_cell[steps], problem.owner[problem.step_cell[steps]]
         weight, self._is_measured = problem.weight, problem.weight > 0
-        self._weight = np.r_[
-            np.where(weight > 0, weight, _PROXIMAL * np.median(weight[weight > 0])), np.ones(len(steps))
-        ]
+        proximal = _PROXIMAL * np.median(weight[self._is_measured])
+        self._weight = np.r_[np.where(self._is_measured, weight, proximal), np.ones(len(steps))]
         self._spaces: Spares[Struct] = Spares()
 
     def solve(self, sample: Samples, cell: np.ndarray, guess: np.ndarray, cutoff: float, budget: Budget) -> Outcome:
@@ -40,9 +39,10 @@ class Polisher:
         qp.lower[size:] = qp.upper[size:] = qp.target[size:] = cell[self._step_owner] >= self._step_cell
         is_solved, work, count = minimise(space, sample.low[self._rows], sample.high[self._rows], cutoff)
         budget.work += work + 30_000
-        x, multipliers = qp.x[:size].copy(), np.zeros(len(sample.low) * is_solved)
-        multipliers[self._rows[qp.source[:count]]] = qp.multiplier[:count]
+        found = Outcome()
+        if is_solved:
+            x, multipliers = qp.x[:size].copy(), np.zeros(len(sample.low))
+            multipliers[self._rows[qp.source[:count]]] = qp.multiplier[:count]
+            found = Outcome(x, cell, float(problem.costs(x, sample).sum()), multipliers=multipliers)
         self._spaces.give_back(space)
-        return (
-            Outcome(x, cell, float(problem.costs(x, sample).sum()), multipliers=multipliers) if is_solved else Outcome()
-        )
+        return found

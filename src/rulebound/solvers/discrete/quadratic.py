@@ -16,6 +16,10 @@ _ROUNDS = 60
 _CG_STEPS = 200
 _DAMPING = 1e-9  # Of a row's own curvature: rows may be dependent.
 _SLACK = 1e-12  # Of a row's terms.
+_CONVERGED, _EXACT = 1e-13, 1e-16  # Of a row's terms: the residual that ends a solve, and one that no step can better.
+_NO_LOSS = 1e-14  # Of the dual value: a step that loses less does so by rounding.
+_BEYOND_BOX = 1.01  # Times the cost of the box's farthest corner. A dual value above that shows that there is no point.
+_PRESOLVES, _TRIALS = 4, 16
 
 
 @dataclass
@@ -80,10 +84,8 @@ def _presolve(qp: Quadratic, low: np.ndarray, high: np.ndarray) -> int:
             if qp.lower[j] == qp.upper[j]:
                 fixed, terms = fixed + a * qp.lower[j], terms + abs(a * qp.lower[j])
             else:
-                least, most = (
-                    least + min(a * qp.lower[j], a * qp.upper[j]),
-                    most + max(a * qp.lower[j], a * qp.upper[j]),
-                )
+                least += min(a * qp.lower[j], a * qp.upper[j])
+                most += max(a * qp.lower[j], a * qp.upper[j])
                 qp.kept_column[stop], qp.kept_value[stop], qp.kept_push[stop] = j, a, a / qp.weight[j]
                 stop += 1
         floor, ceiling, slack = low[row] - fixed, high[row] - fixed, _SLACK * (1 + terms)
@@ -136,7 +138,7 @@ def _ascend_row(qp: Quadratic, row: int) -> float:
     activity, rate, most = _measure(qp, row, 0.0)
     off = _residual(qp, row, activity)
     error = abs(off) / (qp.terms[row] + abs(activity))
-    if error < 1e-16:
+    if error < _EXACT:
         return error
     sign, side, near, length = np.sign(off), activity - off, 0.0, 0.0
     far = end = abs(qp.multiplier[row]) if qp.multiplier[row] * off < 0 else np.inf
@@ -203,7 +205,7 @@ def _newton_direction(qp: Quadratic) -> int:
         if norm <= enough:
             break
         _apply_curvature(qp, count, direction, product)
-        curvature = before = 0.0
+        curvature = 0.0
         for k in range(count):
             curvature += direction[k] * product[k]
         length, before, norm = norm / curvature, norm, 0.0
@@ -222,15 +224,17 @@ def _newton_step(qp: Quadratic, value: float) -> float:
     move, origin = qp.vectors[0], qp.vectors[1]
     for k in range(count):
         origin[k] = qp.multiplier[qp.tight[k]]
-    for trial in range(16):
+    for trial in range(_TRIALS):
+        if trial == _TRIALS - 1:  # No step has helped, so go back.
+            length = 0.0
         for k in range(count):
-            row, wanted = qp.tight[k], origin[k] + length * move[k] * (trial < 15)
+            row, wanted = qp.tight[k], origin[k] + length * move[k]
             if wanted * origin[k] < 0 and qp.low[row] < qp.high[row]:
                 wanted = 0.0
             _shift(qp, row, wanted - qp.multiplier[row])
             qp.multiplier[row] = wanted
         reached = _dual_value(qp)
-        if reached >= value - 1e-14 * abs(value):
+        if reached >= value - _NO_LOSS * abs(value):
             break
         length *= 0.25
     return reached
@@ -239,23 +243,30 @@ def _newton_step(qp: Quadratic, value: float) -> float:
 @kernel(_nrt=False)
 def minimise(qp: Quadratic, low: np.ndarray, high: np.ndarray, cutoff: float) -> tuple[bool, float, int]:
     """Whether `x` is the optimum, found before the cost passed `cutoff`; the work; and how many rows were kept."""
-    qp.work, num_fixed, ceiling = 0.0, 1, 0.0
-    for _ in range(4):
-        num_fixed = _presolve(qp, low, high) if num_fixed > 0 else num_fixed
+    qp.work = 0.0
+    for _ in range(_PRESOLVES):
+        num_fixed = _presolve(qp, low, high)
+        if num_fixed < 0:
+            return False, qp.work, 0
+        if not num_fixed:
+            break
+    ceiling = 0.0
     for j in range(len(qp.x)):
+        if qp.lower[j] > qp.upper[j]:
+            return False, qp.work, 0
         qp.wish[j] = qp.target[j]
         ceiling += 0.5 * qp.weight[j] * max(qp.target[j] - qp.lower[j], qp.upper[j] - qp.target[j]) ** 2
-        num_fixed = -1 if qp.lower[j] > qp.upper[j] else num_fixed
-    for _ in range(_ROUNDS * (num_fixed >= 0)):
+    cutoff = min(cutoff, _BEYOND_BOX * ceiling)
+    for _ in range(_ROUNDS):
         error = 0.0
         for row in range(qp.num_kept):
             error = max(error, _ascend_row(qp, row))
         qp.work += 10 * qp.kept_start[qp.num_kept]
         value = _dual_value(qp)
-        if not value <= min(cutoff, 1.01 * ceiling):
+        if not value <= cutoff:
             break
-        if error < 1e-13:
+        if error < _CONVERGED:
             return True, qp.work, qp.num_kept
-        if not _newton_step(qp, value) <= min(cutoff, 1.01 * ceiling):
+        if not _newton_step(qp, value) <= cutoff:
             break
     return False, qp.work, 0

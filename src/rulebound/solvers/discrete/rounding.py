@@ -7,7 +7,7 @@ from scipy import sparse
 
 from rulebound._runtime.jit import kernel, step
 
-_ZERO = 1e-12
+_ZERO = 1e-12  # Within which a row holds. Its largest entry is one.
 _OPEN = -1
 
 
@@ -123,13 +123,15 @@ def find_point(
     for row in range(len(lower) - n):
         is_sound = is_sound and _propagate_row(dive, row)
     is_sound = is_sound and _propagate(dive, 0)
-    while (dive.num_fixed < n or not is_sound) and (is_sound or (depth > 0 and dive.work < max_work)):
+    while dive.num_fixed < n or not is_sound:
         if is_sound:
             while dive.value[order[place]] != _OPEN:
                 place += 1
             mark, value = dive.num_fixed, wish[order[place]]
             dive.decisions[depth, 0], dive.decisions[depth, 1] = place, mark
             depth += 1
+        elif not depth or dive.work >= max_work:
+            return False
         else:
             depth -= 1
             place, mark = dive.decisions[depth, 0], dive.decisions[depth, 1]
@@ -140,7 +142,7 @@ def find_point(
                 dive.value[dive.trail[dive.num_fixed]] = _OPEN
         _fix(dive, order[place], value)
         is_sound = _propagate(dive, mark)
-    for j in order[: n * is_sound]:
+    for j in order:
         if cost[j] * (2 * dive.value[j] - 1) > 0 and lower[j] < upper[j]:
             _flip_if_possible(dive, j)
-    return is_sound
+    return True

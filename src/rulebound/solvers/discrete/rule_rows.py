@@ -17,6 +17,7 @@ from rulebound.solvers.discrete.sides import Sides, activity_range
 Indicator = tuple[float, list[tuple[int, float]]]
 _ALWAYS: Indicator = (1.0, [])
 _NEVER: Indicator = (0.0, [])
+_FALSE: Literal = (0, (np.inf, 1), True)  # The first variable is above infinity.
 
 
 class Unsuitable(Exception):
@@ -84,10 +85,14 @@ class RuleRows:
             entry, length = start[row], start[row + 1] - start[row]
             if length == 1:
                 j, a = column[entry], weight[entry]
-                limits = [(a, high[row]), (-a, -low[row])][: 1 + (low[row] > -np.inf)]
+                limits = [(a, high[row])]
+                if low[row] > -np.inf:
+                    limits.append((-a, -low[row]))
                 self._literals[row] = [literal(j, *limit, self._is_whole[j]) for limit in limits]
+            elif length:
+                self._literals[row] = None
             else:
-                self._literals[row] = None if length else [] if holds[row] else [(0, (np.inf, 1), True)]
+                self._literals[row] = [] if holds[row] else [_FALSE]
 
     def _clauses(self, row: int) -> list[Node]:
         """For each value of a row's binary: it has the other value, or the row's other variable obeys its limit."""
@@ -99,7 +104,7 @@ class RuleRows:
             limits = [
                 (sign * a, sign * (side - b * value)) for sign, side in ((1, sides.high[row]), (-1, sides.low[row]))
             ]
-            other, obeys = -len(self._literals) - 1, -len(self._literals) - 2
+            other, obeys = -len(self._literals) - 1, -len(self._literals) - 2  # Numbers that no row has.
             self._literals[other] = [(binary, (0.0, 1), value == 0)]
             self._literals[obeys] = [literal(j, weight, float(side), False) for weight, side in limits if side < np.inf]
             clauses.append(Node((), 1, [Node([other]), Node([obeys])]))
@@ -146,7 +151,9 @@ class RuleRows:
             first, stop = (max(first, count), stop) if is_above else (first, min(stop, count))
         if first >= stop:
             return _NEVER
-        steps = [(offset + first, 1.0)] * (first > 0) + [(offset + stop, -1.0)] * (stop < len(cells.between))
+        steps = [(offset + first, 1.0)] if first > 0 else []
+        if stop < len(cells.between):
+            steps.append((offset + stop, -1.0))
         return float(first == 0), steps
 
     def _indicator(self, node: Node) -> Indicator:

@@ -13,7 +13,9 @@ from rulebound._runtime.jit import kernel, step
 
 _BARRED = 1e100  # The cost of a cell that a sample's bounds leave nothing of.
 _STRETCH = 3  # While some row is out of reach, a repair may take this many times its sweeps.
-_SLACK = 1e-12
+_SLACK = 1e-12  # Within which a linking row holds. Its numbers are near one.
+_TINY = 1e-300  # Added to a weight, which may be zero, before dividing by it.
+_SHARE_IF_BETTER, _SHARE_IF_WORSE = 0.7, 0.3  # Of the newest subgradient, in the direction of ascent.
 
 
 @dataclass
@@ -91,7 +93,7 @@ def _price_cells(blocks: Blocks, b: int) -> None:
             slope += blocks.entry_slope[entry] * blocks.multiplier[blocks.entry_row[entry]]
             constant += blocks.entry_constant[entry] * blocks.multiplier[blocks.entry_row[entry]]
         weight, target, low, high = blocks.weight[j], blocks.target[j], blocks.cell_low[c], blocks.cell_high[c]
-        x = min(max(target - slope / (weight + 1e-300), low), high) if low < high else low
+        x = min(max(target - slope / (weight + _TINY), low), high) if low < high else low
         cost = 0.5 * weight * (x - target) ** 2 + slope * x + constant
         blocks.cell_x[c], blocks.cell_cost[c] = x, cost if low <= high else _BARRED
 
@@ -102,7 +104,7 @@ def _penalise_cell(blocks: Blocks, c: int, j: int) -> None:
     weight, target, low, high = blocks.weight[j], blocks.target[j], blocks.cell_low[c], blocks.cell_high[c]
     x = min(max(blocks.x[j], low), high)
     for _ in range(blocks.newton_steps * (low < high)):
-        slope, curvature = weight * (x - target), weight + 1e-300
+        slope, curvature = weight * (x - target), weight + _TINY
         for entry in range(blocks.first_entry[c], blocks.first_entry[c + 1]):
             row, a = blocks.entry_row[entry], blocks.entry_slope[entry]
             activity = blocks.activity[row] + a * x + blocks.entry_constant[entry]
@@ -178,25 +180,25 @@ def ascend(blocks: Blocks, iterations: int, is_new: bool) -> float:
     for iteration in range(iterations):
         is_first = is_new and not iteration
         for row in range(count):
-            rate = blocks.step_length / blocks.give[row]
-            blocks.multiplier[row] = (
-                0.0 if is_first else _stepped(blocks, row, blocks.centre[row], blocks.direction[row], rate)
-            )
+            if is_first:
+                blocks.multiplier[row] = blocks.direction[row] = 0.0
+            else:
+                rate = blocks.step_length / blocks.give[row]
+                blocks.multiplier[row] = _stepped(blocks, row, blocks.centre[row], blocks.direction[row], rate)
         value = _dual_value(blocks)
         is_better = value > blocks.bound
-        share = 1.0 if is_first else 0.7 if is_better else 0.3
+        share = 1.0 if is_first else _SHARE_IF_BETTER if is_better else _SHARE_IF_WORSE
         for row in range(count):
-            blocks.direction[row] = share * blocks.activity[row] + (
-                0.0 if is_first else (1 - share) * blocks.direction[row]
-            )
+            blocks.direction[row] = share * blocks.activity[row] + (1 - share) * blocks.direction[row]
             if is_better:
                 blocks.centre[row] = blocks.multiplier[row]
         if is_better:
             blocks.bound = value
             _measure_give(blocks)
-        blocks.step_length = (
-            min(blocks.step_length * 1.3, 4.0) if is_better and not is_first else max(blocks.step_length * 0.7, 0.01)
-        )
+        if is_better and not is_first:
+            blocks.step_length = min(blocks.step_length * 1.3, 4.0)
+        else:
+            blocks.step_length = max(blocks.step_length * 0.7, 0.01)
     return blocks.bound
 
 
@@ -264,7 +266,7 @@ def repair(blocks: Blocks, sweeps: int, penalty: float, growth: float, noise: fl
         _measure_give(blocks)
         for row in range(count):
             blocks.penalty[row], blocks.softness[row] = penalty / blocks.give[row], 0.5 * blocks.give[row] / penalty
-        for k in range(len(order)):
+        for k in range(len(order)):  # Fisher and Yates's shuffle.
             other = int(_random(blocks) * (k + 1))
             order[k] = order[other]
             order[other] = k

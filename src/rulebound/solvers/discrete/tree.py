@@ -19,11 +19,11 @@ from rulebound.solvers.vectors import copy, dot
 
 FINISHED, PAUSED, FAILED, _PRUNED = range(10, 14)
 _ZERO = 1e-9  # For values, and for costs, which are scaled to about one.
-_DUAL_ZERO = 1e-12
-_WHOLE = 1e-7
+_DUAL_ZERO = 1e-12  # For reduced costs.
+_WHOLE = 1e-7  # A value this near a whole number is not branched on.
 _MAX_AGE = 2000  # Updates of the inverse.
 _FIRST_RESTART, _RESTART_GROWTH, _RESTART_BELOW = 30, 3, 0.1  # Nodes, and a share of the tree.
-_STORE_BYTES = 2**25
+_STORE_BYTES = 2**25  # Of saved bases, for one thread.
 
 # A child that is still to be searched. `share` is its part of the whole tree, were that balanced.
 _CHILD = np.dtype(
@@ -53,9 +53,8 @@ class Tree:
     is_whole: np.ndarray
     reduced: np.ndarray  # As worked out from the matrix.
     best: np.ndarray
-    gains: (
-        np.ndarray
-    )  # [down or up, n + 1]: the rises of the bound, for each unit of a branch; last, for all variables,
+    # [down or up, n + 1]: the rises of the bound, for each unit of a branch; last, for all variables,
+    gains: np.ndarray
     counts: np.ndarray  # and how many were seen.
     stack: np.ndarray  # `stack[depth]` is the current node.
     trail: np.ndarray
@@ -224,7 +223,7 @@ def _learn(tree: Tree, bound: float) -> None:
 
 
 @step(forceinline=True)
-def _expected_gain(tree: Tree, j: int, is_up: int) -> float:
+def _pseudo_cost(tree: Tree, j: int, is_up: int) -> float:
     last = len(tree.best)
     usual = (tree.gains[is_up, last] + 1e-3) / (tree.counts[is_up, last] + 1e-3)
     return (tree.gains[is_up, j] + 0.5 * usual) / (tree.counts[is_up, j] + 0.5)
@@ -238,7 +237,7 @@ def _choose(tree: Tree) -> int:
         if j < len(tree.best) and tree.is_whole[j]:
             part = tree.basis.values[j] - np.floor(tree.basis.values[j])
             if _WHOLE < part < 1 - _WHOLE:
-                score = (part * _expected_gain(tree, j, 0) + 1e-6) * ((1 - part) * _expected_gain(tree, j, 1) + 1e-6)
+                score = (part * _pseudo_cost(tree, j, 0) + 1e-6) * ((1 - part) * _pseudo_cost(tree, j, 1) + 1e-6)
                 if score > highest:
                     highest, chosen = score, j
     return chosen
@@ -369,10 +368,11 @@ def search(
     reports: np.ndarray,
 ) -> None:
     """Search each sample within `limits`: the gap, the work and the nodes. Unless `is_new`, go on with the last one."""
+    gap, max_work, max_nodes = limits
     for b in range(len(points)):
         if is_new:
-            _begin(tree, batch.cost[b], batch.lower[b], batch.upper[b], batch.offset[b], limits[0], batch.grain[b])
-        status, bound = _explore(tree, limits[1], limits[2])
+            _begin(tree, batch.cost[b], batch.lower[b], batch.upper[b], batch.offset[b], gap, batch.grain[b])
+        status, bound = _explore(tree, max_work, max_nodes)
         copy(points[b], tree.best, len(tree.best))
         report = reports[b]
         report["status"], report["cost"], report["bound"] = status, tree.best_cost, bound

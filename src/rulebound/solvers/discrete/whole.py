@@ -29,8 +29,11 @@ _PATIENCE = 2e9  # After that it goes on while it looks set to finish within thi
 _LIBRARY_SECONDS = 0.1  # With less time left, HiGHS is unlikely to better a point.
 _DIVE_WORK, _DIVE_WORK_A_SECOND = 1e6, 1e7  # Entries visited.
 _TREE_GAP = 0.1 * PROOF_GAP
-_NEGLIGIBLE = 1e-9
-_ROUND_OFF = 2e-9, 1e-13  # Of a typical column's cost, and of the constant: a gap this small is none.
+_NEGLIGIBLE = 1e-9  # Of the largest cost: a smaller one has no say in the unit of costs.
+_COST_ROUND_OFF, _OFFSET_ROUND_OFF = (
+    2e-9,
+    1e-13,
+)  # Of a typical column's cost, and of the constant: a gap this small is none.
 _NEARLY_WHOLE = 1e-9
 _TIME_SHARE = 0.9  # The rest is for HiGHS to notice its limit, and for completing its point.
 _LEAST_LIBRARY_SECONDS = 4e-3
@@ -67,7 +70,8 @@ class WholeSolver:
         which, finer = without_outliers(samples, found.x[None], self.form.integer)
         if not len(which):
             return found
-        floor, other = found.cost - float(regret(samples, found.x[None])[0]), self.solve(finer, budget)
+        floor = found.cost - float(regret(samples, found.x[None])[0])
+        other = self.solve(finer, budget)
         is_better = other.x is not None and other.cost < regret(finer, found.x[None])[0]
         x, cost = (other.x, floor + other.cost) if is_better else (found.x, found.cost)
         return Outcome(x, None, cost, min(floor + max(other.bound, 0.0), cost))
@@ -76,7 +80,7 @@ class WholeSolver:
         if self._network is not None:
             return self._network.solve(samples.cost, *self.form.boxed(samples))
         (points, reports), work = self._results(samples), min(_SLICE, _SLICES_A_SECOND * limits.seconds)
-        batch = self._for_tree(self._scaled(samples)[0], samples)
+        batch = self._for_tree(samples, *self._scaled(samples))
         is_boxed = (np.isfinite(batch.upper - batch.lower) & (batch.lower <= batch.upper)).all(axis=1)
         if not is_boxed.all():
             return points, np.zeros(len(points), bool)
@@ -89,22 +93,25 @@ class WholeSolver:
         return points, (reports["status"] == tree.FINISHED) & (reports["cost"] < np.inf)
 
     def _solve_once(self, samples: LinearSamples, budget: Budget) -> Outcome:
-        (scaled, units), found, (m, n) = self._scaled(samples), Outcome(), self.form.matrix.shape
+        (scaled, units), (m, n) = self._scaled(samples), self.form.matrix.shape
         sample, unit = scaled.at(0), float(units[0])
         if (sample.lower > sample.upper).any():
             return Outcome(bound=np.inf)
-        first = self._round(sample, budget) if budget.limits.work == np.inf else Outcome()
+        # Under a limit of work, rounding can wait until all else has failed. Under one of time, none may be left then.
+        rounded = self._round(sample, budget) if budget.limits.work == np.inf else Outcome()
+        found = Outcome()
         if 0 < m <= _MOST_DENSE_ROWS and np.isfinite([sample.lower[:n], sample.upper[:n]]).all():
-            found = self._branch(self._for_tree(scaled, samples), budget)
+            found = self._branch(self._for_tree(samples, scaled, units), budget)
         elif n:
             found = self._relax(sample, budget)
         is_refuted = found.bound == np.inf
         if is_refuted or not (budget.is_content(found.cost, found.bound) or budget.is_spent):
             found = self._ask_library(sample, budget, Outcome() if is_refuted else found, is_refuted)
         if found.x is None and budget.limits.work < np.inf and found.bound < np.inf:
-            first = self._round(sample, budget)
-        found = found.merged(first) if found.bound < np.inf or first.x is None else first
-        if found.cost - found.bound <= _ROUND_OFF[0] + _ROUND_OFF[1] * abs(sample.offset):
+            rounded = self._round(sample, budget)
+        is_contradicted = found.bound == np.inf and rounded.x is not None  # A point outweighs a claim of none.
+        found = rounded if is_contradicted else found.merged(rounded)
+        if found.cost - found.bound <= _COST_ROUND_OFF + _OFFSET_ROUND_OFF * abs(sample.offset):
             found = found._replace(bound=found.cost)
         return found._replace(cost=found.cost * unit, bound=found.bound * unit)
 
@@ -116,10 +123,12 @@ class WholeSolver:
         units = np.exp2((np.frexp(sizes)[1] * counts).sum(axis=1) // counts.sum(axis=1).clip(1))
         return samples._replace(cost=samples.cost / units[:, None], offset=samples.offset / units), units
 
-    def _for_tree(self, scaled: LinearSamples, samples: LinearSamples) -> tree.TreeBatch:
+    def _for_tree(self, samples: LinearSamples, scaled: LinearSamples, units: np.ndarray) -> tree.TreeBatch:
+        """Where the columns are binary and their costs whole, two points' costs differ by a whole number."""
         grain = np.zeros(len(samples.cost))
-        if self._is_binary and (is_whole := (samples.cost == np.rint(samples.cost)).all(axis=1)).any():
-            grain = is_whole * self._scaled(samples)[1] ** -1.0
+        if self._is_binary:
+            is_whole = (samples.cost == np.rint(samples.cost)).all(axis=1)
+            grain[is_whole] = 1 / units[is_whole]
         return tree.TreeBatch(scaled.cost, *self.form.boxed(scaled), scaled.offset, grain)
 
     @staticmethod
@@ -133,7 +142,8 @@ class WholeSolver:
 
     def _round(self, sample: LinearSamples, budget: Budget) -> Outcome:
         """A point for a limit to fall back on. Columns go by how much they care, or else the cheapest try to be 1."""
-        if not (self._is_binary and len(cost := sample.cost)):
+        cost = sample.cost
+        if not (self._is_binary and len(cost)):
             return Outcome()
         space, found = self._dives.take(lambda: Struct(new_dive(self.form.matrix))), Outcome()
         work = int(min(_DIVE_WORK, _DIVE_WORK_A_SECOND * budget.limits.seconds))
@@ -152,7 +162,9 @@ class WholeSolver:
         for count in itertools.count():
             tree.search(space, batch, (gap, work + piece, float(limits.nodes)), not count, points, reports)
             status, cost, bound, explored, work, nodes = reports[0].item()
-            root_work, furthest = root_work if nodes else work, max(furthest, explored)
+            if not nodes:
+                root_work = work
+            furthest = max(furthest, explored)
             head_start = _HEAD_START + _ROOT_SHARES * min(root_work, _LONGEST_ROOT)
             is_hopeless = work > max(head_start, furthest * _PATIENCE) or root_work > _LONGEST_ROOT
             is_hopeless &= budget.seconds_left > _LIBRARY_SECONDS or cost == np.inf
@@ -160,9 +172,9 @@ class WholeSolver:
                 break
         self._trees.give_back(space)
         budget.work += np.inf if nodes >= limits.nodes and cost < np.inf else work
-        return Outcome(
-            points[0] if cost < np.inf else None, None, cost, cost if cost - bound < batch.grain[0] else bound
-        )
+        if cost - bound < batch.grain[0]:
+            bound = cost
+        return Outcome(x=points[0] if cost < np.inf else None, cost=cost, bound=bound)
 
     def _relax(self, sample: LinearSamples, budget: Budget) -> Outcome:
         """The relaxation is often whole, and then far quicker than HiGHS's search, above all without presolve."""
