@@ -20,7 +20,8 @@ from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 _BROKEN = 1e-13  # Of the terms of a limit.
 _DEPENDENT = 1e-20  # The square of what is left of a unit normal.
 _AMONG_WORST = 0.6  # Each sweep takes the candidates that have this share of the largest excess.
-_NO_PRICE = 1e-11  # Of the distance.
+_NO_MULTIPLIER = 1e-11  # Of the largest one.
+_CANCELLED = 0.05  # Of a unit normal's square. With less left, Gram-Schmidt needs a second pass.
 
 
 class Reduced(NamedTuple):
@@ -52,7 +53,7 @@ class DenseSpace(NamedTuple):
     excesses: np.ndarray  # Of the candidates, when each was last looked at.
     is_active: np.ndarray
     active: np.ndarray
-    prices: np.ndarray
+    multipliers: np.ndarray
     basis: np.ndarray  # Q
     triangle: np.ndarray  # Rᵀ. The row after the active ones is for the limit that is coming in.
     rates: np.ndarray
@@ -68,7 +69,7 @@ def _split(space: DenseSpace, count: int, q: int) -> float:
     multiply(space.basis, count, rest, parts)
     add_rows(space.basis, count, parts, -1.0, rest)
     square = dot(rest, rest, size)
-    if square < 0.05:  # Cancellation has left some of the basis in it.
+    if square < _CANCELLED:
         multiply(space.basis, count, rest, space.rates)
         add_rows(space.basis, count, space.rates, -1.0, rest)
         add_scaled(parts, 1.0, space.rates, count)
@@ -116,29 +117,30 @@ def _drop(space: DenseSpace, count: int, leaving: int) -> None:
         for j in range(len(space.point)):
             upper[j], lower[j] = cos * upper[j] + sin * lower[j], cos * lower[j] - sin * upper[j]
         copy(triangle[i], triangle[i + 1], i + 1)
-        space.active[i], space.prices[i] = space.active[i + 1], space.prices[i + 1]
+        space.active[i], space.multipliers[i] = space.active[i + 1], space.multipliers[i + 1]
 
 
 @step
 def _enforce(space: DenseSpace, count: int, q: int, excess: float) -> int:
-    """Move until limit `q` holds, letting go of those whose prices reach zero. Returns the new count, or -1."""
-    price = 0.0
+    """Move until limit `q` holds, letting go of those whose multipliers reach zero. Returns the new count, or -1."""
+    multiplier = 0.0
     while True:
         square = _split(space, count, q)
         copy(space.rates, space.triangle[count], count)
         _back_substitute(space, count)
-        length, leaving = excess / square if square > _DEPENDENT else np.inf, -1
+        length = excess / square if square > _DEPENDENT else np.inf
+        leaving = -1
         for i in range(count):
-            if space.rates[i] > _BROKEN and space.prices[i] < length * space.rates[i]:
-                length, leaving = max(space.prices[i], 0.0) / space.rates[i], i
+            if space.rates[i] > _BROKEN and space.multipliers[i] < length * space.rates[i]:
+                length, leaving = max(space.multipliers[i], 0.0) / space.rates[i], i
         if not length < np.inf:
             return -1
         add_scaled(space.point, -length, space.basis[count], len(space.point))
-        add_scaled(space.prices, -length, space.rates, count)
-        price, excess = price + length, excess - length * square
+        add_scaled(space.multipliers, -length, space.rates, count)
+        multiplier, excess = multiplier + length, excess - length * square
         if leaving < 0:
             _take(space, count, q, square)
-            space.prices[count] = price
+            space.multipliers[count] = multiplier
             return count + 1
         _drop(space, count, leaving)
         count -= 1
@@ -154,9 +156,8 @@ def _excess(space: DenseSpace, q: int) -> float:
 def _settle(space: DenseSpace, count: int) -> None:
     """Undo the drift from the active limits."""
     for i in range(count):
-        space.rates[i] = (_excess(space, space.active[i]) - dot(space.triangle[i], space.rates, i)) / space.triangle[
-            i, i
-        ]
+        excess = _excess(space, space.active[i])
+        space.rates[i] = (excess - dot(space.triangle[i], space.rates, i)) / space.triangle[i, i]
     add_rows(space.basis, count, space.rates, -1.0, space.point)
 
 
@@ -195,7 +196,9 @@ def _minimise(space: DenseSpace, size: float) -> int:
                 if excess >= least:
                     excess = _excess(space, q)
                 if excess >= least and excess > tolerance:
-                    count, steps, has_moved, excess = _enforce(space, count, q, excess), steps - 1, True, 0.0
+                    count = _enforce(space, count, q, excess)
+                    steps -= 1
+                    has_moved, excess = True, 0.0
                     if count < 0 or not steps:
                         return -1
                 space.candidates[kept], space.excesses[kept], most = q, excess, max(most, excess)
@@ -231,12 +234,12 @@ def _load(space: DenseSpace, theta: np.ndarray) -> float:
 
 
 @step
-def _spread_prices(space: DenseSpace, count: int, prices: np.ndarray, sign: float, out: np.ndarray, skip: int) -> None:
-    """Write the multipliers at their places less `skip`, given the active limits' prices and the rest of `forces`."""
+def _write_duals(space: DenseSpace, count: int, values: np.ndarray, sign: float, out: np.ndarray, skip: int) -> None:
+    """Write each limit's dual at its place less `skip`, given the active ones' `values` and the rest of `forces`."""
     limits, reduced = space.limits, space.reduced
     for i in range(count):
         q = space.active[i]
-        multiplier = prices[i] * limits.sign[q] * reduced.inverse[space.line[q]]
+        multiplier = values[i] * limits.sign[q] * reduced.inverse[space.line[q]]
         add_scaled(space.forces, -multiplier, reduced.offsets[space.line[q]], len(space.forces))
         if limits.place[q] >= skip:
             out[limits.place[q] - skip] = sign * multiplier * limits.gain[q]
@@ -252,8 +255,9 @@ def _step_inside(space: DenseSpace, count: int, x: np.ndarray, move: np.ndarray)
     reduced, limits = space.reduced, space.limits
     for i in range(count):
         line, terms = space.line[space.active[i]], 0.0
-        for j in range(len(x) * limits.needs_room[space.active[i]]):
-            terms += reduced.sizes[line, j] * abs(x[j])
+        if limits.needs_room[space.active[i]]:
+            for j in range(len(x)):
+                terms += reduced.sizes[line, j] * abs(x[j])
         excess = INSIDE * terms * reduced.inverse[line]
         space.rates[i] = (excess - dot(space.triangle[i], space.rates, i)) / space.triangle[i, i]
     clear(space.point, len(space.point))
@@ -287,9 +291,9 @@ def solve_batch(
         add_rows(reduced.free, len(space.point), space.point, 1.0, x[b])
         largest = 0.0
         for i in range(count):
-            largest = max(largest, space.prices[i])
+            largest = max(largest, space.multipliers[i])
         for i in range(count):
-            if space.prices[i] > _NO_PRICE * largest:
+            if space.multipliers[i] > _NO_MULTIPLIER * largest:
                 stiffness[b, limits.place[space.active[i]]] = np.inf
         for q in range(limits.inequalities):
             j = limits.node[q]
@@ -305,7 +309,7 @@ def solve_batch(
         add_rows(reduced.coupling, equalities, space.sides, 1.0, space.forces)
         for e in range(equalities):
             space.forces[e] = -space.forces[e]
-        _spread_prices(space, count, space.prices, -1.0, duals[b], n)
+        _write_duals(space, count, space.multipliers, -1.0, duals[b], n)
         if moves.shape[1]:
             _step_inside(space, count, x[b], moves[b])
 
@@ -332,4 +336,4 @@ def pull_batch(
         if count < size:
             add_rows(reduced.free, size, space.point, -1.0, to_cost[b])
         multiply(reduced.forced, len(space.forces), cotangent[b], space.forces)
-        _spread_prices(space, count, space.rates, 1.0, to_bounds[b], 0)
+        _write_duals(space, count, space.rates, 1.0, to_bounds[b], 0)

@@ -10,7 +10,9 @@ from scipy import sparse
 from rulebound.solvers.convex.layout import Layout
 
 _MOST_DEPENDENCIES = 16
-_PROXIMAL, _STEPS, _DEPENDENT = 1e-8, 5, 1e-12
+_PROXIMAL, _STEPS = 1e-8, 5  # The factorisation's regularisation, and the solves that remove its bias.
+_LEFT_OVER = 1e-3  # Of a random vector. A direction in which so much outlasts those solves may be a dependency,
+_DEPENDENT = 1e-12  # and is one if its sum of rows is no longer than this.
 _ROUNDING = 2.0**-7  # That of the coarsest data.
 
 
@@ -38,7 +40,8 @@ class Balance:
     def extend(self, theta: np.ndarray) -> np.ndarray:
         """`theta`, and the moves."""
         with np.errstate(all="ignore"):
-            misses, terms = (self._slopes @ theta.T + self._base).T @ self._dependencies, (self._sizes @ abs(theta).T).T
+            misses = (self._slopes @ theta.T + self._base).T @ self._dependencies
+            terms = (self._sizes @ abs(theta).T).T
             yields = np.nan_to_num(self._dependencies.T @ (terms[:, :, None] * self._directions), posinf=0, neginf=0)
             shares = -(np.linalg.pinv(yields) @ misses[:, :, None])[:, :, 0] @ self._directions.T
             is_slight = (np.abs(shares) <= _ROUNDING).all(axis=1, keepdims=True)
@@ -61,7 +64,7 @@ def find_balance(layout: Layout) -> Balance | None:
     for _ in range(_STEPS):  # Each takes out what the rows can reach.
         trials -= factors.solve(np.vstack([rows.T @ trials, np.zeros_like(trials)]))[n:]
     basis, sizes, _ = np.linalg.svd(trials, full_matrices=False)
-    basis = basis[:, sizes > 1e-3]
+    basis = basis[:, sizes > _LEFT_OVER]
     if not basis.shape[1]:
         return None
     _, misses, turn = np.linalg.svd(np.vstack([rows.T @ basis, np.zeros((basis.shape[1],) * 2)]), full_matrices=False)

@@ -25,7 +25,7 @@ from rulebound.solvers.convex.layout import ABSENT, UNPROVED
 from rulebound.solvers.convex.ldl import subtract_product
 from rulebound.solvers.convex.system import EVERY_LANE, System, multiplier_of
 
-_CROSSED = 1e-10
+_CROSSED = 1e-10  # Of their size: a node's limits that cross by more leave no point.
 _GAPS = (3e-6, 1e-9, 1e-12, 1e-15)  # As shares of the start's. At each, the lanes that are left try to cross over.
 
 
@@ -73,6 +73,7 @@ def _find_present(system: System) -> Any:
 
 @step
 def _minimise(system: System) -> tuple[Any, Any]:
+    """Returns the lanes that have an answer, and those of them that are proved. Phase −1 is a cold crossover."""
     hopeful, left = _find_present(system), number(system.side, 1.0)
     interior.start(system)
     done = proved = hopeful & ~hopeful
@@ -89,7 +90,7 @@ def _minimise(system: System) -> tuple[Any, Any]:
 
 @step
 def _write_limits(system: System, first: int, done: int, x: np.ndarray, duals: np.ndarray, held: np.ndarray) -> None:
-    """A limit counts as held only if it has a price, so that a kink has one derivative however it was reached."""
+    """A limit counts as held only if its dual is not zero, so that a kink has one derivative however it is reached."""
     limits, least, n, scratch = system.limits, least_price(system), x.shape[1], system.move
     for q in range(len(limits.node)):
         k, place, bits = limits.node[q], limits.place[q], done

@@ -1,6 +1,6 @@
 """Second-order cones in the sparse method: Nesterov and Todd's scaling in the interior, and Newton's on the surface.
 
-`W` is the scaling, with `W z = W⁻¹ x` for a cone's members x and its prices z.
+`W` is the scaling, with `W z = W⁻¹ x` for a cone's members x and its duals z.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from rulebound._runtime.jit import step
 from rulebound._runtime.simd import where
 from rulebound.solvers.convex.lanes import add_to, bits_of, get, larger, mask_of, number, put, put_where, root
-from rulebound.solvers.convex.system import LENGTH, PRICE, Cones, System
+from rulebound.solvers.convex.system import DUAL, LENGTH, Cones, System
 
 
 @step
@@ -62,7 +62,7 @@ def start(system: System) -> None:
     for c in range(len(cones.row)):
         for i in range(cones.start[c], cones.start[c + 1]):
             put(system.point, cones.member[i], get(system.measures, LENGTH) if i == cones.start[c] else zero)
-            put(cones.price, i, get(system.measures, PRICE) if i == cones.start[c] else zero)
+            put(cones.dual, i, get(system.measures, DUAL) if i == cones.start[c] else zero)
         cones.on_surface[c] = cones.at_tip[c] = 0
 
 
@@ -80,10 +80,10 @@ def straighten(system: System) -> None:
 
 @step
 def weigh(system: System, proximal: Any) -> Any:
-    """Put `W⁻²` into the matrix, and return the sum of the products of members and prices."""
+    """Put `W⁻²` into the matrix, and return the sum of the products of members and duals."""
     cones, matrix, gap = system.cones, system.factor.matrix, number(system.side, 0.0)
     for c in range(len(cones.row)):
-        head, x, z = cones.start[c], cones.first, cones.price
+        head, x, z = cones.start[c], cones.first, cones.dual
         _gather(cones, c, system.point, x)
         inner = get(x, head) * get(z, head) + _tail_product(cones, c, x, z)
         x_depth, z_depth = _depth(cones, c, x), _depth(cones, c, z)
@@ -111,9 +111,9 @@ def weigh(system: System, proximal: Any) -> Any:
 
 @step
 def correct(system: System, aim: Any, trust: Any) -> None:
-    """Turn the predictor's moves, in `second` and `price_move`, into Mehrotra's pull on the members."""
+    """Turn the predictor's moves, in `second` and `dual_move`, into Mehrotra's pull on the members."""
     cones = system.cones
-    x, dx, dz = cones.first, cones.second, cones.price_move
+    x, dx, dz = cones.first, cones.second, cones.dual_move
     for c in range(len(cones.row)):
         head, stop = cones.start[c], cones.start[c + 1]
         _scale(cones, c, x, -1.0)
@@ -134,7 +134,7 @@ def correct(system: System, aim: Any, trust: Any) -> None:
 
 @step
 def follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
-    """Set the prices' moves. Returns one over the longest step, and the sum of the moves' products."""
+    """Set the duals' moves. Returns one over the longest step, and the sum of the moves' products."""
     cones, matrix = system.cones, system.factor.matrix
     speed = products = zero = number(matrix, 0.0)
     for c in range(len(cones.row)):
@@ -146,11 +146,11 @@ def follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
             if i > head:
                 push = push + get(matrix, cones.column_entry[i]) * get(system.move, cones.column[c])
                 push = push + stiffness * get(cones.second, i)
-            move = (get(cones.price_move, i) if is_corrected else zero) - push - get(cones.price, i)
-            put(cones.price_move, i, move)
+            move = (get(cones.dual_move, i) if is_corrected else zero) - push - get(cones.dual, i)
+            put(cones.dual_move, i, move)
             products = products + move * get(cones.second, i)
         speed = larger(speed, _speed(cones, c, cones.first, cones.second))
-        speed = larger(speed, _speed(cones, c, cones.price, cones.price_move))
+        speed = larger(speed, _speed(cones, c, cones.dual, cones.dual_move))
         put(system.move, cones.row[c], zero)
         put(system.move, cones.column[c], zero)
     return speed, products
@@ -159,11 +159,11 @@ def follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
 @step
 def guess(system: System, lanes: Any) -> None:
     """Say from the interior point where each cone's answer lies."""
-    cones, rate = system.cones, get(system.measures, LENGTH) / get(system.measures, PRICE)
+    cones, rate = system.cones, get(system.measures, LENGTH) / get(system.measures, DUAL)
     for c in range(len(cones.row)):
         _gather(cones, c, system.point, cones.first)
         x, x_tail = get(cones.first, cones.start[c]), root(_tail_product(cones, c, cones.first, cones.first))
-        z, z_tail = get(cones.price, cones.start[c]), root(_tail_product(cones, c, cones.price, cones.price))
+        z, z_tail = get(cones.dual, cones.start[c]), root(_tail_product(cones, c, cones.dual, cones.dual))
         at_tip = x + x_tail < (z - z_tail) * rate
         cones.at_tip[c] = cones.at_tip[c] & ~bits_of(lanes) | bits_of(lanes & at_tip)
         on_surface = lanes & ~at_tip & ((z + z_tail) * rate > x - x_tail)

@@ -14,7 +14,7 @@ _DEPENDENT = 1e-11  # Of a singular value beside the largest, and of a normal be
 _FLATTEST = 1e-8  # Beside the steepest curvature. Flatter directions would cost too many digits.
 
 
-def _on_lines(values: np.ndarray) -> np.ndarray:
+def _aligned_copy(values: np.ndarray) -> np.ndarray:
     """A copy that begins on a cache line."""
     copy = aligned(values.size, np.float64).reshape(values.shape)
     copy[...] = values
@@ -62,16 +62,16 @@ class DenseMethod:
         forced -= (forced @ hessian @ free.T) @ free
         normals = lines @ free.T
         inverse = np.divide(1.0, np.linalg.norm(normals, axis=1), out=np.zeros(len(lines)), where=~is_decided)
-        parts = (
-            free,
-            forced,
-            forced @ hessian @ forced.T,
-            normals * inverse[:, None],
-            lines @ forced.T,
-            inverse,
-            np.abs(lines),
+        parts = Reduced(
+            free=free,
+            forced=forced,
+            coupling=forced @ hessian @ forced.T,
+            normals=normals * inverse[:, None],
+            offsets=lines @ forced.T,
+            inverse=inverse,
+            sizes=np.abs(lines),
         )
-        return Reduction(self, Reduced(*map(_on_lines, parts)))
+        return Reduction(self, Reduced(*map(_aligned_copy, parts)))
 
     def new_space(self, reduced: Reduced) -> Struct:
         limits, n, size, data = self._layout.limits, self._layout.n, len(reduced.free), self._constant.copy()
@@ -93,11 +93,11 @@ class DenseMethod:
             excesses=np.zeros(count),
             is_active=np.zeros(count, np.bool_),
             active=np.zeros(most, np.int64),
-            prices=np.zeros(most),
-            basis=_on_lines(np.zeros((most, size))),
+            multipliers=np.zeros(most),
+            basis=_aligned_copy(np.zeros((most, size))),
             triangle=np.zeros((most, most)),
             rates=np.zeros(most),
-            point=_on_lines(np.zeros(size)),
+            point=_aligned_copy(np.zeros(size)),
             forces=np.zeros(len(reduced.forced)),
         )
         return Struct(space)

@@ -13,9 +13,9 @@ from rulebound.solvers.convex import cones
 from rulebound.solvers.convex.lanes import add_to, bits_of, get, larger, mask_of, number, put, put_where, root, smaller
 from rulebound.solvers.convex.ldl import factorise, solve, subtract_product
 from rulebound.solvers.convex.system import (
+    DUAL,
     FLATTEST,
     LENGTH,
-    PRICE,
     PROXIMAL,
     STEEPEST,
     System,
@@ -28,8 +28,8 @@ _TRUSTED_STEP = 0.4  # After a shorter predictor, its second-order term would th
 _MAX_ITERATIONS = 60  # For one approach.
 _SHORT_STEP, _PATIENCE = 0.02, 8.0  # After so many such steps, there is probably no point.
 _BOLDNESS = 2.0  # A start that is too far inside costs less than one that is too near.
-_USUAL_RATE = 4.0  # Of prices to lengths, in a program that is scaled for its sample.
-_RUNAWAY = 1e5  # A gap that has grown so much comes from prices that head for a proof of infeasibility.
+_USUAL_RATE = 4.0  # Of duals to lengths, in a program that is scaled for its sample.
+_RUNAWAY = 1e5  # A gap that has grown so much comes from duals that head for a proof of infeasibility.
 _SHORTEST = 1e-3
 _WEAKEST = 1e-60  # The weight of a row whose limits are all absent.
 
@@ -93,23 +93,23 @@ def start(system: System) -> None:
         if not system.is_equal[k]:
             pull = get(system.residual, k)
             squares, count = squares + pull * pull, count + where(abs(pull) > PROXIMAL, one, zero)
-    price = larger(length * curvature, root(squares / larger(one, count)))
-    price = where(price > 0.0, price, one)
+    dual = larger(length * curvature, root(squares / larger(one, count)))
+    dual = where(dual > 0.0, dual, one)
     put(system.measures, LENGTH, length)
-    put(system.measures, PRICE, price)
+    put(system.measures, DUAL, dual)
     for q in range(limits.inequalities):
         k, is_present = limits.node[q], mask_of(point, sides.is_present[q])
         slack = larger(length, get(system.bound, q) - limits.sign[q] * level_of(system, point, k))
         put(sides.slack, q, where(is_present, slack, one))
-        put(sides.price, q, where(is_present, length * price / slack, zero))
+        put(sides.dual, q, where(is_present, length * dual / slack, zero))
         if system.factor.sign[k] < 0:
-            add_to(point, k, limits.sign[q] * get(sides.price, q))
+            add_to(point, k, limits.sign[q] * get(sides.dual, q))
     cones.start(system)
 
 
 @step
 def _weigh(system: System, proximal: Any) -> Any:
-    """Set the diagonal, and in `residual` the predictor's right side. Returns the sum of slacks times prices.
+    """Set the diagonal, and in `residual` the predictor's right side. Returns the sum of slacks times duals.
 
     From a limited row's side, `_follow` reads how far its level moves.
     """
@@ -120,12 +120,12 @@ def _weigh(system: System, proximal: Any) -> Any:
         k = sides.nodes[v]
         level, weight, push = level_of(system, system.point, k), zero + _WEAKEST, zero
         for q in range(sides.start[v], sides.start[v + 1]):
-            slack, price = get(sides.slack, q), get(sides.price, q)
-            inverse, miss = 1.0 / slack, where(price > 0.0, limits.sign[q] * level - get(system.bound, q) + slack, zero)
+            slack, dual = get(sides.slack, q), get(sides.dual, q)
+            inverse, miss = 1.0 / slack, where(dual > 0.0, limits.sign[q] * level - get(system.bound, q) + slack, zero)
             put(sides.inverse, q, inverse)
             put(sides.miss, q, miss)
-            gap, weight = gap + slack * price, weight + price * inverse
-            push = push + limits.sign[q] * (price * inverse * miss)
+            gap, weight = gap + slack * dual, weight + dual * inverse
+            push = push + limits.sign[q] * (dual * inverse * miss)
         if system.factor.sign[k] > 0:
             put(matrix, k, get(system.curvature, k) + weight + proximal)
             add_to(system.residual, k, -push)
@@ -140,7 +140,7 @@ def _weigh(system: System, proximal: Any) -> Any:
 def _follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
     """Set the limits' moves from `move`. Returns one over the longest step, and the sum of the moves' products.
 
-    After the predictor, `price_move` holds those products. The corrector finds its pull on each limit there.
+    After the predictor, `dual_move` holds those products. The corrector finds its pull on each limit there.
     """
     limits, sides = system.limits, system.sides
     speed, products = cones.follow(system, is_corrected)
@@ -150,17 +150,17 @@ def _follow(system: System, is_corrected: bool) -> tuple[Any, Any]:
         if system.factor.sign[k] < 0:
             move = get(system.residual, k) - move * get(system.factor.matrix, k)
         for q in range(sides.start[v], sides.start[v + 1]):
-            price, slack_move = get(sides.price, q), -get(sides.miss, q) - limits.sign[q] * move
-            growth = where(price > 0.0, slack_move * get(sides.inverse, q), price)
-            price_move = -price - price * growth
+            dual, slack_move = get(sides.dual, q), -get(sides.miss, q) - limits.sign[q] * move
+            growth = where(dual > 0.0, slack_move * get(sides.inverse, q), dual)
+            dual_move = -dual - dual * growth
             if is_corrected:
-                price_move = price_move + get(sides.price_move, q)
-                speed = larger(larger(speed, -growth), -price_move / price)
+                dual_move = dual_move + get(sides.dual_move, q)
+                speed = larger(larger(speed, -growth), -dual_move / dual)
                 put(sides.slack_move, q, slack_move)
-                put(sides.price_move, q, price_move)
+                put(sides.dual_move, q, dual_move)
             else:
-                speed, products = larger(larger(speed, -growth), growth + 1.0), products + slack_move * price_move
-                put(sides.price_move, q, slack_move * price_move)
+                speed, products = larger(larger(speed, -growth), growth + 1.0), products + slack_move * dual_move
+                put(sides.dual_move, q, slack_move * dual_move)
     return speed, products
 
 
@@ -171,28 +171,28 @@ def _correct(system: System, aim: Any, trust: Any) -> None:
     for v in range(len(sides.nodes)):
         k, push = sides.nodes[v], zero
         for q in range(sides.start[v], sides.start[v + 1]):
-            pull = (aim - trust * get(sides.price_move, q)) * get(sides.inverse, q)
-            pull = where(get(sides.price, q) > 0.0, pull, zero)
-            put(sides.price_move, q, pull)
+            pull = (aim - trust * get(sides.dual_move, q)) * get(sides.inverse, q)
+            pull = where(get(sides.dual, q) > 0.0, pull, zero)
+            put(sides.dual_move, q, pull)
             push = push + limits.sign[q] * pull
         add_to(system.residual, k, -push if system.factor.sign[k] > 0 else push * get(system.factor.matrix, k))
 
 
 @step
 def _advance(system: System, lanes: Any, length: Any) -> None:
-    """A limit is taken for tight if its slack shrinks faster than its price (Tapia's indicator)."""
+    """A limit is taken for tight if its slack shrinks faster than its dual (Tapia's indicator)."""
     sides, kept = system.sides, ~bits_of(lanes)
     for k in range(len(system.is_equal)):
         put_where(system.point, k, lanes, get(system.point, k) + length * get(system.move, k))
     for q in range(system.limits.inequalities):
-        slack, price = get(sides.slack, q), get(sides.price, q)
-        slack_move, price_move, is_moving = get(sides.slack_move, q), get(sides.price_move, q), lanes & (price > 0.0)
-        sides.is_tight[q] = sides.is_tight[q] & kept | bits_of(is_moving & (price_move * slack > slack_move * price))
+        slack, dual = get(sides.slack, q), get(sides.dual, q)
+        slack_move, dual_move, is_moving = get(sides.slack_move, q), get(sides.dual_move, q), lanes & (dual > 0.0)
+        sides.is_tight[q] = sides.is_tight[q] & kept | bits_of(is_moving & (dual_move * slack > slack_move * dual))
         put(sides.slack, q, where(is_moving, slack + length * slack_move, slack))
-        put(sides.price, q, where(is_moving, price + length * price_move, price))
-    prices = system.cones.price
+        put(sides.dual, q, where(is_moving, dual + length * dual_move, dual))
+    duals = system.cones.dual
     for i in range(len(system.cones.member)):
-        put_where(prices, i, lanes, get(prices, i) + length * get(system.cones.price_move, i))
+        put_where(duals, i, lanes, get(duals, i) + length * get(system.cones.dual_move, i))
 
 
 @step
@@ -210,11 +210,11 @@ def approach(system: System, lanes: Any, left: Any, share: float) -> tuple[Any, 
     zero, moving = number(system.side, 0.0), lanes
     count, short_steps = zero + len(system.cones.row), zero
     for q in range(system.limits.inequalities):
-        count = count + where(get(system.sides.price, q) > 0.0, zero + 1.0, zero)
+        count = count + where(get(system.sides.dual, q) > 0.0, zero + 1.0, zero)
     count = larger(zero + 1.0, count)
-    goal = share * count * get(system.measures, LENGTH) * get(system.measures, PRICE)
+    goal = share * count * get(system.measures, LENGTH) * get(system.measures, DUAL)
     cones.straighten(system)
-    rate = get(system.measures, PRICE) / (_USUAL_RATE * get(system.measures, LENGTH))
+    rate = get(system.measures, DUAL) / (_USUAL_RATE * get(system.measures, LENGTH))
     set_diagonal(system, system.is_equal, rate)
     for _ in range(_MAX_ITERATIONS):
         if not bits_of(moving):

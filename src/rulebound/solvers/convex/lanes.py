@@ -110,8 +110,10 @@ def _define(function: Any, emit: Any, *, gives_mask: bool = False, is_new: bool 
             builder, *(v if kind == vector else _spread(context, builder, v, kind, vector) for v, kind in pairs)
         )
 
-    for kinds in [(Vector, types.Number), (types.Number, Vector), *[(Vector, Vector)] * is_new]:
-        lower_builtin(function, *kinds)(lower)
+    lower_builtin(function, Vector, types.Number)(lower)
+    lower_builtin(function, types.Number, Vector)(lower)
+    if is_new:
+        lower_builtin(function, Vector, Vector)(lower)
 
 
 for _name, _code in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():

@@ -53,8 +53,8 @@ def lay_out(program: Program, width: int) -> Layout:
     used = np.flatnonzero(is_kept[n + rows] & (is_varying | (program.entries.base != 0)))
     matrix = Entries(node[n + rows[used]], columns[used], program.entries.as_matrix(width)[used])
     limits, bounds = _limits(program, node, factor, width)
-    cost = program.cost.as_matrix(width)
-    return Layout(n, int(is_kept.sum()), matrix, _hessian(program, width), cost, limits, bounds)
+    hessian, cost = _hessian(program, width), program.cost.as_matrix(width)
+    return Layout(n=n, size=int(is_kept.sum()), matrix=matrix, hessian=hessian, cost=cost, limits=limits, bounds=bounds)
 
 
 def _hessian(program: Program, width: int) -> Entries:

@@ -100,9 +100,8 @@ def factorise(factor: Factor, floors: tuple[Any, Any], vector: np.ndarray) -> No
             _assemble(factor, begin, stop)
         shared = plan.start[stop] - plan.start[stop - 1] - 1
         for k in range(begin, stop):
-            inverse = factor.sign[k] / larger(
-                floors[0] if factor.sign[k] > 0 else floors[1], abs(get(lower, plan.start[k]))
-            )
+            floor = floors[0] if factor.sign[k] > 0 else floors[1]
+            inverse = factor.sign[k] / larger(floor, abs(get(lower, plan.start[k])))
             put(factor.inverse, k, inverse)
             _eliminate(factor, k, vector)
             for place in range(plan.start[k] + 1, plan.start[k + 1] - shared):

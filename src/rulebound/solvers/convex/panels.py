@@ -1,4 +1,7 @@
-"""The plan of a sparse `L D Lᵀ`: its order, its panels of columns that share their rows, and where each update goes."""
+"""The plan of a sparse `L D Lᵀ`: its order, its panels of columns that share their rows, and where each update goes.
+
+A panel is a relaxed supernode, cut to a width that stays in the cache.
+"""
 
 from typing import Any, NamedTuple
 

@@ -59,10 +59,15 @@ class SparseMethod:
 
         order = np.arange(len(limits.node))
         order[: limits.inequalities] = np.argsort(position[limits.node[: limits.inequalities]], kind="stable")
-        node, place = (field[order].astype(np.int32) for field in (position[limits.node], limits.place))
         self._limits = Limits(
-            node, limits.sign[order], place, limits.gain[order], limits.needs_room[order], limits.inequalities
+            node=position[limits.node[order]].astype(np.int32),
+            sign=limits.sign[order],
+            place=limits.place[order].astype(np.int32),
+            gain=limits.gain[order],
+            needs_room=limits.needs_room[order],
+            inequalities=limits.inequalities,
         )
+        # Where the parts of `System.data` end: the matrix, the curvature, the side and the bounds.
         self._ends = ends = np.cumsum([size + len(numbers) + 1, size, size, len(order)])
         slots = ends[0] + position[hessian.rows]
         slots[is_off] = in_hessian
@@ -77,8 +82,16 @@ class SparseMethod:
         self._reach = np.maximum(squares, 1.0) ** -0.5
         places = n + np.array([cone.row for cone in cones], np.int64)
         rows, columns = np.split(position[layout.size :], 2)
-        indices = start, position[members], rows, columns, in_rows, in_columns, places, members
-        self._cones: dict[str, Any] = dict(zip(Cones._fields, indices, strict=False))
+        self._cones: dict[str, Any] = {
+            "start": start,
+            "member": position[members],
+            "row": rows,
+            "column": columns,
+            "row_entry": in_rows,
+            "column_entry": in_columns,
+            "place": places,
+            "member_place": members,
+        }
         self._is_separable, self._width = not is_off.any(), len(nominal)
         is_easy = _pools(layout, values) if self._is_separable else _has_few_rows(layout)
         self._starts_cold = int((~is_off).sum()) == n and not cones and is_easy
@@ -116,13 +129,13 @@ class SparseMethod:
         sides = Sides(
             nodes,
             np.append(start, limits.inequalities).astype(np.int32),
-            **lanes(limits.inequalities, "slack", "price", "miss", "inverse", "slack_move", "price_move"),
+            **lanes(limits.inequalities, "slack", "dual", "miss", "inverse", "slack_move", "dual_move"),
             **flags(limits.inequalities, "is_present", "is_tight", "is_active"),
         )
         members, count = self._cones["member"], len(self._cones["row"])
         cones = Cones(
             **self._cones,
-            **lanes(len(members), "curvature", "price", "price_move", "middle", "first", "second"),
+            **lanes(len(members), "curvature", "dual", "dual_move", "middle", "first", "second"),
             **lanes(count, "stretch"),
             **flags(count, "on_surface", "at_tip"),
         )

@@ -17,8 +17,8 @@ from rulebound.solvers.convex.ldl import Factor
 # Added to each pivot of data scaled to size one. The factorisation loses as many digits, which later steps win back.
 PROXIMAL = 1e-8
 EVERY_LANE = 255
-# The lanes' own measures: the lengths and the prices of the start, and the objective's least and greatest slopes.
-LENGTH, PRICE, FLATTEST, STEEPEST = range(4)
+# The lanes' own measures: the lengths and the duals of the start, and the objective's least and greatest slopes.
+LENGTH, DUAL, FLATTEST, STEEPEST = range(4)
 
 
 class Sides(NamedTuple):
@@ -27,11 +27,11 @@ class Sides(NamedTuple):
     nodes: np.ndarray
     start: np.ndarray
     slack: np.ndarray
-    price: np.ndarray  # The multiplier, which is zero for an absent limit, and only then.
+    dual: np.ndarray  # The multiplier, which is zero for an absent limit, and only then.
     miss: np.ndarray  # sign · level + slack − bound
     inverse: np.ndarray  # Of the slack.
     slack_move: np.ndarray
-    price_move: np.ndarray
+    dual_move: np.ndarray
     is_present: np.ndarray  # These three have a bit for each lane.
     is_tight: np.ndarray  # As the interior-point method guesses.
     is_active: np.ndarray  # On the face.
@@ -53,8 +53,8 @@ class Cones(NamedTuple):
     place: np.ndarray  # Of each cone's row in the program `[n + m]`,
     member_place: np.ndarray  # and of each member.
     curvature: np.ndarray  # The members' own.
-    price: np.ndarray
-    price_move: np.ndarray
+    dual: np.ndarray
+    dual_move: np.ndarray
     middle: np.ndarray  # Nesterov and Todd's scaling point, on the unit hyperboloid,
     stretch: np.ndarray  # and for each cone the factor that goes with it.
     first: np.ndarray  # Scratch.
@@ -91,7 +91,7 @@ class System(NamedTuple):
 def set_diagonal(system: System, is_held: np.ndarray, rate: Any) -> None:
     """For the system in which the nodes that are held keep their levels, and the other rows do not exist.
 
-    `rate` is a typical price for a length, which the proximal terms go by.
+    `rate` is a typical ratio of duals to lengths, which the proximal terms go by.
     """
     matrix, never = system.factor.matrix, number(system.side, np.inf)
     compliance = -PROXIMAL / rate
