@@ -67,12 +67,15 @@ def new_knapsacks(table: Table, order: np.ndarray, scale: np.ndarray) -> Knapsac
     lengths, variable = np.diff(table.start), np.argsort(order)
     rows, bound_rows = np.flatnonzero(lengths > 1), np.flatnonzero(lengths == 1)
     entries = np.flatnonzero((lengths > 1).repeat(lengths))
-    has_others = len(entries) < len(order)
+    group_sizes, group_rows = lengths[rows].tolist(), rows.tolist()
+    if len(entries) < len(order):
+        group_sizes.append(len(order) - len(entries))
+        group_rows.append(-1)
     weight, direction, lower, upper, target = np.zeros((5, len(order) + _LANES))
     return Knapsacks(
         table=table,
-        start=np.cumsum([0, *lengths[rows], *[len(order) - len(entries)] * has_others], dtype=np.int64),
-        row=np.array([*rows, *[-1] * has_others], np.int64),
+        start=np.cumsum([0, *group_sizes], dtype=np.int64),
+        row=np.array(group_rows, np.int64),
         entry=entries[np.argsort(variable[table.column[entries]])],
         bound_row=bound_rows,
         bound_variable=variable[table.column[table.start[bound_rows]]],
@@ -185,6 +188,7 @@ def _find_multiplier(own: Knapsacks, first: int, stop: int, row: int) -> tuple[f
 
 @step(fastmath={"reassoc"})
 def _is_short(own: Knapsacks, first: int, stop: int, inward: float, point: np.ndarray) -> bool:
+    """Whether adding `inward` to the multiplier moves the point by no more than `LONGEST_STEP`."""
     step_length = length = 0.0
     for i in range(np.uint64(first), np.uint64(stop)):
         is_free = (own.lower[i] < point[i]) & (point[i] < own.upper[i])
@@ -204,7 +208,9 @@ def _round(own: Knapsacks, first: int, stop: int, inward: float, point: np.ndarr
         is_free = (lower < point[i]) & (point[i] < upper) & (lower < moved) & (moved < upper)
         rounded[i] = moved if is_free else point[i]
         num_outside += (rounded[i] < lower) | (rounded[i] > upper)
-    for i in range(np.uint64(first), np.uint64(stop if num_outside else first)):
+    if not num_outside:
+        return
+    for i in range(np.uint64(first), np.uint64(stop)):
         if rounded[i] < own.lower[i] or rounded[i] > own.upper[i]:
             rounded[i] = round_within(point[i], 0.0, own.lower[i], own.upper[i])
 
@@ -321,9 +327,12 @@ def _pull_group(
     if row >= 0:
         rate = rate if slope else _rate_at_vertex(own, k, prediction, point, gradient)
         own.data_gradient[len(own.table.column) + row] = rate
-        for i in range(first, stop if own.weights_vary else first):
-            own.data_gradient[own.entry[i]] = -rate * point[i] - multiplier * own.square[i] * result[i]
-    for i in range(first, stop if own.bounds_vary else first):
+        if own.weights_vary:
+            for i in range(first, stop):
+                own.data_gradient[own.entry[i]] = -rate * point[i] - multiplier * own.square[i] * result[i]
+    if not own.bounds_vary:
+        return
+    for i in range(first, stop):
         own.target[i] = 0.0 if _is_free(own, i, prediction, point, is_pushed) else gradient[i] - rate * own.weight[i]
 
 

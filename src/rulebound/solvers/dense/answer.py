@@ -55,10 +55,8 @@ def _step_inside(polytope: Polytope, push: np.ndarray) -> bool:
     come_back(polytope, push)
     for i in range(polytope.size):
         polytope.normal[i] = polytope.point[i] + push[i]
-    is_short = inner(push, 0, push, basis.head) <= LONGEST_STEP**2 * inner(
-        polytope.point, 0, polytope.point, basis.head
-    )
-    return is_short and worst_row(polytope, polytope.normal) < 0
+    longest = LONGEST_STEP**2 * inner(polytope.point, 0, polytope.point, basis.head)
+    return inner(push, 0, push, basis.head) <= longest and worst_row(polytope, polytope.normal) < 0
 
 
 @step

@@ -31,7 +31,15 @@ def new_basis(size: int, rank: int) -> Basis:
     head = -(-size // LANES)
     stride = head + rank // LANES + 1
     line = stride * LANES
-    return Basis(head, stride, 0, padded((rank + 1) * line), padded(line), padded(line), padded(rank + LANES))
+    return Basis(
+        head=head,
+        stride=stride,
+        rank=0,
+        lines=padded((rank + 1) * line),
+        work=padded(line),
+        spare=padded(line),
+        shares=padded(rank + LANES),
+    )
 
 
 @step(forceinline=True)

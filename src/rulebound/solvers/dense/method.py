@@ -25,7 +25,7 @@ ROUNDING = 4e-15  # Of the lengths of the point and the target: a row that is of
 # What is left of a unit normal outside the active rows, squared. Below the first a second pass of Gram-Schmidt is
 # needed, below the last the normal depends on them, and between the last two the search's care is needed.
 _CANCELLED, _ILL_CONDITIONED, _DEPENDENT = 0.02, 1e-9, 1e-24
-_LEAST_RATE = 1e-11
+_LEAST_RATE = 1e-11  # A multiplier that falls more slowly does so only by rounding.
 _PROVED = 1e-11  # Of the distance: the optimality conditions hold within this, and so does the point.
 _FAR = 1e5  # A target that is this many times as long as its answer leaves too few digits.
 _STEPS_A_VARIABLE = 10  # Only rounding at a degenerate vertex makes the method take more.

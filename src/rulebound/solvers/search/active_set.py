@@ -1,4 +1,4 @@
-"""Solve a `ActiveSet` by the dual active-set method of Goldfarb and Idnani (1983).
+"""Solve an `ActiveSet` by the dual active-set method of Goldfarb and Idnani (1983).
 
 Each step mends one broken row or bound, so the objective only rises, and a solve may go on from any earlier one that
 had fewer rows or a wider box.
@@ -32,9 +32,8 @@ SOLVED, PRUNED, INFEASIBLE, STALLED = range(4)
 # A row that the active ones determine inherits their errors. It may be off by this share of the point's length.
 _INHERITED = 3e-13
 _ILL_CONDITIONED = 1e-16  # As `DEPENDENT`. A step along so short a vector has lost half of its digits.
-_KNAPSACK_SIZE = (
-    16  # From this many variables, a search along one row's multiplier is quicker than meeting bounds one by one.
-)
+# From this many variables, a search along one row's multiplier is quicker than meeting bounds one by one.
+_KNAPSACK_SIZE = 16
 _KNAPSACK_SHORT = 1e-4  # It stops this share short, so that the row enters as any other does.
 
 

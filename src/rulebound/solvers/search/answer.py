@@ -27,11 +27,11 @@ class SampleAnswer(NamedTuple):
 
 @step
 def _write(
-    state: NodeState, answer: SampleAnswer, variable: int, value: float, row: int, box: tuple[float, float, float]
+    state: NodeState, answer: SampleAnswer, variable: int, value: float, row: int, box: tuple[float, float], move: float
 ) -> None:
     """A value on a row is worked out from that row as written.
 
-    In float32 it stays within its interval and the bounds in `box`, whose third number is added first if it may be.
+    In float32 it stays within its interval and the bounds in `box`, and `move` is added first if they allow it.
     """
     sample, output = state.sample, answer.order[variable]
     scale, prediction = sample.units.scale[output], answer.prediction[output]
@@ -47,7 +47,7 @@ def _write(
     if len(answer.rounded):
         here = state.domains.intervals[locate(state.domains, variable, value)]
         lower, upper = max(box[0], here["low"]) * scale, min(box[1], here["high"]) * scale
-        move = 0.0 if sample.units.integer[output] else box[2] * scale
+        move = 0.0 if sample.units.integer[output] else move * scale
         answer.rounded[output] = round_within(result, move, lower, upper)
 
 
@@ -57,7 +57,7 @@ def record_single(state: NodeState, answer: SampleAnswer, variable: int) -> floa
     output = answer.order[variable]
     target = answer.prediction[output] / state.sample.units.scale[output]
     value, row, is_isolated = nearest(state.domains, variable, target)
-    _write(state, answer, variable, value, row, (-np.inf, np.inf, 0.0))
+    _write(state, answer, variable, value, row, (-np.inf, np.inf), 0.0)
     answer.pins[variable] = row if is_isolated or value != target else FREE
     return value
 
@@ -103,7 +103,7 @@ def record_part(state: NodeState, answer: SampleAnswer) -> None:
         if i < state.num_gapped and not is_isolated:
             value, edge, is_isolated = nearest(state.domains, state.offset + i, value)
             row = edge if edge >= 0 else row
-        _write(state, answer, state.offset + i, value, row, (lower, upper, face.push[i] if steps_inside else 0.0))
+        _write(state, answer, state.offset + i, value, row, (lower, upper), face.push[i] if steps_inside else 0.0)
         if is_isolated or (not basis.free[i] and not lower < value < upper):
             answer.pins[state.offset + i] = row
         else:

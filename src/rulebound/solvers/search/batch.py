@@ -43,7 +43,7 @@ STATUS_BITS = DOUBTFUL - 1
 UNLIMITED = 2**62
 _L1_WEIGHT = 2.0**24  # Of the L1 norm against the Euclidean term that breaks its ties, for a model of size one.
 _FARTHEST_TARGET = 1024.0  # Times the largest limit, or the largest target that is inside its box.
-_WIDENINGS = 8
+_WIDENINGS = 8  # Of the strict margins, after which a sample is given up.
 _ROUGHLY = 1e-6  # Of its terms: a strict row that is farther from its limit than this is outside any margin.
 _ENOUGH = 0.5  # Of the margin that a row's terms call for.
 _ONLY_MARGINS = 1e3 * ACCURACY  # Of its size. A smaller answer may owe itself to the strict margins.
@@ -194,6 +194,7 @@ def _project_part(worker: Worker, answer: SampleAnswer, part: np.void) -> int:
     _search_part(worker, answer, part, False, worker.plain_nodes if part["is_dualised"] else UNLIMITED)
     if search.has_extras and part["is_dualised"] and not state.is_complete:
         _search_part(worker, answer, part, True, UNLIMITED)
+    # `max_gap` may have pruned a better point.
     is_spared = search.max_gap > 0 and search.num_nodes > 1 and search.cutoff < np.inf
     if search.cutoff < np.inf and (is_spared or search.is_doubtful or not state.is_complete):
         excess, kink = search.best - max(min(search.lowest, search.cutoff), 0.0), state.face.kink
@@ -293,15 +294,19 @@ def project_sample(worker: Worker, answer: SampleAnswer, features: np.ndarray) -
     worker.search.first_work = worker.search.state.face.work
     status, flags = INVALID_INPUT, 0
     if is_valid(answer.prediction) and is_valid(features):
-        worker.is_doubtful, has_values = False, _load(worker, features)
+        worker.is_doubtful = False
+        has_values = _load(worker, features)
         if worker.search.has_extras and len(worker.plan.strict_rows):
             status = _project_safely(worker, answer, features) if has_values else INFEASIBLE
-            flags = IN_MARGIN * _is_in_margin(worker, answer.prediction)
+            if _is_in_margin(worker, answer.prediction):
+                flags = IN_MARGIN
             tolerances = worker.search.state.sample.tolerances
-            worker.is_loaded, tolerances.extent = tolerances.extent == 1, 1.0
+            worker.is_loaded = tolerances.extent == 1  # Margins that were made for a tiny sample suit no other.
+            tolerances.extent = 1.0
         else:
             status = _project_parts(worker, answer) if has_values else INFEASIBLE
-        flags += DOUBTFUL * worker.is_doubtful
+        if worker.is_doubtful:
+            flags += DOUBTFUL
     if status > FEASIBLE:
         for output in range(len(answer.point)):
             answer.point[output] = np.nan

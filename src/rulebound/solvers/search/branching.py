@@ -195,7 +195,8 @@ def _cost_of_others(scan: Scan, chosen: int) -> float:
 @step
 def choose(state: NodeState, scan: Scan) -> tuple[Move, Move]:
     """The two sides of the next branch, nearer first; their kind is `NO_MOVE` if the point obeys every rule."""
-    face, scan.num_broken = state.face, 0
+    face = state.face
+    scan.num_broken = 0
     gap, wider, variable, side = _worst_gap(state, scan)
     distance, other, child, node = worst_rule(state, scan, face.point, state.decision[:0])
     if not scan.num_broken:

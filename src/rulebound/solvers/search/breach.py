@@ -73,7 +73,7 @@ def measure(
     data, sizes = table.data.copy(), np.empty(points.shape[1] if len(rules) else 0)
     work, blame = np.empty((2, len(tree.need))), np.empty(len(tree.need), np.int64)
     for b in range(len(points)):
-        largest = total = 0.0
+        largest = total = 0.0  # `total` becomes NaN if any input is not finite.
         for value in points[b]:
             largest, total = max(largest, abs(value)), total + 0 * value
         for value in features[b]:

@@ -16,7 +16,8 @@ NO_ROW = -2
 
 # Ends that cross by less than this share still meet: 3y >= 1 and y <= 1/3 may differ in the last digit.
 TOUCH = 2e-15
-_WHOLE = 5e-11  # A limit this near a whole number, beyond that rounding, admits the number.
+_WHOLE = 5e-11  # A limit this near a whole number, beyond that rounding, admits the number,
+_NEVER_WHOLE = 1e-3  # unless it is this far from it, as it could be for a huge one.
 
 # Each end with the row that sets it, and the position of the interval's disjunct, which decides ties.
 INTERVAL = np.dtype([("low", "f8"), ("high", "f8"), ("low_row", "i8"), ("high_row", "i8"), ("rank", "i8")])
@@ -62,7 +63,7 @@ def crosses(low: float, high: float) -> bool:
 def _round(value: float, grid: float, side: int) -> float:
     """The nearest whole number at or below `value` (for `UPPER`), or at or above it."""
     whole, near = value * grid, np.rint(value * grid)
-    if not abs(whole - near) > min(_WHOLE + TOUCH * abs(whole), 1e-3):
+    if not abs(whole - near) > min(_WHOLE + TOUCH * abs(whole), _NEVER_WHOLE):
         return near / grid
     return (np.floor(whole) if side == UPPER else np.ceil(whole)) / grid
 

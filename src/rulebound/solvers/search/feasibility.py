@@ -131,5 +131,5 @@ class Feasibility:
         face.leeway[:] = self._units.leeway / self._units.scale
         snapshot = np.empty(4 + 3 * width + rank * (3 + 2 * width + rank))
         sample = new_sample(table, self._units, table.column)
-        face.least_share = RIVAL_ROUNDING * sample.has_strict_rows
+        face.least_share = RIVAL_ROUNDING if sample.has_strict_rows else 0.0
         return Struct(_Probe(sample=sample, face=face, base=self._base, box=np.zeros((2, width)), snapshot=snapshot))

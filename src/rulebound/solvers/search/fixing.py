@@ -61,7 +61,9 @@ def fix_by_reduced_cost(state: NodeState, dual: LagrangianDual, bound: float, cu
     first = second = Move(NO_MOVE, 0, 0.0, bound)
     closest, subproblems, size = (np.inf, 0), dual.subproblems, state.face.basis.size
     for subject in range(size + state.tree.end[state.root] - state.root):  # The variables, then the nodes.
-        num_options = 1 if subject >= size else 0 if has_open_mode(state, subproblems, subject) else 2 + CONDITIONS
+        num_options = 1
+        if subject < size:
+            num_options = 0 if has_open_mode(state, subproblems, subject) else 2 + CONDITIONS
         for option in range(num_options):
             if subject < size:
                 keep, change, extra = _other_choice(state, dual, subject, option)

@@ -31,6 +31,7 @@ _TANGENTS, _TANGENTS_PER_MULTIPLIER = 16, 12
 _PRECISION = 0.02  # Stop when the bound is known to within this share of its distance from the cutoff.
 _BLIND_PRECISION = 1e-4  # Or, with no cutoff yet, of its size.
 _ROUNDING = 1e-15  # Of each dualised row's terms, taken off the bound so that large multipliers leave it valid.
+_HEADROOM = 1e-6  # Of the dearest point's cost. A bound that only rounding lifts above that proves nothing.
 
 
 @dataclass
@@ -150,9 +151,8 @@ def _evaluate(state: NodeState, dual: LagrangianDual, multipliers: np.ndarray) -
         dual.cost[i], dual.point[i], dual.counted[i] = choice
         for k in range(CONDITIONS):
             if choice[2] >> k & 1:
-                slope[
-                    _multiplier_of(dual, ~state.tree.parent[subproblems.separable.condition[state.offset + i, k]])
-                ] -= 1
+                counter = state.tree.parent[subproblems.separable.condition[state.offset + i, k]]
+                slope[_multiplier_of(dual, ~counter)] -= 1
     if not choose_modes(state, subproblems, dual.point):
         return np.inf
     for i in range(face.basis.size):
@@ -208,7 +208,7 @@ def _dearest_point(face: ActiveSet) -> float:
         if face.upper[i] - face.lower[i] == np.inf:
             return np.inf
         total += max(cost(face, i, face.lower[i]), cost(face, i, face.upper[i]))
-    return total + 1e-6 * (abs(total) + face.length**2)
+    return total + _HEADROOM * (abs(total) + face.length**2)
 
 
 @step
@@ -240,7 +240,12 @@ def maximise(state: NodeState, dual: LagrangianDual, cutoff: float, margin: floa
         if value > best:
             best = value
             copy(dual.multipliers, dual.trial, dual.count)
-            reach = 0.5 * (ceiling - best) if ceiling < np.inf else 2 * reach if is_blind else goal + margin - best
+            if ceiling < np.inf:
+                reach = 0.5 * (ceiling - best)
+            elif is_blind:
+                reach *= 2
+            else:
+                reach = goal + margin - best
     if best >= goal:
         return np.inf
     return best if value == best else _evaluate(state, dual, dual.multipliers)

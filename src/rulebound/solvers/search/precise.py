@@ -99,7 +99,8 @@ class _PartSearch:
             ]
             rows += [Inequality(piece, [], -1) for piece in pieces]
         root = PreciseNode(np.array(target, object), budget)
-        pending, best, cutoff = [_Branch(root, rows, [_OpenRule(rules.need, tuple(rules.children))])], None, _INFINITY
+        pending = [_Branch(root, rows, [_OpenRule(rules.need, tuple(rules.children))])]
+        best, cutoff = None, _INFINITY
         while pending:
             branch = pending.pop()
             if not branch.node.solve(branch.rows, cutoff):
@@ -153,7 +154,12 @@ class _PartSearch:
 
     def _distance(self, node: PreciseNode, rule: Node) -> Decimal:
         distances = sorted(self._distance(node, child) for child in rule.children) if rule.need else []
-        needed = [ZERO, *distances, _INFINITY][min(rule.need, len(distances) + 1)]
+        if rule.need > len(distances):
+            needed = _INFINITY
+        elif rule.need:
+            needed = distances[rule.need - 1]
+        else:
+            needed = ZERO
         return max([needed, *node.excesses(self._inequalities(rule.rows))])
 
     def _split_on_rule(self, branch: _Branch) -> list[_Branch]:

@@ -13,6 +13,8 @@ from rulebound.solvers.vectors import add_scaled, clear, copy, dot, scale_into
 
 # A vector is in the span of the active rows if less than this share of its squared length is left over.
 DEPENDENT = 1e-24
+# With less than the first share left, Gram-Schmidt needs a second pass; with less than the other, over every row.
+_CANCELLED, _ALL_BUT_GONE = 0.1, 1e-6
 _SPARSE = 16  # Skipping zeros pays from this many rows, for a vector with at most one entry in this many.
 
 
@@ -106,10 +108,10 @@ def split(basis: ActiveQR, vector: np.ndarray) -> float:
         for j in range(basis.rank):
             basis.along[j] = _take_out(basis, j)
         length = dot(rest, rest, size)
-    if length > 0.1 * whole:  # Only after heavy cancellation is a second pass needed,
+    if length > _CANCELLED * whole:
         return length
     for j in range(basis.rank):
-        if basis.along[j] or length <= 1e-6 * whole:  # and over every row only after extreme.
+        if basis.along[j] or length <= _ALL_BUT_GONE * whole:
             basis.along[j] += _take_out(basis, j)
     return dot(rest, rest, size)
 

@@ -18,9 +18,9 @@ _TIGHT = 0.1  # Of those, for a solve that is told to hold each row at its own s
 # Of `ROW_TOLERANCE`: the most that a row on several outputs gives way in float64. Over hundreds of rows, more would add
 # up to a real change in the model. Beyond this the search's tolerance grows, which lets off only the rows in the way.
 _SHARED_GIVE = 0.01
-_RIVAL = 0.2  # Of a strict margin.
+_RIVAL = 0.2  # Of a strict margin: the most that a row may be off, so that `y >= p` still contradicts `y < p`.
 RIVAL_ROUNDING = _RIVAL * DOUBLE_ROUNDING
-_LONG_ROW = 8
+_LONG_ROW = 8  # Entries. A shorter row gains nothing from vector instructions.
 
 
 class Rows(NamedTuple):
@@ -251,7 +251,8 @@ def _leeway(sample: Sample, row: int) -> float:
     for entry in range(table.start[row], table.start[table.stop[row]]):
         if sample.data[entry]:
             own = abs(sample.data[entry]) * sample.units.leeway[table.column[entry]]
-            total, finest = total + own, min(finest, own) if sample.units.integer[table.column[entry]] else finest
+            total += own
+            finest = min(finest, own) if sample.units.integer[table.column[entry]] else finest
     return min(total or np.inf, finest)
 
 
@@ -261,7 +262,8 @@ def normalise(sample: Sample, row: int, terms: float) -> None:
     table, rows, data, tolerances = sample.table, sample.rows, sample.data, sample.tolerances
     sides = data[len(table.column) :]
     length, limit, sense = _length(sample, row), sides[row], table.sense[row]
-    leeway, give = _leeway(sample, row) if sample.has_leeway else np.inf, 0.0
+    leeway = _leeway(sample, row) if sample.has_leeway else np.inf
+    give = 0.0
     if length == 0 and table.stop[row] == row + 1:
         holds = holds_at_zero(sense, limit) or (sense != BELOW and abs(limit) <= _VANISHED)
         rows.low[row], rows.high[row] = -np.inf, np.inf if holds else -np.inf

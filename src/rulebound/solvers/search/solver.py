@@ -52,6 +52,7 @@ _WORK_WORTH_THREADS = 200_000
 _WORK_ON_CALLER = 30_000_000
 _NO_QUEUE = np.zeros(0, np.int64)
 _PULL_SECONDS = 7e-9  # The backward pass, for each output of each sample.
+_SECONDS_WORTH_THREADS = 1e-4  # A shorter backward pass stays on the calling thread.
 _FITS = 4  # Solves in which the precise search may fit its strict margins to its answer.
 
 
@@ -152,7 +153,8 @@ class ExactSolver:
             self._project(first.worker, predictions, features, *found, _NO_QUEUE, 1, UNLIMITED)
 
         seconds = self._deadline - clock.now()
-        first.allowance[0], timer = UNLIMITED if seconds > 0 else 0, threading.Timer(max(seconds, 0.0), stop)
+        first.allowance[0] = UNLIMITED if seconds > 0 else 0
+        timer = threading.Timer(max(seconds, 0.0), stop)
         found.points[:] = found.rounded[:] = np.nan
         timer.start()
         try:
@@ -253,7 +255,7 @@ class ExactSolver:
             pull_batch(adjoint, *[array[some] for array in (*inputs, *results)])
 
         seconds = _PULL_SECONDS * predictions.shape[1]
-        if count * seconds < 1e-4:  # Too short to share out.
+        if count * seconds < _SECONDS_WORTH_THREADS:
             adjoint = self._adjoints.take(self._new_adjoint)
             pull_batch(adjoint, *inputs, *results)
             self._adjoints.give_back(adjoint)
@@ -284,8 +286,10 @@ class ExactSolver:
         domains = new_domains(plan.clauses, (units.scale * units.integer)[plan.order])
         num_nodes, allowance = len(plan.tree.need), np.full(1, work)
         longest_path = num_nodes + 2 * (table.num_rows + len(domains.intervals)) + 1
+        if units.integer.any():
+            longest_path += _SPLITS_PER_INTEGER * (16 + int(units.integer.sum()))
         has_branches = plan.tree.need.any() or plan.parts["num_gapped"].any()
-        longest_path += _SPLITS_PER_INTEGER * (16 + int(units.integer.sum())) * bool(units.integer.any())
+        store_size = min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank)) if has_branches else 0
         state = NodeState(
             sample=new_sample(table, units, plan.column, has_extras),
             tree=plan.tree,
@@ -305,9 +309,9 @@ class ExactSolver:
         search = Search(
             state=state,
             scan=new_scan(plan.support, size),
-            dual=new_dual(plan.separable, size, allowance, MAX_MULTIPLIERS * bool(plan.parts["is_dualised"].any())),
+            dual=new_dual(plan.separable, size, allowance, MAX_MULTIPLIERS if plan.parts["is_dualised"].any() else 0),
             stack=np.zeros(longest_path, PENDING),
-            store=np.zeros(min(_SNAPSHOT_NUMBERS, longest_path * (3 + size) * (3 + 3 * self._rank)) * has_branches),
+            store=np.zeros(store_size),
             max_work=np.full(1, self._max_work),
             max_gap=float(self._max_gap),
             has_extras=Flag(has_extras),

@@ -55,11 +55,8 @@ def load_node(state: NodeState, subproblems: Subproblems) -> None:
             first = rows.value[rows.start[piece]] if is_interval(rows, piece) else 0.0
             second = rows.value[rows.start[piece + 1]] if is_interval(rows, piece + 1) else 0.0
             bend = (rows.high[piece] - rows.high[piece + 1]) / (first - second) if first != second else 0.0
-            subproblems.kink[i, 0], subproblems.kink[i, 1], subproblems.kink[i, 2] = (
-                bend,
-                min(first, second),
-                max(first, second),
-            )
+            subproblems.kink[i, 0] = bend
+            subproblems.kink[i, 1], subproblems.kink[i, 2] = min(first, second), max(first, second)
         for k in range(CONDITIONS):
             node = subproblems.separable.condition[state.offset + i, k]
             if node >= 0:
@@ -101,16 +98,15 @@ def minimise_variable(
     row = subproblems.separable.kink[variable, 0]
     if row >= 0:
         multiplier, bend = subproblems.row_multiplier[row], subproblems.kink[i, 0]
-        slope, jump = (
-            slope + multiplier * subproblems.kink[i, 1],
-            multiplier * (subproblems.kink[i, 2] - subproblems.kink[i, 1]),
-        )
+        slope += multiplier * subproblems.kink[i, 1]
+        jump = multiplier * (subproblems.kink[i, 2] - subproblems.kink[i, 1])
     ideal = face.target[i] - slope
     if jump or face.kink:
         ideal = _lowest_point(ideal + face.kink, bend, jump, face.target[i], 2 * face.kink)
     conditions = subproblems.separable.condition[variable]
     best = (np.inf, lower, 0)
-    for counted in range(1 if conditions[0] < 0 else 2 if conditions[1] < 0 else 4):
+    num_subsets = 1 if conditions[0] < 0 else 2 if conditions[1] < 0 else 4
+    for counted in range(num_subsets):
         if counted & ~may_count or must_count & ~counted:
             continue
         low, high, reward = lower, upper, 0.0

@@ -121,7 +121,5 @@ def link_orbits(state: NodeState, families: Families, family: int) -> None:
             members[at] = member
     for k in range(1, len(members)):
         if not _difference(state, families, members[k - 1], members[k]):
-            state.next_in_orbit[UPPER, members[k - 1]], state.next_in_orbit[LOWER, members[k]] = (
-                members[k],
-                members[k - 1],
-            )
+            state.next_in_orbit[UPPER, members[k - 1]] = members[k]
+            state.next_in_orbit[LOWER, members[k]] = members[k - 1]

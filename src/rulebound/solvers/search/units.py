@@ -66,10 +66,13 @@ def _extents(table: Table, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sides, own = np.abs(table.data[len(table.column) :]), np.zeros(len(scale))
     lengths = np.bincount(rows, weights * scale[columns], table.num_rows)
     shared = (sides[lengths > 0] / lengths[lengths > 0]).max(initial=0) or 1.0
-    limits, outputs = (sides[rows] / weights)[sides[rows] > 0], columns[sides[rows] > 0]
-    limits, counts = limits[np.lexsort((limits, outputs))], np.bincount(outputs, minlength=len(scale))
-    last, counts = np.cumsum(counts)[counts > 0] - 1, counts[counts > 0]
-    own[np.unique(outputs)] = np.minimum(limits[last], _OUTLIER * limits[last - counts // 2])
+    has_side = sides[rows] > 0
+    limits, outputs = (sides[rows] / weights)[has_side], columns[has_side]
+    limits = limits[np.lexsort((limits, outputs))]
+    limited, counts = np.unique(outputs, return_counts=True)
+    last = np.cumsum(counts) - 1
+    largest, median = limits[last], limits[last - counts // 2]
+    own[limited] = np.minimum(largest, _OUTLIER * median)
     is_varying = np.isin(np.repeat(table.owners(), np.diff(table.start)), table.varying_rows())
     own[table.column[is_varying]] = 0.0
     return np.where(own > 0, own, np.inf), shared * scale
