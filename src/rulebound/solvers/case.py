@@ -46,8 +46,9 @@ class Case:
         Units that were made for a far larger point, as on the way along an endless curve, let any small point pass.
         """
         assert other.solver is not None
-        task, (units, objective) = other.solver.task, other.solver.task.scaling
-        _, (x,), (duals,), *_ = other._solution.in_units(Scaling(1 / units, 1 / objective))
+        task = other.solver.task
+        scaled = other._solution.in_units(Scaling(1 / task.scaling.units, 1 / task.scaling.objective))
+        x, duals = scaled.x[0], scaled.duals[0]
         if not optimality.gap_share(task.instance(self.theta, x, duals), x, duals, least=0.0) <= task.tolerance:
             return
         for field, new in zip(self._solution.arrays, other._solution.arrays, strict=True):
@@ -82,6 +83,7 @@ class Case:
             self._solution.jacobian[self._place] = 0.0
 
     def _offer(self, task: Task, found: Solution) -> None:
+        """Keep an answer that passes the check, unless it is DOUBTFUL and no nearer to optimal than the last."""
         answer = found.in_units(task.scaling)
         self.seen = answer.x[0]
         if not self._check([self.sample], answer.x)[0]:

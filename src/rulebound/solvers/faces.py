@@ -11,7 +11,8 @@ _PROXIMAL = 1e-11  # Beside the flattest slope. It keeps the system regular, and
 _REFINEMENTS = 6
 _CHANGES = 100  # Of the face, in one polish.
 _WRONG_SIGN = 1e-9  # A dual that moves no reduced cost by this share is zero.
-_ROUND_OFF = 1e-13
+_ROUND_OFF = 1e-13  # Of a row's terms.
+_FLATTEST = 1e-15  # Beside the steepest slope, a smaller one is round-off.
 
 
 class Face:
@@ -29,7 +30,7 @@ class Face:
         self._cost, curvature = instance.cost, np.bincount(first, values * (first == second), n)
         slopes = (np.abs(instance.cost) + np.abs(curvature))[instance.lower[:n] < instance.upper[:n]]
         self._steepest = slopes.max(initial=0.0) or 1.0
-        self._flattest = max(slopes.min(initial=self._steepest, where=slopes > 0), 1e-15 * self._steepest)
+        self._flattest = max(slopes.min(initial=self._steepest, where=slopes > 0), _FLATTEST * self._steepest)
         self.hold(held)
 
     def hold(self, held: np.ndarray) -> None:
@@ -107,7 +108,8 @@ def _walk_faces(instance: Instance, answer: Answer) -> Answer | None:
         else:
             x, duals, levels = x + move, duals - change, levels + speeds
             pulls = (lower < upper) & (is_upper == (duals > 0))  # A bound can only push.
-            wrong, broken = face.influence(x, duals) * pulls, np.maximum(lower - levels, levels - upper) > round_off
+            wrong = face.influence(x, duals) * pulls
+            broken = np.maximum(lower - levels, levels - upper) > round_off
             if (broken & ~held).any():
                 held, is_upper = held | broken, np.where(broken & ~held, levels > upper, is_upper)
             elif wrong.max(initial=0.0) > _WRONG_SIGN:

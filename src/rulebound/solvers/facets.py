@@ -9,6 +9,7 @@ import numpy as np
 MAX_DIMENSION = 5  # Vertices and facets multiply quickly beyond this.
 _MAX_VERTICES = 400  # Of one polytope.
 _MAX_POINTS, _MAX_FACETS = 20_000, 3_000
+_MAX_LISTED = 10 * _MAX_POINTS  # Vertices of all pieces, before those that they share are merged.
 _ON_PLANE = 1e-12  # Of a row's terms.
 _FLAT = 1e-14  # A direction in which the points spread less than this share of their size is an equality,
 _THIN = 1e-6  # and one in which they spread less than this is too thin for facets, as is a row this near zero.
@@ -44,9 +45,7 @@ def hull_facets(
     cuts: Sequence[int] = ()
     points, count = [], 0
     for piece in pieces:
-        shared = next(
-            (k for k, (old, new) in enumerate(zip(cuts, piece, strict=False)) if old != new), min(len(cuts), len(piece))
-        )
+        shared = _common_prefix(cuts, piece)
         path, cuts = path[: shared + 1], piece
         for row in piece[shared:]:
             path.append(_cut(path[-1], rows.normals[row], rows.limits[row], rows.is_equal[row]))
@@ -54,10 +53,15 @@ def hull_facets(
                 return None
         points.append(path[-1].vertices)
         count += len(points[-1])
-        if count > _MAX_POINTS * 10:
+        if count > _MAX_LISTED:
             return None
     distinct = np.unique(np.concatenate(points), axis=0)
     return _facets_of(distinct) if len(distinct) <= _MAX_POINTS else None
+
+
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    return next((k for k in range(length) if first[k] != second[k]), length)
 
 
 def _cut(polytope: _Polytope, normal: np.ndarray, limit: float, is_equal: bool) -> _Polytope:

@@ -24,9 +24,8 @@ def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> floa
     lower, upper = instance.lower, instance.upper
     if instance.integer is not None:
         lower, upper = (np.append(np.where(instance.integer, x, b[:n]), b[n:]) for b in (lower, upper))
-    gradient = instance.cost + np.bincount(first, values * x[second], n)
     levels = instance.levels(x)[n:]
-    samples = (part[None] for part in (x, duals, levels, gradient, instance.entries, values))
+    samples = (part[None] for part in (x, duals, levels, _gradient(instance, x), instance.entries, values))
     patterns = np.array([instance.rows, instance.columns], np.int64), np.array([first, second], np.int64)
     return float(errors(*patterns, lower, upper, *samples)[0])
 
@@ -55,16 +54,20 @@ def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
     return max(gap - _CANCELLED * squares, 0.0) / total
 
 
+def _gradient(instance: Instance, x: np.ndarray) -> np.ndarray:
+    first, second, values = instance.hessian or NO_HESSIAN
+    return instance.cost + np.bincount(first, values * x[second], len(x))
+
+
 def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
     """The duality gap, the sum of the objective's terms, and its steepest slope."""
-    n, (first, second, values) = len(x), instance.hessian or NO_HESSIAN
-    gradient = instance.cost + np.bincount(first, values * x[second], n)
+    n, gradient = len(x), _gradient(instance, x)
     reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
     levels = instance.levels(x)
-    prices = np.append(reduced, duals)
-    room = np.abs(levels - np.where(prices > 0, instance.lower, instance.upper))
+    multipliers = np.append(reduced, duals)
+    room = np.abs(levels - np.where(multipliers > 0, instance.lower, instance.upper))
     room[:n] = np.minimum(room[:n], np.abs(x))
-    gap = np.abs(prices) @ np.where(room < np.inf, room, 0.0)
+    gap = np.abs(multipliers) @ np.where(room < np.inf, room, 0.0)
     total = (np.abs(gradient) + np.abs(instance.cost)) @ np.abs(x)
     return float(gap), float(total), float(np.abs(gradient).max(initial=0.0))
 

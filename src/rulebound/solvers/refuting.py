@@ -30,7 +30,8 @@ class Certificate(NamedTuple):
 class Refuter:
     """For the linear rows and the bounds of `program`, which should be scaled. Its other parts are left out.
 
-    The sum is usually one from which no row can be dropped.
+    The sum is usually one from which no row can be dropped. It comes from an elastic program: each finite side of a
+    row becomes `±row − give · t <= ±side`, and `t²` is minimised.
     """
 
     def __init__(self, program: Program, nominal: np.ndarray) -> None:
@@ -84,6 +85,7 @@ class Refuter:
         return self._verified(theta, found.x, found.duals, 0.0) if found.status == OPTIMAL else None
 
     def _verified(self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, share: float) -> Certificate | None:
+        """The sum that `duals` weigh, if its least value over the bounds is above its side by more than any error."""
         rows, columns, entries, lower, upper, *_ = self._elastic.at(theta)
         n, shift = len(x) - 1, self._elastic.shift
         weights = np.where(upper[n + 1 :] < np.inf, np.maximum(-duals, 0.0), 0.0)
@@ -96,13 +98,13 @@ class Refuter:
         if not np.isfinite(ends).all():
             return None
         limits = weights[weights > 0] * upper[n + 1 :][weights > 0]
-        moving = np.append(np.abs(forces * sides), [0.0, *weights])[shift.index] @ np.abs(
-            shift.slope * theta[shift.parameter]
-        )
+        multipliers = np.concatenate([np.abs(forces * sides), [0.0], weights])
+        moving = multipliers[shift.index] @ np.abs(shift.slope * theta[shift.parameter])
         terms = np.abs(ends).sum() + np.abs(limits).sum() + moving
         sizes = np.abs(products) @ np.maximum(np.abs(x), 1.0)[columns]
         doubt = _MARGIN * (terms + sizes) + _REACH * np.abs(forces[sides == 0]).sum()
-        doubt += 2 * share * (terms + sizes * bool(len(self._elastic.entries.index)))
+        entries_vary = len(self._elastic.entries.index) > 0
+        doubt += 2 * share * (terms + sizes if entries_vary else terms)
         if not ends.sum() - limits.sum() > doubt:
             return None
         is_used = np.bincount(self._sources, weights, self._height) > _NO_WEIGHT * weights.max()

@@ -40,12 +40,15 @@ class Task:
         self.tolerance = _QUADRATIC_TOLERANCE if is_quadratic else _SMOOTH_TOLERANCE
         self.is_relaxed = False
         if drop_far_bounds and program.is_curved:
-            lower, upper = self.program.lower, self.program.upper
-            is_wide = upper - lower > _FAR
-            far_below, far_above = is_wide & (lower < -_FAR), is_wide & (upper > _FAR)
-            self.is_relaxed = bool(np.isfinite(np.append(lower[far_below], upper[far_above])).any())
-            lower, upper = np.where(far_below, -np.inf, lower), np.where(far_above, np.inf, upper)
-            self.program = replace(self.program, lower=lower, upper=upper)
+            self._drop_far_bounds()
+
+    def _drop_far_bounds(self) -> None:
+        lower, upper = self.program.lower, self.program.upper
+        is_wide = upper - lower > _FAR
+        far_below, far_above = is_wide & (lower < -_FAR), is_wide & (upper > _FAR)
+        self.is_relaxed = bool(np.isfinite(np.append(lower[far_below], upper[far_above])).any())
+        lower, upper = np.where(far_below, -np.inf, lower), np.where(far_above, np.inf, upper)
+        self.program = replace(self.program, lower=lower, upper=upper)
 
     @functools.cached_property
     def nlp(self) -> "Nlp":
@@ -84,7 +87,9 @@ class Task:
         error = optimality.instance_error(instance, x, duals)
         if self.program.cones:
             return max(error, optimality.gap_share(instance, x, duals))
-        return max(error, optimality.valley_share(instance, x, duals)) if self.program.smooth is None else error
+        if self.program.smooth is None:
+            return max(error, optimality.valley_share(instance, x, duals))
+        return error
 
     def instances(self, theta: np.ndarray) -> list[Instance]:
         """`instance` for each row of `theta`."""
@@ -132,6 +137,13 @@ def _find_scaling(program: Program, nominal: np.ndarray) -> Scaling:
         columns = curved_units(sizes[:n], [cone.members for cone in program.cones], is_quadratic=True)
         return _quadratic_scaling(program, program.at(nominal), columns)
     columns = curved_units(sizes[:n], [members for _, members in smooth.cones], is_quadratic=smooth.kind == "quadratic")
+    return _smooth_scaling(program, nominal, columns)
+
+
+def _smooth_scaling(program: Program, nominal: np.ndarray, columns: np.ndarray) -> Scaling:
+    """Units for the rows and the objective, given those of the `columns`."""
+    (m, n), smooth = program.shape, program.smooth
+    assert smooth is not None
     instance = _typical_instance(program.scaled(np.append(columns, np.ones(m))), nominal)
     # In a curved row, a given variable may be a coefficient far below its unit, and its term is then that small.
     shares = np.where(instance.lower[:n] == instance.upper[:n], np.minimum(np.abs(instance.lower[:n]), 1.0), 1.0)
@@ -162,10 +174,8 @@ def _typical_instance(program: Program, theta: np.ndarray) -> Instance:
     instance = nlp.instance(nlp.inside(point))
     first, second, values = instance.hessian  # type: ignore[misc]
     entries, cost, values = (np.where(np.isfinite(own), own, 0.0) for own in (instance.entries, instance.cost, values))
-    lower, upper = (
-        np.nan_to_num(instance.lower, nan=-np.inf, neginf=-np.inf),
-        np.nan_to_num(instance.upper, nan=np.inf, posinf=np.inf),
-    )
+    lower = np.nan_to_num(instance.lower, nan=-np.inf, neginf=-np.inf)
+    upper = np.nan_to_num(instance.upper, nan=np.inf, posinf=np.inf)
     return instance._replace(entries=entries, cost=cost, lower=lower, upper=upper, hessian=(first, second, values))
 
 

@@ -21,6 +21,7 @@ from rulebound.solvers.sparsity import Pattern, analyse
 
 REGULARISATION = 1e-8  # Without pivoting, a smaller one would cost more digits than it saves.
 _FIRST_SHIFT, _LAST_SHIFT, _SHIFT_GROWTH = 1e-7, 1e12, 8.0
+_RIGID = 1e300  # The pivot of a given variable: it keeps that still, and `factor` refuses infinity.
 _RESIDUAL = 1e-12  # Relative to the right side: refinement stops here.
 
 
@@ -71,15 +72,20 @@ def make_structure(nlp: Nlp) -> Structure:
 
 def make_system(nlp: Nlp, structure: Structure) -> System:
     size, outputs = sum(nlp.shape), np.zeros(nlp.functions.size)
+    stiffness, diagonal, right, solution, residual = np.zeros((5, size))
     return System(
-        structure,
-        np.zeros(size + len(nlp.smooth.weights)),
-        outputs,
-        nlp.functions.split(outputs),
-        outputs[1 + size : 1 + size + len(structure.places)],
-        np.zeros(max(structure.values.registers, structure.derivatives.registers)),
-        make_factors(structure.pattern),
-        *np.zeros((5, size)),
+        nlp=structure,
+        point=np.zeros(size + len(nlp.smooth.weights)),
+        outputs=outputs,
+        at=nlp.functions.split(outputs),
+        entries=outputs[1 + size : 1 + size + len(structure.places)],
+        registers=np.zeros(max(structure.values.registers, structure.derivatives.registers)),
+        factors=make_factors(structure.pattern),
+        stiffness=stiffness,
+        diagonal=diagonal,
+        right=right,
+        solution=solution,
+        residual=residual,
     )
 
 
@@ -98,7 +104,7 @@ def _factor(system: System, shift: float) -> int:
             whole[nlp.couples[0, e]] += system.entries[e]
     for k in range(len(whole)):
         i = nlp.pattern.order[k]
-        factors.diagonal[k] = 1e300 if i < n and nlp.lower[i] == nlp.upper[i] else whole[i]
+        factors.diagonal[k] = _RIGID if i < n and nlp.lower[i] == nlp.upper[i] else whole[i]
     return factor(nlp.pattern, factors)
 
 

@@ -17,7 +17,7 @@ from rulebound.programs.tape import play
 from rulebound.solvers.barrier.kkt import System, factor_convex, solve_refined
 
 FIRST_BARRIER, _LAST_BARRIER = 0.1, 2e-13  # For a program whose rows and objective have slopes near one.
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-9  # On the first-order conditions, relative to their terms.
 _POLISHED = 1e-12  # Short of this, one more step is taken: it is cheap, and keeps finite differences clean.
 _ACCEPTABLE, _PATIENCE = 1e-7, 5  # This error will do after so many tries: degenerate multipliers only creep.
 _CENTRED = 10.0  # The barrier falls once the error is within this many times its weight.
@@ -25,7 +25,7 @@ _PUSH = 0.01  # How far inside its bounds a variable starts, relative to their s
 _MAX_ITERATIONS = 200
 _MAX_HALVINGS = 12
 _MAX_FORCED = 8  # Steps that are taken although they make no progress.
-_PROGRESS = 1e-5
+_PROGRESS = 1e-5  # Of the rows' breach: the least by which a step must lower that, or the objective.
 _MAX_GROWTH = 1e4  # Of the rows' breach, in a step that lowers the objective.
 _NOISE = 1e-6  # A step that changes the objective by less cannot be judged, and is taken if the rows nearly hold.
 _DAMPING = 0.1  # Times the barrier, a price on each gap, so that a variable with one bound does not drift away from it.
@@ -233,7 +233,8 @@ def solve(it: Iterate, barrier: float) -> int:
         solve_refined(it.system, 1)
         longest, dual = _longest_steps(it)
         primal = _search_line(it, longest)
-        forced += primal == 0
+        if primal == 0:
+            forced += 1
         if forced > _MAX_FORCED:
             break
         _advance(it, primal or longest, dual)

@@ -34,9 +34,8 @@ class Nlp:
 
         default = np.clip(_OFF_ZERO * (1 + uneven(n)), self.lower[:n], self.upper[:n])
         default[tips] = 1.0
-        start = np.where(
-            self.is_given, self.lower[:n], np.where(np.isnan(smooth.start.base), default, smooth.start.base)
-        )
+        start = np.where(np.isnan(smooth.start.base), default, smooth.start.base)
+        start[self.is_given] = self.lower[:n][self.is_given]
         self._start = np.concatenate([start, np.zeros(m), smooth.weights])
         free = ~self.is_given[smooth.start.index]
         self._moves = Affine(
@@ -85,12 +84,13 @@ class Nlp:
                 np.append(np.where(self.is_given, x, b[:n]), b[n:] + shift) for b in (self.lower, self.upper)
             )
             cost = at.gradient - np.bincount(hessian[0], hessian[2] * x[hessian[1]], n)
-        return Instance(rows[order], columns[order], at.jacobian[order], lower, upper, cost, None, hessian)
+        return Instance(rows[order], columns[order], at.jacobian[order], lower, upper, cost, hessian=hessian)
 
     def least_curvature(self, points: np.ndarray) -> np.ndarray:
         """`[B]`: the objective's least positive second derivative in one variable, or infinity."""
         (m, n), (first, second) = self.shape, self.functions.hessian
-        if not len(places := np.flatnonzero((first == second) & ~self.is_given[first])):
+        places = np.flatnonzero((first == second) & ~self.is_given[first])
+        if not len(places):
             return np.full(len(points), np.inf)
         without_rows = points.copy()
         without_rows[:, n : n + m] = 0.0

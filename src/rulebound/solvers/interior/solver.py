@@ -22,6 +22,7 @@ class InteriorMethod:
     def __init__(self, program: LaneProgram, width: int) -> None:
         self.program, self._width = program, width
         table, count = program.table, len(program.group)
+        # Row 0 is the cost, so the unknown of row r comes at `count − 1 + r`, after the variables.
         rows = count - 1 + np.repeat(np.arange(table.num_rows), np.diff(table.start))[table.start[1] :]
         is_off = program.hessian_row != program.hessian_column
         pairs = (

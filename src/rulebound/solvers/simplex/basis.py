@@ -63,15 +63,15 @@ def make_lp(program: Instance) -> Lp:
     rows, columns = rows[by_row], np.concatenate([program.columns, n + np.arange(m)])[by_row]
     by_column = np.argsort(columns, kind="stable")
     return Lp(  # Unsigned indices spare the kernels a test for negative ones.
-        np.searchsorted(rows, np.arange(m + 1)).astype(np.uint32),
-        columns.astype(np.uint32),
-        np.concatenate([program.entries, -np.ones(m)])[by_row],
-        np.searchsorted(columns[by_column], np.arange(n + m + 1)).astype(np.uint32),
-        rows[by_column].astype(np.uint32),
-        by_column.astype(np.uint32),
-        np.concatenate([program.cost, np.zeros(m)]),
-        program.lower.astype(float),
-        program.upper.astype(float),
+        row_starts=np.searchsorted(rows, np.arange(m + 1)).astype(np.uint32),
+        row_columns=columns.astype(np.uint32),
+        entries=np.concatenate([program.entries, -np.ones(m)])[by_row],
+        column_starts=np.searchsorted(columns[by_column], np.arange(n + m + 1)).astype(np.uint32),
+        column_rows=rows[by_column].astype(np.uint32),
+        column_entries=by_column.astype(np.uint32),
+        cost=np.concatenate([program.cost, np.zeros(m)]),
+        lower=program.lower.astype(float),
+        upper=program.upper.astype(float),
     )
 
 

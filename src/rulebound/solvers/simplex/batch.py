@@ -218,17 +218,18 @@ class BatchSimplex:
         count, (m, n) = len(theta), self._shape
         start = start or {name: np.repeat(field, count, axis=0) for name, field in self._first.items()}
         results = Results(
-            np.zeros(count, np.int64),
-            np.zeros((count, n)),
-            np.zeros((count, m)),
-            np.zeros((count, n + m), np.float32),
-            np.zeros((count, self._outputs)),
-            np.zeros((count, inputs, self._outputs)),
+            status=np.zeros(count, np.int64),
+            x=np.zeros((count, n)),
+            duals=np.zeros((count, m)),
+            stiffness=np.zeros((count, n + m), np.float32),
+            outputs=np.zeros((count, self._outputs)),
+            jacobian=np.zeros((count, inputs, self._outputs)),
         )
         arrays = np.ascontiguousarray(theta), *map(start.__getitem__, Basis._fields), *results
         wanted = min(count, count * len(self._lp.entries) // _ENTRIES_PER_THREAD)
         threads = min(thread_count(), wanted) if wanted > 1 else 1
-        if count <= (chunk := threads * self._chunk):
+        chunk = threads * self._chunk
+        if count <= chunk:
             run_team(_solve_all, threads, self._model, *arrays)
         else:
             for first in range(0, count, chunk):

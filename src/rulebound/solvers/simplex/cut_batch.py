@@ -32,23 +32,23 @@ class _Model(NamedTuple):
     units: np.ndarray
 
 
-class _Desks(NamedTuple):
-    """Programs in the state that their last solve left them in, one in each row. The others start as desk 0 is."""
+class _WarmCopies(NamedTuple):
+    """Copies of the program, one in each row, each as its last solve left it. New ones start as copy 0 is."""
 
     bases: Basis
     entries: np.ndarray
-    vectors: np.ndarray  # [desks, 3, columns + rows]: costs, lower bounds and upper bounds.
+    vectors: np.ndarray  # [copies, 3, columns + rows]: costs, lower bounds and upper bounds.
     loaded: np.ndarray  # As in `Slots`.
     function: np.ndarray  # Whose cuts are in the slots.
 
 
 class _Job(NamedTuple):
     model: _Model
-    desks: _Desks
+    copies: _WarmCopies
     functions: Functions
     tasks: Tasks
     answers: Answers
-    per_thread: int  # Desks; with none, all solves are at desk 0.
+    per_thread: int  # Copies; with none, all solves use copy 0.
     afresh: bool
     floats: np.ndarray
     candidates: np.ndarray
@@ -87,19 +87,19 @@ def _dual_objective(lp: Lp, basis: Basis) -> float:
 
 
 @step
-def _copy_first_desk(desks: _Desks, desk: int) -> None:
-    bases = desks.bases
+def _reset_to_first(copies: _WarmCopies, copy: int) -> None:
+    bases = copies.bases
     for i in range(bases.basic.shape[1]):
-        copy_to(bases.inverse[0, i], bases.inverse[desk, i])
+        copy_to(bases.inverse[0, i], bases.inverse[copy, i])
     for k in range(3):
-        copy_to(desks.vectors[0, k], desks.vectors[desk, k])
-    copy_to(bases.basic[0], bases.basic[desk])
-    copy_to(bases.side[0], bases.side[desk])
-    copy_to(bases.values[0], bases.values[desk])
-    copy_to(bases.reduced[0], bases.reduced[desk])
-    copy_to(desks.entries[0], desks.entries[desk])
-    copy_to(desks.loaded[0], desks.loaded[desk])
-    bases.age[desk, 0], desks.function[desk] = bases.age[0, 0], desks.function[0]
+        copy_to(copies.vectors[0, k], copies.vectors[copy, k])
+    copy_to(bases.basic[0], bases.basic[copy])
+    copy_to(bases.side[0], bases.side[copy])
+    copy_to(bases.values[0], bases.values[copy])
+    copy_to(bases.reduced[0], bases.reduced[copy])
+    copy_to(copies.entries[0], copies.entries[copy])
+    copy_to(copies.loaded[0], copies.loaded[copy])
+    bases.age[copy, 0], copies.function[copy] = bases.age[0, 0], copies.function[0]
 
 
 @step
@@ -116,8 +116,8 @@ def _record(lp: Lp, basis: Basis, units: np.ndarray, point: np.ndarray, answers:
 
 @step
 def _solve_share(thread: int, threads: int, job: _Job) -> None:
-    model, desks, functions, tasks, answers = job.model, job.desks, job.functions, job.tasks, job.answers
-    bases, work, pairs, count = desks.bases, job.floats[thread], job.pairs[thread], len(tasks.function)
+    model, copies, functions, tasks, answers = job.model, job.copies, job.functions, job.tasks, job.answers
+    bases, work, pairs, count = copies.bases, job.floats[thread], job.pairs[thread], len(tasks.function)
     n, m, size, q = len(model.units) - 1, bases.basic.shape[1], bases.side.shape[1], len(model.family.integers)
     scratch = Scratch(work[0, :m], work[1, :size], job.candidates[thread, :size], work[2, :size], work[3, :size])
     tree = Tree(model.family.integers, work[4, :q], pairs[0, :q], job.branched[thread], pairs[1], pairs[2])
@@ -126,14 +126,14 @@ def _solve_share(thread: int, threads: int, job: _Job) -> None:
         function = tasks.function[b]
         d = 1 + thread * job.per_thread + function % job.per_thread if job.per_thread else 0
         if job.afresh:
-            _copy_first_desk(desks, d)
-        vectors = desks.vectors[d]
-        lp = Lp(*shared[:2], desks.entries[d], *shared[3:6], vectors[0], vectors[1], vectors[2])
+            _reset_to_first(copies, d)
+        vectors = copies.vectors[d]
+        lp = Lp(*shared[:2], copies.entries[d], *shared[3:6], vectors[0], vectors[1], vectors[2])
         basis = Basis(bases.inverse[d], bases.basic[d], bases.side[d], bases.values[d], bases.reduced[d], bases.age[d])
-        slots = Slots(model.units, desks.loaded[d], work[6, :n], work[7, :BLOCK])
+        slots = Slots(model.units, copies.loaded[d], work[6, :n], work[7, :BLOCK])
         cuts = Cuts(functions.table[function], functions.sizes[function])
-        if desks.function[d] != function:
-            desks.function[d] = function
+        if copies.function[d] != function:
+            copies.function[d] = function
             for j in range(size - len(slots.loaded), size):
                 lp.lower[j] = -np.inf
         _pose(model, lp, tasks, b, functions.floors[function])
@@ -157,7 +157,7 @@ _solve_shares = spread(_solve_share)
 def _solve_all(
     team: tuple,
     model: _Model,
-    desks: _Desks,
+    copies: _WarmCopies,
     functions: Functions,
     tasks: Tasks,
     answers: Answers,
@@ -169,7 +169,7 @@ def _solve_all(
     pairs = np.empty((threads, 3, max(len(model.family.integers), MAX_DEPTH), 2))
     branched = np.empty((threads, MAX_DEPTH), np.int64)
     _solve_shares(
-        team, _Job(model, desks, functions, tasks, answers, per_thread, afresh, floats, candidates, pairs, branched)
+        team, _Job(model, copies, functions, tasks, answers, per_thread, afresh, floats, candidates, pairs, branched)
     )
 
 
@@ -192,28 +192,30 @@ class CutSimplex:
         basis.age[0] = 2**40  # So old that its first solve computes everything anew.
         vectors = np.stack([lp.cost, lp.lower, lp.upper])
         own = (lp.entries.copy(), vectors, np.zeros(slots, np.int64), np.array(-1))
-        self._desks = _Desks(Basis(*(field[None] for field in basis)), *(field[None] for field in own))
+        self._copies = _WarmCopies(Basis(*(field[None] for field in basis)), *(field[None] for field in own))
         self._afresh = False
 
     def settle(self, functions: Functions, tasks: Tasks) -> None:
         """Solve typical `tasks`, and from now on start every solve from where the last of them ended."""
         answers = Answers.zeros(*tasks.lower.shape)
-        run_team(_solve_all, 1, self._model, self._desks, functions, tasks, answers, 0, False)
+        run_team(_solve_all, 1, self._model, self._copies, functions, tasks, answers, 0, False)
         self._afresh = True
 
     def solve(self, functions: Functions, tasks: Tasks) -> Answers:
         count, answers = len(tasks.function), Answers.zeros(*tasks.lower.shape)
         threads = max(1, min(thread_count(), count, count * len(self._model.family.lp.entries) // _ENTRIES_PER_THREAD))
-        per_thread = (
-            1 if self._afresh else max(1, min(len(functions.sizes), _BYTES // self._desks.bases.inverse[0].nbytes))
-        )
-        if len(self._desks.function) <= threads * per_thread:
-            rows = np.pad(
-                np.arange(len(self._desks.function)), (0, 1 + threads * per_thread - len(self._desks.function))
-            )
-            self._desks = _Desks(Basis(*(f[rows] for f in self._desks.bases)), *(f[rows] for f in self._desks[1:]))
-        run_team(_solve_all, threads, self._model, self._desks, functions, tasks, answers, per_thread, self._afresh)
+        per_thread = 1
+        if not self._afresh:
+            per_thread = max(1, min(len(functions.sizes), _BYTES // self._copies.bases.inverse[0].nbytes))
+        self._keep_at_least(1 + threads * per_thread)
+        run_team(_solve_all, threads, self._model, self._copies, functions, tasks, answers, per_thread, self._afresh)
         return answers
+
+    def _keep_at_least(self, count: int) -> None:
+        bases, others = self._copies.bases, self._copies[1:]
+        if len(bases.age) < count:
+            rows = np.pad(np.arange(len(bases.age)), (0, count - len(bases.age)))
+            self._copies = _WarmCopies(Basis(*(field[rows] for field in bases)), *(field[rows] for field in others))
 
 
 def _with_slots(program: Program, n: int, slots: int) -> Program:

@@ -34,16 +34,17 @@ _STRICT_ATTEMPTS = 3  # These hold small numbers to 1e-9 however large the other
 _PIVOTS_PER_VARIABLE = 5  # An attempt that takes more is stalling.
 _LENIENCY = 100  # Round-off may pile up to this many tolerances before it counts as an error.
 _ROUND_OFF = 1e-14  # Relative to the terms of a sum.
+_ZERO, _RELATIVE_ZERO = 1e-9, 1e-11  # What counts as zero, and the most that it may be of a vector's largest entry.
 _DRIFT = 1e-7  # A pivot's value by row and by column may differ by this fraction.
 
 
 @step(fastmath=True)
 def tolerance_for(vector: np.ndarray, round_off: float) -> float:
-    """What counts as zero beside `vector`: 1e-9, less if all of it is small, and at least `round_off` of its size."""
+    """What counts as zero beside `vector`: `_ZERO`, less if it is all small, and at least `round_off` of its size."""
     size = 0.0
     for value in vector:
         size = max(size, abs(value))
-    return max(min(1e-9, 1e-11 * size), round_off * size)
+    return max(min(_ZERO, _RELATIVE_ZERO * size), round_off * size)
 
 
 @step

@@ -14,7 +14,7 @@ from rulebound.solvers.simplex.basis import Basis, Lp
 
 # In a scaled program. A product of two larger entries would put a pivot below the tolerance.
 SIMPLEX_LIMIT = 1e4
-_BROKEN = 1e-11
+_BROKEN = 1e-11  # A scaled row that is off by more, with its whole numbers rounded, calls for a branch.
 
 
 class Switches(NamedTuple):
