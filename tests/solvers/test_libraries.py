@@ -14,10 +14,13 @@ from scipy import sparse
 
 from rulebound._runtime.tasks import share_out
 from rulebound.errors import ModelError
-from rulebound.programs.program import Instance
+from rulebound.programs.affine import Affine
+from rulebound.programs.program import Instance, Program
+from rulebound.programs.recourse import Functions, Recourse, Tasks
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.solvers.libraries import piqp, workers
 from rulebound.solvers.libraries.clarabel import Clarabel
+from rulebound.solvers.libraries.cut_highs import CutHighs
 from rulebound.solvers.libraries.highs import Highs
 
 
@@ -66,7 +69,7 @@ def test_an_error_of_run_is_no_answer(monkeypatch):
 FORK = """
 import os, signal, highspy
 from rulebound.solvers.libraries.highs import Highs, pass_model
-from tests.solvers.test_libraries import market_split
+from tests.solvers.test_libraries import market_split, with_cuts
 program = market_split(2, 14)[0]
 
 def users_own():
@@ -80,10 +83,16 @@ def ours(options):
     assert answer.status == 0, answer.message
     return round(program.cost @ answer.x)
 
-assert len({users_own(), ours({}), ours({"threads": 3}), ours({"threads": 2}), users_own()}) == 1
+def ours_with_cuts():
+    solver, *posed = with_cuts(program)
+    answers = solver.solve(*posed)
+    assert answers.status[0] == 0
+    return round(answers.value[0])
+
+assert len({ours_with_cuts(), users_own(), ours({}), ours({"threads": 3}), ours({"threads": 2}), users_own()}) == 1
 if os.fork() == 0:
     signal.alarm(60)
-    os._exit(ours({}) != ours({"threads": 3}))
+    os._exit(ours({}) != ours({"threads": 3}) or ours({}) != ours_with_cuts())
 assert os.wait()[1] == 0
 """
 
@@ -146,3 +155,27 @@ def test_data_that_highs_refuses_are_not_written_as_an_empty_model(tmp_path):
     with pytest.raises(ModelError, match="beyond 1e15"):
         Highs().write(program, list("abcdr"), file)
     assert file.read_text() == "an earlier model"
+
+
+def with_cuts(program):
+    """A solver of `program` as a stage with no state and no cuts, and the arguments of its `solve`."""
+    n, bounds = len(program.cost), (program.lower, program.upper)
+    lower, upper = (np.insert(own, n, end) for own, end in zip(bounds, (0.0, np.inf), strict=True))
+    stage = Program(
+        *(program.rows, program.columns, Affine.of(program.entries), lower, upper, Affine.of(np.zeros(len(lower)))),
+        *(Affine.of([*program.cost, 1.0]), np.append(program.integer, False)),
+    )
+    functions = Functions(table=np.zeros((1, 2, 0)), sizes=np.zeros(1, int), floors=np.zeros(1))
+    tasks = Tasks.at(np.zeros((1, 0)), np.zeros(1, int), np.zeros((1, 0)), whole=True)
+    return CutHighs(Recourse(stage, np.ones(1))), functions, tasks
+
+
+def test_a_stage_with_cuts_is_solved_again_after_ctrl_c():
+    program = market_split(6, 50)[0]
+    solver, functions, tasks = with_cuts(program)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        solver.solve(functions, tasks)
+    answers = solver.solve(functions, tasks._replace(whole=False))
+    relaxed = Highs().solve(program._replace(integer=None))
+    assert answers.status[0] == OPTIMAL and answers.value[0] == pytest.approx(program.cost @ relaxed.x)

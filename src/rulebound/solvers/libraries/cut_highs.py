@@ -5,16 +5,18 @@ from typing import Any
 import highspy
 import numpy as np
 
+from rulebound._runtime.threads import Spares, run_apart
 from rulebound.programs.program import Instance
 from rulebound.programs.recourse import DEPTH, Answers, Functions, Recourse, Tasks
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
-from rulebound.solvers.libraries.highs import pass_model
+from rulebound.solvers.libraries.highs import pass_model, run_here, stop
 
 _MODEL = highspy.HighsModelStatus
 _STATUSES = {_MODEL.kOptimal: OPTIMAL, _MODEL.kInfeasible: INFEASIBLE}
 _STATUSES |= {_MODEL.kUnbounded: UNBOUNDED, _MODEL.kUnboundedOrInfeasible: UNBOUNDED}  # A radius then tells which.
 _OPTIONS = {
     "output_flag": False,
+    "threads": 1,
     "small_matrix_value": 1e-12,
     "primal_feasibility_tolerance": 1e-9,
     "dual_feasibility_tolerance": 1e-9,
@@ -29,8 +31,23 @@ _MOST_PER_STATE = 40  # Rows of cuts, beyond which those that do not bind are dr
 
 
 class CutHighs:
-    """Solves a `Recourse` task by task, as `CutSimplex` does, at any size."""
+    """Solves a `Recourse` task by task, as `CutSimplex` does, at any size. As in `Highs`, the solves run on the
+    library's own threads."""
 
+    def __init__(self, recourse: Recourse) -> None:
+        self._recourse, self._afresh = recourse, False
+        self._models: Spares[_WarmModel] = Spares()
+
+    def settle(self, functions: Functions, tasks: Tasks) -> None:
+        """From now on, let no answer depend on the tasks before it."""
+        self._afresh = True
+
+    def solve(self, functions: Functions, tasks: Tasks) -> Answers:
+        with self._models.borrow(lambda: _WarmModel(self._recourse)) as (model,):
+            return run_apart(lambda: model.solve(functions, tasks, self._afresh), model.stop)
+
+
+class _WarmModel:
     def __init__(self, recourse: Recourse) -> None:
         self._program, self._units = recourse
         self._n = n = len(recourse.units) - 1
@@ -40,28 +57,33 @@ class CutHighs:
         for name, value in _OPTIONS.items():
             self._highs.setOptionValue(name, value)
         self._loaded: tuple[int, bool] | None = None
-        self._afresh = False
+        self._is_stopped = False
 
-    def settle(self, functions: Functions, tasks: Tasks) -> None:
-        """From now on, let no answer depend on the tasks before it."""
-        self._afresh = True
+    def stop(self) -> None:
+        self._is_stopped = True
+        stop(self._highs)
 
-    def solve(self, functions: Functions, tasks: Tasks) -> Answers:
+    def solve(self, functions: Functions, tasks: Tasks, afresh: bool) -> Answers:
         answers = Answers.zeros(*tasks.lower.shape)
         for b, function in enumerate(tasks.function.tolist()):
+            if self._is_stopped:
+                break
             table = functions.table[function, :, : functions.sizes[function]]
             whole = tasks.whole and bool(self._program.integer.any())
-            for cold in (self._afresh, True):
-                self._pose(tasks, b, functions.floors[function], whole, cold)
-                answers.status[b] = self._solve_with_cuts(table, whole)
+            for cold in (afresh, True):
+                is_posed = self._pose(tasks, b, functions.floors[function], whole, cold)
+                answers.status[b] = self._solve_with_cuts(table, whole) if is_posed else UNKNOWN
                 if answers.status[b] != UNKNOWN:
                     break
             if answers.status[b] == OPTIMAL:
                 self._record(answers, b, whole)
         return answers
 
-    def _pose(self, tasks: Tasks, b: int, floor: float, whole: bool, cold: bool) -> None:
-        """Write task `b` into HiGHS. Unless `cold`, the basis and the cuts stay if they are of the same function."""
+    def _pose(self, tasks: Tasks, b: int, floor: float, whole: bool, cold: bool) -> bool:
+        """Write task `b` into HiGHS, and return whether that took it.
+
+        Unless `cold`, the basis and the cuts stay if they are of the same function.
+        """
         n, units, columns = self._n, self._units, self._program.shape[1]
         at = self._program.at(tasks.parameters[b])
         at.lower[:n], at.upper[:n] = tasks.lower[b] / units[:n], tasks.upper[b] / units[:n]
@@ -71,10 +93,13 @@ class CutHighs:
         if len(tasks.rewards):
             at.cost[:n] -= tasks.rewards[b] * units[:n] / units[n]
         if cold or self._loaded != (tasks.function[b], whole):
-            pass_model(self._highs, at._replace(integer=self._program.integer if whole else None))
+            if not pass_model(self._highs, at._replace(integer=self._program.integer if whole else None)):
+                self._loaded = None
+                return False
         else:
             self._pass_changes(at)
         self._at, self._loaded = at, (tasks.function[b], whole)
+        return True
 
     def _pass_changes(self, at: Instance) -> None:
         highs, columns = self._highs, len(at.cost)
@@ -92,7 +117,7 @@ class CutHighs:
         if not self._at.cost[-1]:  # θ costs nothing, so only feasibility cuts matter.
             added = table[n + 1] > 0
         while True:
-            highs.run()
+            run_here(highs, threads=1)
             outcome = highs.getModelStatus()
             stopped = whole and outcome == _MODEL.kSolutionLimit and np.isfinite(highs.getObjectiveValue())
             status = OPTIMAL if stopped else _STATUSES.get(outcome, UNKNOWN)

@@ -167,13 +167,7 @@ class Highs:
 
     def _run(self, highs: Any, program: Instance, seconds: float = np.inf) -> Any:
         """The model status after a solve. After `seconds` this raises, and leaves HiGHS to end by itself."""
-        threads = self._options["threads"]
-
-        def run() -> Any:
-            if getattr(_scheduler, "threads", threads) != threads:
-                highspy.Highs.resetGlobalScheduler(True)  # Despite its name, only this thread's.
-            _scheduler.threads = threads
-            return highs.run()
+        run = functools.partial(run_here, highs, self._options["threads"])
 
         def run_in_time() -> Any:
             helper = futures.ThreadPoolExecutor(1, "rulebound-highs")
@@ -181,12 +175,22 @@ class Highs:
             helper.shutdown(wait=False)
             return future.result(seconds)
 
-        def stop() -> None:
-            highs.setOptionValue("time_limit", 0.0)  # HiGHS looks at it in more places than it calls back from.
-
         is_brief = program.integer is None and len(program.entries) + len(program.lower) <= _BRIEF_SIZE
-        outcome = run_apart(run if seconds == np.inf else run_in_time, stop, is_brief=is_brief)
+        outcome = run_apart(run if seconds == np.inf else run_in_time, lambda: stop(highs), is_brief=is_brief)
         return _MODEL.kSolveError if outcome == highspy.HighsStatus.kError else highs.getModelStatus()
+
+
+def run_here(highs: Any, threads: int) -> Any:
+    """`highs.run()`, on one of the library's own threads, for an instance that is set to so many `threads`."""
+    if getattr(_scheduler, "threads", threads) != threads:
+        highspy.Highs.resetGlobalScheduler(True)  # Despite its name, only this thread's.
+    _scheduler.threads = threads
+    return highs.run()
+
+
+def stop(highs: Any) -> None:
+    """End its running solve and all later ones, from any thread."""
+    highs.setOptionValue("time_limit", 0.0)  # HiGHS looks at it in more places than it calls back from.
 
 
 def _without_point(status: int, m: int, n: int, message: str = "") -> Vertex:
