@@ -103,7 +103,8 @@ def _unscale(
                 rounded[b, j] = round_within(points[b, j], moves[b, j], own.lower[j], own.upper[j])
         for j in range(len(own.near)):
             is_near &= abs(points[b, j] - predictions[b, j]) <= own.near[j]
-        statuses[b], is_any_near = OPTIMAL if is_optimal else UNKNOWN, is_any_near | is_near
+        statuses[b] = OPTIMAL if is_optimal else UNKNOWN
+        is_any_near |= is_near
     return is_any_near
 
 

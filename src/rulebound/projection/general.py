@@ -58,7 +58,7 @@ class ProgramRoute:
     def __init__(self, model: NumericModel, options: Options, by_barrier: bool = False) -> None:
         from rulebound.projection.lowered import Lowered
 
-        self.model, self.options = model, options
+        self.model, self.options, self._by_barrier = model, options, by_barrier
         self.lowered = lowered = Lowered(model, options.norm, by_barrier=by_barrier)
         self._acceptance, self._faces = Acceptance(lowered), FaceLayout(lowered)
         self.face_shape, self._branches = self._faces.shape, needs_branching(lowered.program)
@@ -84,7 +84,7 @@ class ProgramRoute:
             found = self._solve_groups(batch, capped, self._magnitudes.group(capped, is_valid))
             if len(paid := np.flatnonzero(is_valid & ~self._masks.hold(ends, found.points))):
                 other = self._solve_groups(batch.some(paid), theta[paid], self._magnitudes.group(theta[paid], None))
-                replace_samples(found, paid, other, np.ones(len(paid), bool))
+                replace_samples(found, paid, other)
         return found, not np.count_nonzero(found.statuses)
 
     def pull_back(
@@ -171,7 +171,7 @@ class ProgramRoute:
 
     @functools.cached_property
     def _lowered_for_float32(self) -> "Lowered":
-        return type(self.lowered)(self.model, self.options.norm, is_single=True)
+        return type(self.lowered)(self.model, self.options.norm, is_single=True, by_barrier=self._by_barrier)
 
     def _run(self, batch: ProjectionBatch, theta: np.ndarray, chain: Any) -> Any:
         def rounding(sample: int) -> Any:
@@ -200,7 +200,7 @@ class ProgramRoute:
                 return self._solve(batch, theta, levels)
             found = found or self._unsolved(len(theta), batch.is_single)
             other = self._solve(batch.some(samples), theta[samples], levels)
-            replace_samples(found, samples, other, np.ones(len(samples), bool))
+            replace_samples(found, samples, other)
         return found or self._unsolved(len(theta), batch.is_single)
 
     def _as_solved(self, theta: np.ndarray, found: Projections) -> tuple[np.ndarray, list[Group]]:
@@ -225,8 +225,8 @@ class ProgramRoute:
         if (direct := self._directs.get(chain)) is None:
             return self._solve_by_chain(batch, theta, chain)
         count, features, width = len(theta), batch.features, len(self.model.lower)
-        points, rounded = np.empty((count, width)), np.empty((count, width * batch.is_single), np.float32)
-        statuses = np.empty(count, np.int8)
+        points, statuses = np.empty((count, width)), np.empty(count, np.int8)
+        rounded = np.empty((count, width if batch.is_single else 0), np.float32)
         found = Projections(points, rounded, np.empty((count, *self.face_shape)), statuses)
         moves, verdicts, is_near = direct.solve(theta, batch.predictions, found)
         if batch.is_single and thresholds:
@@ -235,19 +235,29 @@ class ProgramRoute:
         passes = self._acceptance.passes(batch, points, rounded)
         if self.lowered.has_curved_breaches:
             passes &= self.lowered.pays_for(found.faces, features)
-        if is_open := np.count_nonzero(passes) < count or np.count_nonzero(statuses):
+        is_open = np.count_nonzero(passes) < count or np.count_nonzero(statuses)
+        if is_open:
             statuses[~passes] = UNKNOWN
         self._faces.sign(batch, found.faces)
-        if is_near and len(kept := self._acceptance.keep_obedient(batch, points, statuses)) and batch.is_single:
-            rounded[kept] = thresholds.rounded(points[kept], features[kept])
-        if is_open and len(stuck := np.flatnonzero((verdicts == UNKNOWN) & (statuses == UNKNOWN))):
+        if is_near:
+            kept = self._acceptance.keep_obedient(batch, points, statuses)
+            if len(kept) and batch.is_single:
+                rounded[kept] = thresholds.rounded(points[kept], features[kept])
+        if is_open:
+            self._settle(batch, theta, chain, found, is_stuck=verdicts == UNKNOWN)
+        return found
+
+    def _settle(
+        self, batch: ProjectionBatch, theta: np.ndarray, chain: Any, found: Projections, is_stuck: np.ndarray
+    ) -> None:
+        """Finish the UNKNOWN samples. One on which the solver `is_stuck` most often has a certificate of no point."""
+        if len(stuck := np.flatnonzero(is_stuck & (found.statuses == UNKNOWN))):
             shares = [self._lowered(batch.is_single).rounding(theta[b], batch.noise()).max(initial=0.0) for b in stuck]
             refuted = stuck[chain.refutes(theta[stuck], np.array(shares))]
-            statuses[refuted], points[refuted], rounded[refuted] = INFEASIBLE, np.nan, np.nan
-        if is_open and len(left := np.flatnonzero(statuses == UNKNOWN)):
-            other = self._solve_by_chain(batch.some(left), theta[left], chain)
-            replace_samples(found, left, other, np.ones(len(left), bool))
-        return found
+            found.statuses[refuted] = INFEASIBLE
+            found.points[refuted] = found.rounded[refuted] = np.nan
+        if len(left := np.flatnonzero(found.statuses == UNKNOWN)):
+            replace_samples(found, left, self._solve_by_chain(batch.some(left), theta[left], chain))
 
     def _solve_by_chain(self, batch: ProjectionBatch, theta: np.ndarray, chain: Any) -> Projections:
         solution = self._run(batch, theta, chain)
@@ -266,7 +276,7 @@ class ProgramRoute:
 
     def _unsolved(self, count: int, is_single: bool) -> Projections:
         points = np.full((count, self.model.num_columns), np.nan)
-        rounded = points.astype(np.float32)[:, : None if is_single else 0]
+        rounded = points.astype(np.float32) if is_single else np.empty((count, 0), np.float32)
         return Projections(points, rounded, np.zeros((count, *self.face_shape)), np.full(count, INVALID_INPUT, np.int8))
 
     def _limit_claims(self, batch: ProjectionBatch, theta: np.ndarray, statuses: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rulebound.programs.status import INVALID_INPUT, OPTIMAL
+from rulebound.programs.status import INFEASIBLE, INVALID_INPUT, OPTIMAL
 from rulebound.projection.batches import ProjectionBatch, replace_samples
 from rulebound.projection.routes import Route
 from rulebound.solvers.search.solver import Projections
@@ -26,7 +26,7 @@ class InTurn:
         batch = ProjectionBatch(predictions, features, precision, is_single)
         found = self._solve(0, batch)
         if len(left := np.flatnonzero((found.statuses != OPTIMAL) & (found.statuses != INVALID_INPUT))):
-            replace_samples(found, left, self._solve(1, batch.some(left)), np.ones(len(left), bool))
+            replace_samples(found, left, self._solve(1, batch.some(left)))
         return found, not found.statuses.any()
 
     def pull_back(
@@ -44,6 +44,9 @@ class InTurn:
                 predictions[own], features[own], some, gradients[own], True, is_objective
             )
         return pulled
+
+    def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
+        return np.where(found.statuses == INFEASIBLE, np.inf, -np.inf)
 
     def parts(self, found: Projections) -> Iterator[tuple[Any, np.ndarray, Projections]]:
         """Each route that has answered, its samples, and its answers."""

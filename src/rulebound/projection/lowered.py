@@ -224,13 +224,10 @@ class Lowered:
         except NotConic:
             return None
         hessian, n = writer.program.hessian, writer.program.shape[1]
-        is_constant = hessian is not None and not len(hessian.entries.index)
-        if (
-            hessian
-            and is_constant
-            and not is_semidefinite(sparse.csr_array((hessian.entries.base, hessian[:2]), (n, n)))
-        ):
-            return None
+        if hessian is not None and not len(hessian.entries.index):
+            matrix = sparse.csr_array((hessian.entries.base, (hessian.rows, hessian.columns)), (n, n))
+            if not is_semidefinite(matrix):
+                return None
         self._rates = writer.rates
         return writer.program
 

@@ -126,8 +126,15 @@ class Branching:
     ) -> Solution:
         """`whole_cost` is that of a sample's point with the constant that the program lacks. Gaps are shares of it."""
         (m, n), count = self.program.shape, len(theta)
-        shapes = n, m, n + m, len(self.start) + 1
-        solution = Solution(np.zeros(count, np.int64), *(np.zeros((count, size)) for size in shapes), None, {})  # type: ignore[call-arg,arg-type]
+        solution = Solution(
+            status=np.zeros(count, np.int64),
+            x=np.zeros((count, n)),
+            duals=np.zeros((count, m)),
+            stiffness=np.zeros((count, n + m)),
+            outputs=np.zeros((count, len(self.start) + 1)),
+            jacobian=None,
+            messages={},
+        )
         rescaled: dict[int, Solver] = {}
         for b in range(count):
             given = theta[b], functools.partial(_one, check, b), rounding(b), functools.partial(whole_cost, b)
@@ -257,7 +264,7 @@ class _Search:
         """The first solver has found no point. Most often there is none, which the simplex method soon confirms."""
         instance = self.chain.first.task.instance(inputs)
         if self._rounding is None and self._has_point(instance) == INFEASIBLE:
-            return INFEASIBLE, inputs
+            return INFEASIBLE, np.zeros(len(instance.cost))
         found = self.chain.solve(inputs[None], lambda _, x: self._obey(inputs[None], x), rounding=self._room)
         return found.status[0], found.x[0]
 

@@ -79,6 +79,7 @@ class Chain:
             is_unusual = is_far if is_unusual is None else is_far | is_unusual
         if is_unusual is not None:
             passed &= ~is_unusual
+        # OPTIMAL is zero. Counting is far quicker than `any` on a small batch, and nearly all batches end here.
         if np.count_nonzero(solution.status) or np.count_nonzero(passed) < len(passed):
             is_done = passed & ((found.status == OPTIMAL) | (found.status == FEASIBLE))
             cases = [Case(b, theta[b], check, solution) for b in np.flatnonzero(~is_done).tolist()]
@@ -165,7 +166,9 @@ class Chain:
         """A certificate is far quicker than the libraries' verdicts on a curved program with linear rows."""
         if self.first.gives_verdicts:
             return cases
-        rooms = {case: rounding and rounding(case.sample) for case in cases if found.status[case.sample] == UNKNOWN}
+        rooms = {
+            case: rounding(case.sample) if rounding else None for case in cases if found.status[case.sample] == UNKNOWN
+        }
         shares = {
             case: room.shares.max() if room else 0.0
             for case, room in rooms.items()

@@ -116,7 +116,7 @@ class Solver(ABC):
         from rulebound.solvers.pivoting import solve_adjoint_of_duals, without_barrier
 
         bounds, cost = np.full(solution.stiffness.shape, np.nan), np.full(solution.x.shape, np.nan)
-        for b, (x, duals, stiffness) in enumerate(zip(*solution[1:4], strict=True)):
+        for b, (x, duals, stiffness) in enumerate(zip(solution.x, solution.duals, solution.stiffness, strict=True)):
             instance = self.task.instance(theta[b], x, duals)
             if found := solve_adjoint_of_duals(instance, without_barrier(instance, x, stiffness), weights[b]):
                 bounds[b], cost[b] = found

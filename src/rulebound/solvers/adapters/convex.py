@@ -50,7 +50,8 @@ class ConvexSolver(Solver):
         """The first four fields of `solve`'s result. With `steps_inside` the fifth `[B, n]` has moves into the active
         rows that outweigh rounding to float32."""
         (m, n), count, theta = self._shape, len(theta), self._extended(theta)
-        status, x, moves = np.empty(count, np.int64), np.empty((count, n)), np.zeros((count, n * steps_inside))
+        status, x = np.empty(count, np.int64), np.empty((count, n))
+        moves = np.zeros((count, n if steps_inside else 0))
         arrays = status, x, np.zeros((count, m)), np.zeros((count, n + m)), moves
         self._method(theta).solve(theta, *arrays)
         return arrays

@@ -8,7 +8,7 @@ from rulebound._runtime.jit import kernel, step
 from rulebound._runtime.simd import transpose, where
 from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.convex import cones, interior
-from rulebound.solvers.convex.crossover import cross_over, least_price, step_inside
+from rulebound.solvers.convex.crossover import cross_over, least_multiplier, step_inside
 from rulebound.solvers.convex.lanes import (
     LANES,
     bits_of,
@@ -91,7 +91,7 @@ def _minimise(system: System) -> tuple[Any, Any]:
 @step
 def _write_limits(system: System, first: int, done: int, x: np.ndarray, duals: np.ndarray, held: np.ndarray) -> None:
     """A limit counts as held only if its dual is not zero, so that a kink has one derivative however it is reached."""
-    limits, least, n, scratch = system.limits, least_price(system), x.shape[1], system.move
+    limits, least, n, scratch = system.limits, least_multiplier(system), x.shape[1], system.move
     for q in range(len(limits.node)):
         k, place, bits = limits.node[q], limits.place[q], done
         multiplier = multiplier_of(system, k)

@@ -31,16 +31,18 @@ from rulebound.solvers.outputs import INSIDE
 _EXACT, _ACCEPTABLE, _CLASHING = 1e-13, 1e-10, 1e-3
 _CURVED = 1e-6  # Until then, each step on a cone's surface is worth a new factorisation.
 _OUTLIER = 1e-2  # The largest variable or multiplier counts for only this share: other rows' terms may be far smaller.
-_BROKEN = 1e-12
+_BROKEN = 1e-12  # Of the point's size.
+_ROUND_OFF, _OF_STEEPEST, _OF_FLATTEST = 1e-14, 1e-10, 1e-8  # Shares of the objective's slopes, for `least_multiplier`.
+_PROVED = 1e-7  # Of the flattest slope: reduced costs that are off by less show an optimum.
 _ROUNDS, _COLD_ROUNDS = 12, 24
 _ADJOINT_STEPS, _ADJOINT_EXACT = 12, 1e-11
 
 
 @step(forceinline=True)
-def least_price(system: System) -> Any:
-    """A smaller multiplier is zero. It goes by the flattest slope, which one steep price must not hide."""
-    steepest = get(system.measures, STEEPEST)
-    return larger(1e-14 * steepest, smaller(1e-10 * steepest, 1e-8 * get(system.measures, FLATTEST)))
+def least_multiplier(system: System) -> Any:
+    """A smaller multiplier is zero. It goes by the flattest slope, which one steep cost must not hide."""
+    steepest, flattest = get(system.measures, STEEPEST), get(system.measures, FLATTEST)
+    return larger(_ROUND_OFF * steepest, smaller(_OF_STEEPEST * steepest, _OF_FLATTEST * flattest))
 
 
 @step
@@ -77,7 +79,7 @@ def measure(system: System) -> tuple[Any, Any, Any, Any]:
     """Set `residual`, and in `move` the part of it that should be zero. Returns the largest of that in the rows and in
     the variables, and the largest variable and multiplier."""
     subtract_product(system.factor, system.curvature, system.face, system.side, system.residual)
-    rows = columns = size = price = zero = number(system.side, 0.0)
+    rows = columns = size = dual = zero = number(system.side, 0.0)
     for k in range(len(system.is_held)):
         is_held, residual = mask_of(system.side, system.is_held[k]), get(system.residual, k)
         if system.factor.sign[k] > 0:
@@ -85,9 +87,9 @@ def measure(system: System) -> tuple[Any, Any, Any, Any]:
             columns, size = larger(columns, abs(residual)), larger(size, abs(get(system.face, k)))
         else:
             residual = where(is_held, residual, zero)
-            rows, price = larger(rows, abs(residual)), larger(price, abs(get(system.face, k)))
+            rows, dual = larger(rows, abs(residual)), larger(dual, abs(get(system.face, k)))
         put(system.move, k, residual)
-    return rows, columns, size, price
+    return rows, columns, size, dual
 
 
 @step
@@ -146,25 +148,25 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
             measure(system)
         lanes = _step(system, lanes, bits_of(has_changed) != 0 or is_bent)
         cones.touch(system)
-        rows, columns, size, price = measure(system)
-        size, price = (
+        rows, columns, size, dual = measure(system)
+        size, dual = (
             larger(get(system.measures, LENGTH), _OUTLIER * size),
-            larger(get(system.measures, STEEPEST), _OUTLIER * price),
+            larger(get(system.measures, STEEPEST), _OUTLIER * dual),
         )
-        error = larger(rows / size, columns / price)
+        error = larger(rows / size, columns / dual)
         if not len(system.cones.row):
             lanes = lanes & (error < _CLASHING)
         is_slow = error > 0.5 * last_error
         is_settled = (error < _EXACT) | (is_slow & (error < _ACCEPTABLE))
         noise = where(is_settled, zero, 10.0 * error)
-        room, slope = larger(zero + _BROKEN, noise) * size, larger(least_price(system), noise * price)
+        room, slope = larger(zero + _BROKEN, noise) * size, larger(least_multiplier(system), noise * dual)
         taken, dropped = _review(system, lanes, room, slope)
         has_changed, is_wrong = cones.review(system, lanes, room, slope)
         changes, lanes = taken + dropped, lanes & ~is_wrong
         has_changed = has_changed | (changes > 0.0)
         is_optimal = lanes & is_settled & ~has_changed
         done = done | is_optimal
-        proved = proved | (is_optimal & (larger(columns, slope) < 1e-7 * get(system.measures, FLATTEST)))
+        proved = proved | (is_optimal & (larger(columns, slope) < _PROVED * get(system.measures, FLATTEST)))
         is_lost = dropped > 0.25 * taken + 3.0 if is_cold and not count else changes > last_changes + 3.0
         lanes = lanes & ~is_optimal & ~is_lost & (has_changed | ~is_slow)
         if not bits_of(lanes):
@@ -177,9 +179,9 @@ def cross_over(system: System, lanes: Any, is_cold: bool) -> tuple[Any, Any]:
 
 @step
 def step_inside(system: System) -> bool:
-    """Set `move` to a step into the rows that have prices, which outweighs rounding to float32. False if none has."""
+    """Set `move` to a step into the rows that have duals, which outweighs rounding to float32. False if none has."""
     limits, plan, terms, size = system.limits, system.factor.plan, system.residual, len(system.is_held)
-    least, zero, wanted = least_price(system), number(system.side, 0.0), 0
+    least, zero, wanted = least_multiplier(system), number(system.side, 0.0), 0
     for q in range(limits.inequalities):
         wanted |= system.sides.is_active[q] if limits.needs_room[q] else 0
     if not wanted:
@@ -195,8 +197,8 @@ def step_inside(system: System) -> bool:
     for q in range(limits.inequalities):
         if limits.needs_room[q]:
             k = limits.node[q]
-            has_price = mask_of(terms, system.sides.is_active[q]) & (limits.sign[q] * get(system.face, k) > least)
-            put_where(system.move, k, has_price, -INSIDE * limits.sign[q] * get(terms, k))
+            has_multiplier = mask_of(terms, system.sides.is_active[q]) & (limits.sign[q] * get(system.face, k) > least)
+            put_where(system.move, k, has_multiplier, -INSIDE * limits.sign[q] * get(terms, k))
     _solve_on_face(system, True)
     return True
 
@@ -211,8 +213,8 @@ def solve_adjoint(system: System, size: Any) -> Any:
     last, lanes = zero + np.inf, mask_of(system.side, EVERY_LANE)
     for count in range(_ADJOINT_STEPS):
         _step(system, lanes, count == 0)
-        rows, columns, length, price = measure(system)
-        error, response = larger(rows, columns), larger(length, price)
+        rows, columns, length, dual = measure(system)
+        error, response = larger(rows, columns), larger(length, dual)
         lanes, last = lanes & (error > _ADJOINT_EXACT * size) & (error < 0.9 * last), error
         if not bits_of(lanes):
             break
