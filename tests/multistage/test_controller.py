@@ -53,6 +53,23 @@ def test_a_controller_restarted_in_a_new_process_decides_as_a_rollout_does(tmp_p
     np.testing.assert_equal(pickle.loads((tmp_path / "decisions").read_bytes()), decisions[3:])
 
 
+@pytest.mark.parametrize("memory", [None, "lstm"])
+def test_the_cost_so_far_is_discounted_through_every_round_of_a_cycle(memory):
+    stage = ms.Stage()
+    hydro_thermal(stage, 0, 1)
+    problem = ms.Problem([stage] * 2, [4], ms.JointSampler([[1, 5]] * 2), discount=0.5, cycle=0)
+    torch.manual_seed(0)
+    policy, scenario = ms.TargetPolicy(problem, memory=memory), problem.sample(1, seed=1)[:, :8]
+    nn.init.normal_(policy.head.weight, std=0.01)
+    policy.expect_risk()
+    controller, volumes, costs = ms.Controller(problem, policy), [], []
+    for w in scenario[0]:
+        volumes.append(controller.step(w)["volume"])
+        costs.append(controller.subproblem.cost[0])
+    assert controller.state_dict()["memory"][1].item() == pytest.approx(costs @ 0.5 ** np.arange(8))
+    np.testing.assert_allclose(volumes, ms.evaluate(problem, policy, scenario).states[0, 1:, 0], atol=1e-9)
+
+
 def test_measurements_override_the_plan_and_the_horizon_is_final():
     controller = ms.Controller(hydro(), Keep())
     assert controller.step([2.0]) == {"volume": 4, "hydro": 2, "thermal": 4, "spill": 0}

@@ -105,6 +105,7 @@ class Controller:
         elif walk.warm_start:
             walk.warm_start = {name: array.copy() for name, array in walk.warm_start.items()}
         walk.stage = problem.position(stage)
+        pilot.lag = stage - walk.stage
         try:
             if self._watch:
                 step = pilot.advance(revealed)

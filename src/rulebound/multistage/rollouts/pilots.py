@@ -26,6 +26,7 @@ class Pilot(ABC):
     Attributes:
         memory: the policy's.
         offset: what is added to the walk's stage to give the policy's.
+        lag: by how many stages the walk is behind the true count, since it was put back to the start of a cycle.
         noise: `[T, B, n]`, added to the proposals, for the stages from the walk's first on.
         feedback: whether gradients flow through what the policy is told of states and costs.
     """
@@ -33,7 +34,7 @@ class Pilot(ABC):
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.memory: Any = None
-        self.offset = 0
+        self.offset = self.lag = 0
         self.noise: np.ndarray | None = None
         self.feedback = True
 
@@ -116,7 +117,8 @@ class TorchPilot(Pilot):
         step = walk.advance(numbers, uncertainty, gradient)
         states, cost = _Solution.apply(state, targets, step) if gradient else _as_tensors(step, targets)
         if self._proposer and self._proposer.policy and self._proposer.observes:
-            weights = torch.from_numpy(walk.problem.discount ** (self.offset + np.arange(step.first, walk.stage)))
+            elapsed = self.offset + self.lag
+            weights = torch.from_numpy(walk.problem.discount ** (np.arange(step.first, walk.stage) + elapsed))
             memory = self._proposer.policy.observe(memory, self._sensed(cost @ weights))
         self.memory = memory
         return step, Fields(proposals, targets, states, cost), last_target
@@ -220,7 +222,7 @@ class NetworkPilot(Pilot):
         return self.memory[1].numpy()
 
     def _weight(self, step: Step) -> float:
-        return self.walk.problem.discount ** (step.first + self.offset)
+        return self.walk.problem.discount ** (step.first + self.offset + self.lag)
 
     def pull_back(
         self, steps: Sequence[Step], tape: Tape, unclamped: np.ndarray, gradients: Sequence[np.ndarray]
