@@ -27,6 +27,11 @@ class CVaR:
         if not isinstance(self.weight, Real) or not 0 <= self.weight <= 1:
             raise ModelError(f"the weight of CVaR must be in [0, 1], but is {self.weight!r}")
 
+    @property
+    def is_mean(self) -> bool:
+        """Whether this is the plain mean: the tail is everything, or has no weight."""
+        return not (self.level and self.weight)
+
     def __call__(self, costs: Any, probabilities: np.ndarray | None = None) -> Any:
         """The measure of `costs` `[B]`: a float, or for a tensor a differentiable one."""
         if hasattr(costs, "detach"):
@@ -37,7 +42,7 @@ class CVaR:
         """Each cost's share in the measure, which is also its derivative. Equal costs share by their probabilities."""
         mass = np.ones(len(costs)) if probabilities is None else np.asarray(probabilities, float)
         total = mass.sum()
-        if not (self.level and self.weight):
+        if self.is_mean:
             return mass / total
         rank = np.unique(costs, return_inverse=True)[1]
         ties, tail = np.bincount(rank, mass), (1 - self.level) * total

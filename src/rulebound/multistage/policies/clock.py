@@ -9,13 +9,16 @@ _SEASON_KNOTS = 12  # Of those, so many at most go round a season, if the proble
 _LEAST_SEASONS = 3
 _LONGEST_SEASON = 400
 _EXPLAINED = 0.7  # A season accounts for at least this share of how the mean uncertainties vary with the stage.
+_LEAST_VARIANCE = 0.01  # In the uncertainties' own variance. Means that vary less with the stage have no season.
+_NEARLY_BEST = 0.97  # A season's multiples fit as well as it does, so the shortest within this share of the best wins.
 _COUNTDOWN = (1.0, 4.0, 16.0)  # Stages over which the inputs that announce the end fade in.
 
 
 def clock_of(problem: Problem) -> np.ndarray:
-    """`[T, F]`: a place for the cost so far, a ramp, triangular bumps, and the nearness of the end."""
+    """`[T, F]`: zeros where the cost so far goes, a ramp, hats along the horizon and the season, and a countdown."""
     horizon, knots = problem.period, min(problem.period, _KNOTS)
-    stages, season = np.arange(horizon)[:, None], _season(problem) if horizon > _KNOTS else 0
+    stages = np.arange(horizon)[:, None]
+    season = _season(problem) if horizon > _KNOTS else 0
     elapsed, round_knots = stages / max(horizon - 1, 1), min(season, _SEASON_KNOTS)
     along = np.abs(elapsed * (knots - round_knots - 1) - np.arange(knots - round_knots))
     around = np.abs(stages % max(season, 1) * round_knots / max(season, 1) - np.arange(round_knots))
@@ -42,11 +45,11 @@ def _season(problem: Problem) -> int:
         return found[0]
     means = np.asarray(problem.calibration.expected)[1 : problem.period]
     means = (means - means.mean(0)) / problem.calibration.uncertainty_spread
-    if (total := np.square(means).sum()) < 0.01 * len(means):
+    if (total := np.square(means).sum()) < _LEAST_VARIANCE * len(means):
         return 0
     shares = np.array(
         [1 - np.square(means[k:] - means[:-k]).sum() / (2 * total) * len(means) / (len(means) - k) for k in lengths]
     )
     # A slow trend also resembles itself a few stages on, so a season begins only after the likeness has been lost.
     shares[: np.argmax(np.append(shares < _EXPLAINED / 2, True))] = 0
-    return lengths[np.argmax(shares >= 0.97 * shares.max())] if shares.max() >= _EXPLAINED else 0
+    return lengths[np.argmax(shares >= _NEARLY_BEST * shares.max())] if shares.max() >= _EXPLAINED else 0

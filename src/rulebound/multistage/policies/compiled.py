@@ -36,7 +36,9 @@ def compile_policy(policy: Any, problem: Problem, *, gradient: bool) -> Compiled
         return None
     if policy not in _compiled or _compiled[policy].watch.has_changed():
         _compiled.pop(policy, None)
-        if (network := _network(policy)) and ((rule := policy.numpy_rule()) or type(policy) is TargetPolicy):
+        network = _network(policy)
+        rule = policy.numpy_rule() if network else None
+        if network and (rule or type(policy) is TargetPolicy):
             _compiled[policy] = Compiled(network=network, rule=rule, watch=Watch(policy))
     return _compiled.get(policy)
 
@@ -55,18 +57,22 @@ def _network(policy: TargetPolicy) -> Network | None:
         tensor.is_cpu and tensor.dtype == torch.float64 and tensor.is_contiguous() for tensor in parameters + buffers
     ):
         return None
-    n, inputs = len(policy.step), len(policy.mean)
-    widths = [inputs + policy.clock.shape[1], *(len(layer.weight) for layer in layers[:-1])]
-    shapes = [(after, before) for before, after in itertools.pairwise(widths)]
-    shapes.append((n, widths[0] + widths[-1] * (len(widths) > 1)))
-    expected: list[Any] = [shape for matrix in shapes for shape in (matrix, matrix[:1])]
-    by_stage = policy.horizon, n
-    expected += [(inputs,), (inputs,), policy.clock.shape, by_stage, (n,), by_stage, by_stage, (policy.horizon + 1,)]
-    if [tensor.shape for tensor in parameters + buffers] != expected:  # The kernels check no bounds.
+    if [tensor.shape for tensor in parameters + buffers] != _expected_shapes(policy, layers):
         return None
     if sum(parameter.numel() for parameter in parameters) > _MAX_COMPILED_WEIGHTS:
         return None
     return Network(parameters, Scales(*(buffer.numpy() for buffer in buffers)))
+
+
+def _expected_shapes(policy: TargetPolicy, layers: list[nn.Linear]) -> list[Any]:
+    """Those of each layer's weight and bias, and then of the `Scales`. The kernels check no bounds."""
+    n, inputs = len(policy.step), len(policy.mean)
+    widths = [inputs + policy.clock.shape[1], *(len(layer.weight) for layer in layers[:-1])]
+    matrices = [(after, before) for before, after in itertools.pairwise(widths)]
+    matrices.append((n, widths[0] + widths[-1] if len(widths) > 1 else widths[0]))  # The head sees the features too.
+    by_stage = policy.horizon, n
+    scales = [(inputs,), (inputs,), policy.clock.shape, by_stage, (n,), by_stage, by_stage, (policy.horizon + 1,)]
+    return [shape for matrix in matrices for shape in (matrix, matrix[:1])] + scales
 
 
 def _hooks(policy: nn.Module) -> list[Any]:

@@ -95,7 +95,7 @@ class Controller:
         if state is None and not self._is_measured:
             raise ModelError("the problem samples its initial state, so the first step needs the measured one: state=")
         if self._watch and self._watch.has_changed():
-            self._hire_pilot(self._pilot.memory)
+            self._choose_pilot(self._pilot.memory)
         pilot = self._pilot
         before = walk.state, walk.warm_start, pilot.memory
         if state is not None:
@@ -149,9 +149,9 @@ class Controller:
         self.problem = self.problem.with_penalty(state["penalty"], state["penalty_l2"])
         self._start(state["stage"], state["state"].cpu().numpy(), copy.deepcopy(state["memory"]))
         arrays = {name: tensor.cpu().numpy().copy() for name, tensor in state["warm_start"].items()}
-        self._warm_up(arrays, state["warm_start_of"])
+        self._restore_warm_start(arrays, state["warm_start_of"])
 
-    def _warm_up(self, warm_start: dict[str, np.ndarray], fingerprint: str) -> None:
+    def _restore_warm_start(self, warm_start: dict[str, np.ndarray], fingerprint: str) -> None:
         """A warm start settles ties between equally good decisions, and fits only the stage that it came from."""
         if warm_start:
             walk = self._walk
@@ -159,11 +159,12 @@ class Controller:
             walk.warm_start = warm_start if walk.backend.fingerprint() == fingerprint else None
 
     def _start(self, stage: int, state: np.ndarray, memory: Any) -> None:
-        self._stage, self._walk, self._is_measured = stage, Walk(self.problem, state[None]), not np.isnan(state).any()
-        self._last = None
-        self._hire_pilot(memory)
+        self._stage, self._last = stage, None
+        self._walk = Walk(self.problem, state[None])
+        self._is_measured = not np.isnan(state).any()
+        self._choose_pilot(memory)
 
-    def _hire_pilot(self, memory: Any) -> None:
+    def _choose_pilot(self, memory: Any) -> None:
         with torch.no_grad():
             self._pilot = choose_pilot(self._walk, self.policy)
         self._pilot.offset, self._pilot.memory = self._offset, memory
@@ -175,16 +176,14 @@ class Controller:
 
     def _revealed(self, uncertainty: Any) -> np.ndarray:
         """`[1, 1, W]`. It is float32 if it came so, since the stage allows for the rounding of its data."""
-        is_array = type(uncertainty) is np.ndarray and uncertainty.dtype.char in "df"
-        if (
-            is_array
-            and uncertainty.shape == (self.problem.uncertainty_size,)
-            and math.isfinite(sum(uncertainty.tolist()))
-        ):
+        is_vector = type(uncertainty) is np.ndarray and uncertainty.shape == (self.problem.uncertainty_size,)
+        if is_vector and uncertainty.dtype.char in "df" and math.isfinite(sum(uncertainty.tolist())):
             return uncertainty[None, None].copy()
         vector = as_vector(uncertainty, self.problem.uncertainty_shapes, "the uncertainty")[None, None]
-        parts = uncertainty.values() if isinstance(uncertainty, dict) else uncertainty
-        parts = parts if isinstance(uncertainty, dict | list | tuple) else [uncertainty]
+        if isinstance(uncertainty, dict):
+            parts = list(uncertainty.values())
+        else:
+            parts = list(uncertainty) if isinstance(uncertainty, list | tuple) else [uncertainty]
         is_single = any(precision_of(part) == SINGLE for part in parts)
         return vector.astype(np.float32) if is_single and (vector.astype(np.float32) == vector).all() else vector
 
@@ -207,5 +206,5 @@ class Controller:
         vars(self).update(state)
         incoming, memory, warm_start = vars(self).pop("_resume")
         self._start(self._stage, incoming, memory)
-        self._warm_up(*warm_start)
+        self._restore_warm_start(*warm_start)
         self._last = state["_last"]

@@ -231,8 +231,15 @@ def simulate(journey: Journey, policy: Any, window: int, ranks: Ranks) -> tuple[
         gathered = ranks.gather(lambda: [run(mine[start : start + chunk]) for start in range(0, len(mine), chunk)])
     parts, failures = zip(*(result for results in gathered for result in results), strict=True)
     costs, penalties, states, status, *sizes = map(np.concatenate, zip(*parts, strict=True))
-    report = Report(costs, penalties, states, dict(zip(soft, sizes, strict=True)), problem.state_names, status=status)
-    report = replace(report, breach_tolerances=_breach_tolerances(problem))
+    report = Report(
+        costs=costs,
+        penalties=penalties,
+        states=states,
+        breaches=dict(zip(soft, sizes, strict=True)),
+        state_names=problem.state_names,
+        status=status,
+        breach_tolerances=_breach_tolerances(problem),
+    )
     return report, next(filter(None, failures), None)
 
 

@@ -22,7 +22,8 @@ _NO_COST, _NO_NOISE = np.zeros(0), np.zeros((0, 0))
 
 
 class Pilot(ABC):
-    """
+    """Runs one policy along `walk`.
+
     Attributes:
         memory: the policy's.
         offset: what is added to the walk's stage to give the policy's.
@@ -186,9 +187,8 @@ class NetworkPilot(Pilot):
         (count, horizon, _), parameters, initial = scenarios.shape, self.network.parameters, self.walk.state
         needs_gradient = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters)
         tape = self.network.new_tape(horizon, count) if needs_gradient else None
-        steps, proposals, targets = zip(
-            *(self._advance(scenarios[:, t : t + 1], tape) for t in range(horizon)), strict=True
-        )
+        walked = [self._advance(scenarios[:, t : t + 1], tape) for t in range(horizon)]
+        steps, proposals, targets = zip(*walked, strict=True)
         arrays = [
             np.concatenate(proposals, 1),
             np.concatenate(targets, 1),
@@ -206,14 +206,16 @@ class NetworkPilot(Pilot):
             raise self._policy.mismatch([len(walk.state), len(scales.mean)], stage)
         spent = self._spent(stage) if self._observes else _NO_COST
         noise = _NO_NOISE if self.noise is None else self.noise[page]
-        given = stage, np.ascontiguousarray(uncertainty[:, 0], np.float64), walk.state, spent, noise
-        proposals, targets, finite = self.network.propose(*given, *((tape, page) if tape else (self._scratch, 0)))
+        revealed = np.ascontiguousarray(uncertainty[:, 0], np.float64)
+        record, page = (self._scratch, 0) if tape is None else (tape, page)
+        proposals, targets, finite = self.network.propose(stage, revealed, walk.state, spent, noise, record, page)
         if self._rule:
-            proposals, targets = (part[:, None] for part in self._rule(proposals[:, 0], given[1], walk.state, stage))
+            proposals, targets = (part[:, None] for part in self._rule(proposals[:, 0], revealed, walk.state, stage))
         if not finite:
             walk.refuse(proposals)
         step = walk.advance(targets, uncertainty, tape is not None)
-        self.memory = None, torch.from_numpy(spent + self._weight(step) * step.cost[:, 0]) if self._observes else None
+        total = torch.from_numpy(spent + self._weight(step) * step.cost[:, 0]) if self._observes else None
+        self.memory = None, total  # As a `TargetPolicy` keeps it: no recurrent state, and the cost so far.
         return step, proposals, targets
 
     def _spent(self, stage: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from tqdm.auto import tqdm
 
 from rulebound.errors import ModelError
 
@@ -76,6 +77,12 @@ class Ranks:
             if other != first:
                 raise ModelError(f"ranks 0 and {rank} have different scenarios or initial states; {remedy}")
         return results[0]
+
+    def progress_bar(self, shown: bool | None, done: float = 0.0) -> tqdm:
+        """A bar from `done` to 1, on the first rank alone. If `shown` is None, it shows in a terminal or a notebook."""
+        hidden = None if shown is None else not shown
+        layout = "{l_bar}{bar}| {elapsed}{postfix}"
+        return tqdm(total=1.0, initial=min(done, 1.0), disable=self.rank > 0 or hidden, bar_format=layout)
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:

@@ -66,19 +66,19 @@ def plan_journey(
     """Check the arguments that `rollout` and `evaluate` share."""
     check_problem(problem)
     feeds_targets = check_choice(policy_state, "policy_state", ("realized", "target")) == "target"
-    problem, stage, offset = adapted(policy, problem if first_stage else problem.fitted(scenarios)), 0, 0
-    if problem.cycle is not None and first_stage:
-        problem = problem.with_horizon(
-            max(check_count(first_stage, "first_stage") + _length(scenarios), problem.period)
-        )
+    problem = adapted(policy, problem if first_stage else problem.fitted(scenarios))
+    first = 0 if first_stage is None else check_count(first_stage, "first_stage", 0)
+    if problem.cycle is not None and first:
+        problem = problem.with_horizon(max(first + _length(scenarios), problem.period))
+    stage = offset = 0
     if first_stage is None:
         warn_if_shorter(problem, policy)
-    elif (first := check_count(first_stage, "first_stage", 0)) and _length(scenarios) == problem.horizon - first > 0:
+    elif first and _length(scenarios) == problem.horizon - first > 0:  # The scenarios cover the problem's later stages.
         if initial_state is None:
             raise ModelError(f"to start at stage {first}, pass the state in which it begins as initial_state=")
         check_labels(labels_in(scenarios, 2), problem.uncertainty_shapes, "a table in scenarios")
         stage, scenarios = first, _padded(scenarios, first)
-    else:
+    else:  # The problem is made of the policy's later stages alone.
         offset = first
     numbers = problem.check_scenarios(scenarios)[:, stage:]
     if offset and isinstance(own := inner_policy(policy), TargetPolicy) and offset + problem.horizon > own.horizon:
@@ -87,7 +87,7 @@ def plan_journey(
             f"more; pass only the stages that remain, as in scenarios[:, {offset}:]"
         )
     initial = problem.initial_states(numbers, initial_state)
-    return Journey(problem, numbers, initial, stage, offset, feeds_targets, skips(on_failure))
+    return Journey(problem, numbers, initial, stage, offset, feeds_targets=feeds_targets, skip=skips(on_failure))
 
 
 def warn_if_shorter(problem: Problem, policy: Any) -> None:

@@ -49,11 +49,9 @@ class Step(NamedTuple):
         if self.repair is not None:
             samples, solved, weight = self.repair
             incoming, targets = incoming.copy(), targets.copy()
-            in_front = (
-                np.pad(states[samples], ((0, 0), (1, 0), (0, 0))),
-                np.hstack([weight * cost[samples, :1], cost[samples]]),
-            )
-            incoming[samples], all_targets = solved.pull_back(*in_front)
+            padded_states = np.pad(states[samples], ((0, 0), (1, 0), (0, 0)))
+            padded_cost = np.hstack([weight * cost[samples, :1], cost[samples]])
+            incoming[samples], all_targets = solved.pull_back(padded_states, padded_cost)
             targets[samples] = all_targets[:, 1:]
         return incoming, targets
 
@@ -126,8 +124,9 @@ class Walk:
         status, states, cost, repair = step.solved.status.copy(), step.states.copy(), step.cost.copy(), None
         if step.failed is not None:
             status[step.failed], states[step.failed], cost[step.failed] = OPTIMAL, self.state[step.failed, None], 0.0
-        if self._repairer and self.stage > self.first and len(samples := np.flatnonzero(status == INFEASIBLE)):
-            repair = self._repairer(self.stage, backend, step.inputs, samples, step.has_gradient)
+        infeasible = np.flatnonzero(status == INFEASIBLE)
+        if self._repairer and self.stage > self.first and len(infeasible):
+            repair = self._repairer(self.stage, backend, step.inputs, infeasible, step.has_gradient)
         if repair is not None:
             samples, solved, weight = repair
             is_mended = solved.status <= FEASIBLE

@@ -31,6 +31,7 @@ _MAX_DISCRETE_SIZE = 64  # A search takes far longer than its program's size say
 # the tail alone would leave all other scenarios free to cost as much as it does.
 _TAIL_WEIGHTS = 0.5, 0.98
 _TAIL_SAMPLES = 32  # A batch's tail should hold this many scenarios, or its CVaR is biased towards the mean.
+_MAX_TAIL_GROWTH = 16  # But a batch grows by no more than this factor for it.
 _DETOUR_EVERY = 3  # One batch in so many also starts off the usual paths.
 _TRAINING, HELD_OUT, DECIDING = 1, 2, 3  # Streams of scenarios.
 
@@ -126,10 +127,7 @@ class Batcher:
     ) -> None:
         if not (problem.steered & (problem.penalty + problem.penalty_l2 > 0)).any():
             raise ModelError("no state has both a target and a positive penalty, so a policy can change nothing")
-        factors = ANNEALING if anneal is True else (1.0,) if anneal is False or anneal is None else anneal
-        if not isinstance(factors, Sequence) or not factors:
-            raise ModelError(f"anneal must be True, False or a list of factors on the penalty, but is {anneal!r}")
-        self.factors = [check_positive(factor, "a factor in anneal") for factor in factors]
+        self.factors = _annealing_factors(anneal)
         self.problems = [
             problem if factor == 1 else problem.with_penalty(problem.penalty * factor, problem.penalty_l2 * factor)
             for factor in self.factors
@@ -139,17 +137,17 @@ class Batcher:
         self._window, self._skip = window, skip
         self.importance = importance_sampler(problem.sampler)
         solves = sum(problem.backend(first, window).seconds for first in range(0, problem.horizon, window))
-        overhead, each = _BATCH_OVERHEAD + _STAGE_OVERHEAD * problem.horizon, solves + _POLICY_SECONDS * problem.horizon
+        overhead = _BATCH_OVERHEAD + _STAGE_OVERHEAD * problem.horizon
+        each = solves + _POLICY_SECONDS * problem.horizon
         if size is None:
-            size = int(np.clip(overhead / each, *_BATCH_SIZES)) // LANES * LANES
-            size = min(size, _MAX_DISCRETE_SIZE) if any(form.is_discrete for form in set(problem.forms)) else size
-            size = max(size, ranks.size, round(min(_TAIL_SAMPLES / (1 - risk.level), 16 * size)) if risk.level else 1)
+            size = max(_default_size(problem, risk, overhead / each), ranks.size)
         self.size = check_count(size, "batch_size", ranks.size)
         self.seconds = overhead + self.size * each
         problem.check_size(self.size)
 
     def draw(self, iteration: int, progress: float) -> Batch:
-        phase, generator = int(progress * len(self.factors)), np.random.default_rng([self.seed, iteration, _TRAINING])
+        phase = int(progress * len(self.factors))
+        generator = np.random.default_rng([self.seed, iteration, _TRAINING])
         scenarios, initial, weights = self._sample(self.size, generator)
         if replayed := self.recourse.replayed:
             scenarios, initial = map(np.concatenate, zip((scenarios, initial), replayed, strict=True))
@@ -194,3 +192,22 @@ class Batcher:
 
         remedy = "give all ranks the same problem, with a sampler that draws only from the generator that it is passed"
         return self.ranks.agree(sample, lambda drawn: drawn, remedy)
+
+
+def _annealing_factors(anneal: Any) -> list[float]:
+    if anneal is False or anneal is None:
+        return [1.0]
+    factors = ANNEALING if anneal is True else anneal
+    if not isinstance(factors, Sequence) or not factors:
+        raise ModelError(f"anneal must be True, False or a list of factors on the penalty, but is {anneal!r}")
+    return [check_positive(factor, "a factor in anneal") for factor in factors]
+
+
+def _default_size(problem: Problem, risk: CVaR, break_even: float) -> int:
+    """`break_even` is the number of scenarios that take as long as a batch's overhead does."""
+    size = int(np.clip(break_even, *_BATCH_SIZES)) // LANES * LANES
+    if any(form.is_discrete for form in set(problem.forms)):
+        size = min(size, _MAX_DISCRETE_SIZE)
+    if risk.level:
+        size = max(size, round(min(_TAIL_SAMPLES / (1 - risk.level), _MAX_TAIL_GROWTH * size)))
+    return size

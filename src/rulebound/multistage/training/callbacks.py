@@ -27,7 +27,9 @@ STRIDE = 25
 
 def check_records(record: Record | Sequence[Record] | None, record_loss: RecordLoss | None) -> list[Record]:
     """All that `train` calls after a batch."""
-    records = list(record) if isinstance(record, Sequence) else [] if record is None else [record]
+    if record is None:
+        record = ()
+    records = list(record) if isinstance(record, Sequence) else [record]
     for function in records:
         check_callable(function, "record", "log", "iteration", "policy")
     if record_loss is None:

@@ -111,7 +111,7 @@ def run_owner(problem: Problem, policy: nn.Module, risk: CVaR) -> storage.Owner:
     prices = "derived" if is_derived else storage.numbers_text([*problem.penalty, *problem.penalty_l2])
     owner = storage.problem_owner(problem) | storage.policy_owner(policy)
     owner["the penalties"] = prices
-    owner["the risk measure"] = f"CVaR({risk.level:g}, {risk.weight:g})" if risk.level and risk.weight else "the mean"
+    owner["the risk measure"] = "the mean" if risk.is_mean else f"CVaR({risk.level:g}, {risk.weight:g})"
     numbers = problem.horizon * (problem.uncertainty_size + problem.state_size)
     count = int(np.clip(_PROBED_NUMBERS // numbers, 1, _PROBED_SCENARIOS))
     for name, draw in {"the sampler": problem.sample, "the initial state": problem.sample_initial_states}.items():

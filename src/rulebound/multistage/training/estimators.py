@@ -118,7 +118,7 @@ def _noise(policy: Policy, batch: Batch) -> np.ndarray | None:
 
 def _takes_detour(batch: Batch) -> bool:
     """A risk measure is defined on whole paths, and curved or integer stages may be undefined off the usual ones."""
-    if not batch.is_due_a_detour or (batch.risk.level and batch.risk.weight):
+    if not batch.is_due_a_detour or not batch.risk.is_mean:
         return False
     return all(
         form.constraint_degree <= 1 and form.cost.degree <= 2 and not form.is_discrete

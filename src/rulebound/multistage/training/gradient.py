@@ -32,7 +32,7 @@ def accumulate_gradient(
         estimates.append(estimator(policy, batch))
         path = estimates[0].path
         costs, penalties = (field.detach().numpy().sum(1) for field in (path.cost, path.penalty))
-        failed_detours = batch.failed_detours and batch.failed_detours / batch.size
+        failed_detours = None if batch.failed_detours is None else batch.failed_detours / batch.size
         return Outcome(costs, penalties, batch.repaired, failed_detours, path.failure)
 
     parts = ranks.gather(forward)

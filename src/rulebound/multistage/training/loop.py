@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from rulebound._runtime.arguments import check_count, check_positive
 from rulebound.errors import ModelError
@@ -29,7 +28,7 @@ from rulebound.multistage.training.callbacks import Record, RecordLoss, check_re
 from rulebound.multistage.training.checkpoint import Checkpoint, named_parts, run_owner
 from rulebound.multistage.training.descent import Descent
 from rulebound.multistage.training.estimators import Estimate, Estimator
-from rulebound.multistage.training.gradient import accumulate_gradient
+from rulebound.multistage.training.gradient import Outcome, accumulate_gradient
 from rulebound.multistage.training.logs import History, SampleLog
 from rulebound.multistage.training.score_function import default_estimator
 from rulebound.multistage.training.selection import MIN_BATCHES, Selection
@@ -106,8 +105,11 @@ def train(
     saved = None
     if checkpoint is not None:
         parts = named_parts(descent, batcher, [estimator, *records]) | {"recourse": batcher.recourse}
-        parts |= {"selection": selection} if selection else {}
-        owner = run_owner(problem, policy, measure) | ({} if seed is None else {"the seed": str(seed)})
+        if selection:
+            parts["selection"] = selection
+        owner = run_owner(problem, policy, measure)
+        if seed is not None:
+            owner["the seed"] = str(seed)
         settings = _settings(
             estimator,
             window=window,
@@ -118,20 +120,47 @@ def train(
         )
         saved = Checkpoint(checkpoint, history, policy, parts, owner, settings, ranks)
         saved.resume(batches, seconds)
-    if measure.level and measure.weight and window == 1 and (inner := inner_policy(policy)):
+    inner = inner_policy(policy)
+    if inner and window == 1 and not measure.is_mean:
         inner.expect_risk()
     ranks.copy_from_first([*policy.parameters(), *policy.buffers()])
 
-    start = time.perf_counter() - (history.seconds[-1] if history else 0.0)
-    done = max(len(history) / max(batches, 1), (history.seconds[-1] if history else 0.0) / seconds)
-    hidden = ranks.rank > 0 or (None if progress is None else not progress)
-    bar = tqdm(total=1.0, initial=min(done, 1.0), disable=hidden, bar_format="{l_bar}{bar}| {elapsed}{postfix}")
+    spent = history.seconds[-1] if history else 0.0  # Before the checkpoint.
+    start, done = time.perf_counter() - spent, max(len(history) / max(batches, 1), spent / seconds)
+    bar = ranks.progress_bar(progress, done)
 
-    def conclude(log: SampleLog, estimate: Estimate, batch: Batch) -> tuple[bool, float]:
-        """Run the callbacks, and return whether one asks to stop, and the time."""
-        for k, sample in enumerate(batch.samples if on_sample else ()):
-            on_sample(sample, estimate.path.subproblems(k), log)  # type: ignore[misc]
-        return any([bool(callback(log, log.iteration, policy)) for callback in records]), time.perf_counter() - start
+    def update(batch: Batch, outcome: Outcome) -> SampleLog:
+        """Take the step, and let all that a checkpoint holds take note of it."""
+        rate = descent.step(batch.progress)
+        log = SampleLog(
+            iteration=len(history) + 1,
+            seconds=time.perf_counter() - start,
+            scenarios=batch.all_scenarios,
+            costs=outcome.costs,
+            penalties=outcome.penalties,
+            penalty_factor=batch.penalty_factor,
+            learning_rate=rate,
+            infeasible=int(outcome.repaired.sum()),
+            weights=batch.all_weights,
+        )
+        history.append(log)
+        batcher.recourse.learn(
+            repaired=(batch.all_scenarios[outcome.repaired], batch.all_initial[outcome.repaired]),
+            skipped=log.skipped > 0,
+            failed_detours=outcome.failed_detours,
+            progress=batch.progress,
+        )
+        if selection:
+            selection.notice(batch, log.costs)
+        return log
+
+    def run_callbacks(log: SampleLog, estimate: Estimate, batch: Batch) -> tuple[bool, float]:
+        """Returns whether one asks to stop, and the time."""
+        if on_sample:
+            for k, sample in enumerate(batch.samples):
+                on_sample(sample, estimate.path.subproblems(k), log)
+        stops = [bool(callback(log, log.iteration, policy)) for callback in records]
+        return any(stops), time.perf_counter() - start
 
     try:
         with bar, in_mode(policy, training=True), torch.enable_grad():
@@ -141,28 +170,8 @@ def train(
                 batch = batcher.draw(len(history), done)
                 estimate, outcome = accumulate_gradient(policy, estimator, batch, descent, ranks)
                 with _uninterrupted():
-                    rate = descent.step(done)
-                    log = SampleLog(
-                        iteration=len(history) + 1,
-                        seconds=time.perf_counter() - start,
-                        scenarios=batch.all_scenarios,
-                        costs=outcome.costs,
-                        penalties=outcome.penalties,
-                        penalty_factor=batch.penalty_factor,
-                        learning_rate=rate,
-                        infeasible=int(outcome.repaired.sum()),
-                        weights=batch.all_weights,
-                    )
-                    history.append(log)
-                    batcher.recourse.learn(
-                        repaired=(batch.all_scenarios[outcome.repaired], batch.all_initial[outcome.repaired]),
-                        skipped=log.skipped > 0,
-                        failed_detours=outcome.failed_detours,
-                        progress=done,
-                    )
-                    if selection:
-                        selection.notice(batch, log.costs)
-                stops, clocks = zip(*ranks.gather(lambda: conclude(log, estimate, batch)), strict=True)  # noqa: B023
+                    log = update(batch, outcome)
+                stops, clocks = zip(*ranks.gather(lambda: run_callbacks(log, estimate, batch)), strict=True)  # noqa: B023
                 history.seconds[-1] = clocks[0]
                 history.stopped = "record" if any(stops) else ""
                 done = max(len(history) / batches, clocks[0] / seconds)
@@ -220,7 +229,9 @@ def _entropy(seed: int | None) -> int:
 def _warn_if_weak(problem: Problem) -> None:
     advised = problem.calibration.penalty
     weak = (problem.penalty > 0) & (problem.penalty < _WEAK * problem.calibration.worth) & (problem.penalty_l2 == 0)
-    for i in np.flatnonzero(weak & problem.steered.any(0))[:1]:
+    weak &= problem.steered.any(0)
+    if weak.any():
+        i = weak.argmax()
         warnings.warn(
             f'the penalty on "{problem.state_names[i]}", {problem.penalty[i]:.4g}, is below its usual marginal '
             f"value, so stages will ignore its targets. Leave penalty out to get {advised[i]:.4g}.",

@@ -35,7 +35,8 @@ _MAX_SCREENED_COLUMNS = 25_000
 
 
 class Recourse:
-    """
+    """Repairs a run's infeasible stages, and adapts the charge for that from batch to batch.
+
     Attributes:
         batches: counts those in which a state had to be moved.
         detour_share: of a batch's scenarios, those that take its detour.
@@ -83,13 +84,15 @@ class Recourse:
         `repaired` has the infeasible scenarios and their initial states. `failed_detours` is a share of the batch, or
         None if it took no detour.
         """
-        if was_repaired := len(repaired[0]) > 0:
+        if len(repaired[0]):
             self._replay(repaired)
-        self.batches, self._has_skipped = self.batches + was_repaired, self._has_skipped or skipped
+            self.batches += 1
+            self._weight = min(self._weight * _RISE, _MAX_WEIGHT)
+        elif progress < _FALL_ENDS:
+            self._weight = max(self._weight * _FALL, 1.0)
+        self._has_skipped = self._has_skipped or skipped
         if failed_detours is not None:
             self.detour_share = min(self.detour_share * (_SHRINK if failed_detours > _FAILED_DETOURS else _GROW), 1.0)
-        change = _RISE if was_repaired else _FALL if progress < _FALL_ENDS else 1.0
-        self._weight = min(max(self._weight * change, 1.0), _MAX_WEIGHT)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"batches": self.batches, "weight": self._weight, "has_skipped": self._has_skipped}

@@ -19,7 +19,7 @@ from rulebound.multistage.training.teachers import good_cuts, has_few_states, ha
 # The pulls of `Pathwise`, as shares of each state's worth. They are stronger here, to be felt through the noise.
 _PULL = {0.0: 0.03, 0.7: 0.03, 1.0: 1.0}  # On missed targets, by the progress of training.
 _STRAY = 2e-3  # On proposals that `Policy.restrict` moved.
-_IMITATION = 0.2
+_IMITATION = 0.2  # The share of training in which to imitate the myopic policy, where that is the better start.
 _FEW_STATES, _FEW_TARGETS = 3, 100  # With more of both in a scenario, the score function is too noisy to lead.
 
 
@@ -74,7 +74,7 @@ def _advantages(plus: Path, minus: Path, risk: CVaR, weights: np.ndarray) -> np.
     costs = np.array([plus.cost.detach().numpy(), minus.cost.detach().numpy()])
     to_go, totals = costs[:, :, ::-1].cumsum(2)[:, :, ::-1], costs.sum(2, keepdims=True)
     solved, chances = ~np.isnan(totals), np.broadcast_to(weights[:, None], totals.shape)
-    if risk.level and risk.weight and chances[solved].any():
+    if not risk.is_mean and chances[solved].any():
         threshold = np.quantile(totals[solved], risk.level, method="inverted_cdf", weights=chances[solved])
         excess = np.maximum(totals - threshold, 0) / (1 - risk.level)
         to_go = (1 - risk.weight) * to_go + risk.weight * excess
@@ -91,7 +91,8 @@ def default_estimator(problem: Problem, risk: CVaR) -> Estimator:
     """The one place where an estimator is chosen for a problem."""
     if not any(form.is_discrete for form in set(problem.forms)):
         return Pathwise()
-    if not (risk.level and risk.weight) and (cuts := good_cuts(problem)) is not None:
+    cuts = good_cuts(problem) if risk.is_mean else None
+    if cuts is not None:
         return CutImitation(cuts, detours=has_few_states(problem))
     if has_whole_states(problem, problem.calibration.states):  # Their pathwise gradients are zero.
         if problem.calibration.is_myopic_near:

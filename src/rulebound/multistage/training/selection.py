@@ -23,7 +23,7 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.005, 32  # Of the run's batches, and in batch
 _DECIDING = 2  # The last comparison takes this many times the held-out scenarios.
 _WORST = 16  # So many of training's costliest scenarios join it, for outcomes too rare to turn up in a sample.
 _WORTH_FOLLOWING = 2e-4  # The share of the cost that is given up for a policy whose targets are followed.
-_TIE = 1e-9
+_TIE = 1e-9  # A policy that beats the myopic one by less than this share does so by round-off.
 
 
 class _Sample(NamedTuple):
@@ -120,7 +120,8 @@ class Selection:
     def _held_out(self) -> _Sample:
         sample = _distinct(*self._batcher.draw_apart(self._count, HELD_OUT))
         repeats = 2 * len(sample.scenarios) <= sample.draws  # Or the tree is large, and its graph slow to build.
-        return (repeats and _whole_tree(self._batcher.problem, _DECIDING * self._count)) or sample
+        tree = _whole_tree(self._batcher.problem, _DECIDING * self._count) if repeats else None
+        return sample if tree is None else tree
 
     def _deciding_sample(self) -> _Sample:
         """Fresh scenarios, and the costliest of training's, each as likely as it was there."""

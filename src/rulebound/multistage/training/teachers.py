@@ -23,8 +23,10 @@ _DIGITS = 9  # Beyond these, a state that follows from whole numbers may hold ro
 
 
 def has_whole_states(problem: Problem, states: np.ndarray | None = None) -> bool:
-    """Whether each steered state is a declared integer or lies in [0, 1]. Given the `states` `[S, T + 1, n]` of some
-    paths, the latter must be 0 or 1 there, and the paths must move."""
+    """Whether each steered state is declared an integer, or has the bounds 0 and 1 and so may be binary in effect.
+
+    If the `states` `[S, T + 1, n]` of some paths are given, they must vary, and the latter kind be 0 or 1 in them.
+    """
     if states is not None and not (states.size and np.ptp(states)):
         return False
     return bool(_is_whole(problem, states)[problem.steered.any(0)].all())
@@ -52,7 +54,7 @@ def good_cuts(problem: Problem) -> CutPolicy | None:
     if _has_rare_outcomes(problem):  # Preparing for them costs more than myopia in a trial that lacks them.
         return bound.policy()
     journey = Journey(problem.with_penalty(0.0), scenarios, problem.initial_states(scenarios), skip=True)
-    plain = without_targets(journey, 1, Ranks(False))
+    plain = without_targets(journey, 1, Ranks(shared=False))
     return bound.policy() if plain.skipped or report.cost < plain.cost else None
 
 
