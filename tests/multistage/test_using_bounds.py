@@ -98,7 +98,8 @@ def test_a_controller_acts_as_evaluate_does_and_takes_the_cuts_with_it(cascade):
 
 @pytest.mark.parametrize("solves", [10**6, 0])
 def test_the_gap_is_unbiased_and_far_surer_than_the_cost(monkeypatch, solves):
-    monkeypatch.setattr("rulebound.multistage.bounds.gap._SOLVES", (solves, solves))
+    monkeypatch.setattr("rulebound.multistage.bounds.gap._LINEAR_SOLVES", solves)
+    monkeypatch.setattr("rulebound.multistage.bounds.gap._OTHER_SOLVES", solves)
     problem = hydro.cascade(5).with_penalty(1000.0)
     outcomes = np.array([layer.outcomes for layer in problem.graph().layers])
     tree = outcomes[np.arange(5), np.indices([5] * 5).reshape(5, -1).T]

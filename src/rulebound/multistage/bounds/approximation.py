@@ -22,7 +22,7 @@ from rulebound.programs.status import INFEASIBLE, OPTIMAL
 
 MAX_PRICE_RATIO = 1e12
 _SLACK = 1e4  # Bounds so many units apart say nothing of where a state will be.
-_INSIDE = 1e-4  # Of a state's unit.
+_INSIDE = 1e-4  # Of a state's unit: how far it is kept from a bound at which a slope may be infinite.
 _TYPICAL = 64  # Outcomes of a form, from which its units are found.
 
 
@@ -137,12 +137,8 @@ class Approximation:
                 )
             self.pools[cycle].functions.floors[:] = least / (1 - self.problem.discount) if least < np.inf else 0.0
         for t in range(last, -1, -1):
-            self.pools[t].functions.floors[:] = np.nan_to_num(
-                self.graph.layers[t].chances @ self._least_costs(t, self.future(t)),
-                nan=-np.inf,
-                posinf=0.0,
-                neginf=-np.inf,
-            )
+            means = self.graph.layers[t].chances @ self._least_costs(t, self.future(t))
+            self.pools[t].functions.floors[:] = np.nan_to_num(means, nan=-np.inf, posinf=0.0, neginf=-np.inf)
 
     def _least_costs(self, layer: int, future: Functions) -> np.ndarray:
         """`[K]`: each node's least cost at any incoming state, which is infinite if none is feasible."""
@@ -150,9 +146,7 @@ class Approximation:
         if np.isinf(future.floors).all():
             return np.full(len(leads_to), -np.inf)
         answers = solver.given.solve(future, Tasks.within(self.data[layer], leads_to, *solver.box[:2]))
-        return np.where(
-            answers.status == OPTIMAL, answers.value, np.where(answers.status == INFEASIBLE, np.inf, -np.inf)
-        )
+        return np.select([answers.status == OPTIMAL, answers.status == INFEASIBLE], [answers.value, np.inf], -np.inf)
 
     def warm_up(self) -> None:
         """Compile or load the kernels, so that no clock counts that."""
@@ -193,7 +187,8 @@ class Approximation:
         return other
 
     def _make_solvers(self) -> None:
-        pairs, self._settled = list(zip(self._models, self.boxes, strict=True)), set[int]()
+        self._settled: set[int] = set()  # The layers whose solvers `decide` has settled.
+        pairs = list(zip(self._models, self.boxes, strict=True))
         self.solvers = [StageSolver(*pair) for pair in pairs]
         self.distances = [StageSolver(*pair, distance=True) for pair in pairs]
 

@@ -14,7 +14,7 @@ from rulebound.errors import ModelError, SolverError
 from rulebound.modeling.labels import labels_in
 from rulebound.multistage.bounds.approximation import Approximation
 from rulebound.multistage.bounds.fingerprint import fingerprint
-from rulebound.multistage.bounds.gap import drawn_steps, luck, tail
+from rulebound.multistage.bounds.gap import SOLVES_AT_ONCE, drawn_steps, luck, tail
 from rulebound.multistage.bounds.policy import CutPolicy
 from rulebound.multistage.model.arguments import as_vector, check_labels, describe, finite_numbers
 from rulebound.multistage.model.risk import MEAN, CVaR
@@ -22,8 +22,7 @@ from rulebound.multistage.problem import Problem
 from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
 
 _KIND, _VERSION = "rulebound lower bound", 1
-_NUDGE = 1e-6, 1e-4  # In a state's units: enough to pass a kink, and enough for a difference of costs.
-_AT_ONCE = 2**17
+_PAST_KINK, _DIFFERENCE = 1e-6, 1e-4  # In a state's units: enough to pass a kink, and for a difference of costs.
 
 
 class Bound:
@@ -74,11 +73,13 @@ class Bound:
         for i, unit in enumerate(model.units[: numbers.shape[1]]):
             moved = numbers.copy()
             if not is_discrete:
-                moved[:, i] += _NUDGE[0] * unit
+                moved[:, i] += _PAST_KINK * unit
                 beyond = self._expected(stage, moved, node)
                 slopes[:, i] = np.where(np.isfinite(beyond[0]), beyond[1][:, i], slopes[:, i])
                 continue
-            step, slopes[:, i] = 1.0 if box.whole[i] else _NUDGE[1] * unit, np.nan
+            # With integers, duals are no slopes. A forward difference stands in, or else a backward one.
+            step = 1.0 if box.whole[i] else _DIFFERENCE * unit
+            slopes[:, i] = np.nan
             for change in (step, -step):
                 moved[:, i] = numbers[:, i] + change
                 left = np.isfinite(costs) & ~np.isfinite(slopes[:, i])
@@ -190,10 +191,9 @@ class Bound:
         if problem.forms[place].rules and ((states < box.lower) | (states > box.upper)).any():
             raise ModelError(f"stage {stage} has rules, so its states must lie from {box.lower} to {box.upper}")
         nodes = np.flatnonzero(chances)
-        for part in np.array_split(np.arange(count), 1 + count * len(nodes) // _AT_ONCE):
-            answers = model.solve(
-                place, np.tile(nodes, len(part)), model.bits.spelled(states[part]).repeat(len(nodes), 0)
-            )
+        for part in np.array_split(np.arange(count), 1 + count * len(nodes) // SOLVES_AT_ONCE):
+            incoming = model.bits.spelled(states[part]).repeat(len(nodes), 0)
+            answers = model.solve(place, np.tile(nodes, len(part)), incoming)
             if (answers.status == UNKNOWN).any():
                 raise SolverError(f"stage {stage} with its cuts was not solved; check the scale of the states")
             status, values = answers.status.reshape(-1, len(nodes)), answers.value.reshape(-1, len(nodes))
@@ -226,7 +226,7 @@ class Bound:
 
 
 def check_mean(risk: CVaR) -> None:
-    if risk.level and risk.weight:
+    if not risk.is_mean:
         raise ModelError(
             f"the cuts bound the mean cost, which says little about {risk}: that measure of the total cost does not "
             "split into stages. Leave out risk."

@@ -14,15 +14,15 @@ from rulebound.programs.recourse import DEPTH, Answers, Functions, Tasks
 from rulebound.programs.status import FEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 _MARGIN = 2e-8  # An interior point's cost is above the optimum, by less than this share of its size.
-_VIOLATED = 1e-8
-_FAR = 2.0**14  # Units of a state.
+_VIOLATED = 1e-8  # In θ's unit. A cut that is broken by less is within an interior point's accuracy.
+_FAR = 2.0**14  # Units of a state. An optimum beyond that, with no bound to hold it, is taken for none.
 _ROUNDS = 8  # A solve that then still violates a cut is a relaxation, and so as valid as any.
 
 
 class _Shape(NamedTuple):
     """What a back end is built for."""
 
-    slots: int
+    slots: int  # Rows that each take one cut as parameters.
     money: float  # The unit of θ.
     radius: float
     box: tuple[tuple[float, float], ...] | None  # Where the incoming state is free, if it is.
@@ -48,7 +48,7 @@ class CurvedSolver:
         return self
 
     def settle(self, functions: Functions, tasks: Tasks) -> None:
-        """No answer depends on another as it is."""
+        """Nothing to do: these solves keep no warm starts, so no answer depends on an earlier one."""
 
     def solve(self, functions: Functions, tasks: Tasks) -> Answers:
         answers = Answers.zeros(*tasks.lower.shape)
@@ -72,10 +72,12 @@ class CurvedSolver:
     def _solve_with_cuts(self, cuts: np.ndarray, tasks: Tasks) -> Answers:
         (count, n), priced = tasks.lower.shape, cuts[:, -1] > 0
         steepness = np.abs(cuts[priced, :n]).max(1, initial=0.0)
-        money = 16 ** np.round(np.log2(np.median(steepness[steepness > 0])) / 4) if steepness.any() else self._units[n]
+        money = self._units[n]
+        if steepness.any():  # Rounded to a power of 16, since each unit needs a back end of its own.
+            money = 16 ** np.round(np.log2(np.median(steepness[steepness > 0])) / 4)
         free = (tasks.lower != tasks.upper).any()
         box = tuple(zip(tasks.lower[0], tasks.upper[0], strict=True)) if free else None
-        shape = _Shape(1 if len(cuts) <= 1 else max(12, 3 * (n + 1)), money, tasks.radius, box)
+        shape = _Shape(slots=1 if len(cuts) <= 1 else max(12, 3 * (n + 1)), money=money, radius=tasks.radius, box=box)
         backend, links = self._backend(shape)
         cuts = np.column_stack([cuts[:, : n + 1] / np.where(priced, money, 1.0)[:, None], priced])
         incoming = np.tile(self._state, (count, 1)) if free else tasks.lower
@@ -128,9 +130,8 @@ class CurvedSolver:
                 draft.limit(copy, *limits)
             for i, state in enumerate(draft.outgoing):
                 limits = self._form.lower[n + i], self._form.upper[n + i]
-                draft.limit(
-                    state, *np.where(np.isinf(limits), np.array([-1, 1]) * shape.radius * self._units[i], limits)
-                )
+                far = shape.radius * self._units[i]
+                draft.limit(state, *np.where(np.isinf(limits), (-far, far), limits))
             height = draft.column("future", Domain() if self._weight else Domain(0.0, 0.0), 1.0)
             for _ in range(shape.slots):
                 parts = [draft.parameter() * state for state in draft.outgoing]
@@ -140,7 +141,9 @@ class CurvedSolver:
             forms = (draft.finish(),)
             typical = np.append(self._typical, np.tile(np.append(np.ones(n), [-1.0, 1.0]), shape.slots))
             nominal = Inputs(self._state[None], self._state[None, None], typical[None, None])
-            window = Window(forms, 1.0, np.zeros(n), np.zeros(n), nominal, {})
+            window = Window(
+                forms, discount=1.0, penalty=np.zeros(n), penalty_l2=np.zeros(n), nominal=nominal, solver_options={}
+            )
             self._backends[shape] = choose_backend(forms, self._library, l2=False)(window), np.array(links, int)
         return self._backends[shape]
 

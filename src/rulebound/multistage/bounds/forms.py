@@ -11,7 +11,7 @@ from rulebound.modeling.formulas import Row
 from rulebound.modeling.terms import Symbol, Term, weighted_sum
 from rulebound.multistage.model.form import StageForm
 
-_MOST_BITS = 12, 64  # For one state, and for all. Cuts in more bits would never cover the states that matter.
+_MOST_BITS_EACH, _MOST_BITS = 12, 64  # Cuts in more bits would never cover the states that matter.
 
 
 class Box(NamedTuple):
@@ -104,12 +104,12 @@ class Bits:
     """
 
     def __init__(self, box: Box) -> None:
-        spread, self._box = np.minimum(box.upper - box.lower, 2.0 ** _MOST_BITS[0]), box
+        self._box = box
+        spread = np.minimum(box.upper - box.lower, 2.0**_MOST_BITS_EACH)
         widths = np.where(spread > 1, np.frexp(spread)[1], 0)
-        self.is_exact = bool(
-            box.whole.all() and widths.max(initial=0) <= _MOST_BITS[0] and widths.sum() <= _MOST_BITS[1]
-        )
-        self._widths = widths * self.is_exact
+        is_small = widths.max(initial=0) <= _MOST_BITS_EACH and widths.sum() <= _MOST_BITS
+        self.is_exact = bool(box.whole.all() and is_small)
+        self._widths = widths if self.is_exact else np.zeros_like(widths)
         self.count, self.owner = int(self._widths.sum()), np.arange(len(widths)).repeat(self._widths)
         self._places = np.arange(self.count) - (self._widths.cumsum() - self._widths)[self.owner]
 
@@ -135,7 +135,7 @@ class Bits:
             return form
         draft = Draft(form)
         for i in np.flatnonzero(self._widths):
-            bits = [draft.column("bit", Domain(0.0, 1.0, True), 1.0) for _ in range(self._widths[i])]
+            bits = [draft.column("bit", Domain(0.0, 1.0, integer=True), 1.0) for _ in range(self._widths[i])]
             total = weighted_sum(2.0 ** np.arange(len(bits)), bits) + self._box.lower[i]
             draft.require(total - draft.outgoing[i], "==")
             draft.incoming += map(draft.like, bits)

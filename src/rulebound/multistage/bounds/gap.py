@@ -12,8 +12,9 @@ from rulebound.multistage.bounds.approximation import Approximation
 from rulebound.multistage.bounds.nodes import SAME, Step, trace
 from rulebound.programs.status import OPTIMAL
 
-_SOLVES = 400_000, 20_000  # For the means, with plain linear stages and with others. Past that, states are sampled.
-_AT_ONCE = 2**17
+SOLVES_AT_ONCE = 2**17  # In one call of a solver, to limit its memory.
+# The solves that the means may take, with plain linear stages and with others. Past that, states are sampled.
+_LINEAR_SOLVES, _OTHER_SOLVES = 400_000, 20_000
 
 
 def drawn_steps(model: Approximation, scenarios: np.ndarray) -> list[Step]:
@@ -44,19 +45,19 @@ def luck(model: Approximation, steps: list[Step], states: np.ndarray) -> np.ndar
         return total
 
     branches = sum(np.diff(graph.layers[place].chances.indptr)[forks].sum() for place, forks, _ in steps)
-    budget = _SOLVES[any(solver.is_discrete or not solver.is_linear for solver in model.solvers)]
-    share, generator = min(1.0, max(budget, len(steps) * len(states)) / branches), np.random.default_rng(0)
+    is_lp = all(solver.is_linear and not solver.is_discrete for solver in model.solvers)
+    budget = max(_LINEAR_SOLVES if is_lp else _OTHER_SOLVES, len(steps) * len(states))
+    share, generator = min(1.0, budget / branches), np.random.default_rng(0)
     for t, (place, forks, match) in enumerate(steps):
         spelled = model.bits.spelled(states[:, t])
         _, first, group = np.unique(np.column_stack([forks, spelled]), axis=0, return_index=True, return_inverse=True)
         group, centre = group.ravel(), model.pools[place].heights(forks[first], spelled[first])
         # A state's mean is close to its cuts' height, so the rest of it may be taken from a sample of the states.
         chance = np.where(np.isfinite(centre), np.minimum(1.0, share * np.bincount(group) ** 2), 1.0)
-        centre, drawn = np.nan_to_num(centre, neginf=0.0), np.flatnonzero(generator.random(len(first)) < chance)
-        mean = np.zeros(len(first))
-        for part in np.array_split(
-            drawn, 1 + len(drawn) * np.diff(graph.layers[place].chances.indptr).max() // _AT_ONCE
-        ):
+        centre = np.nan_to_num(centre, neginf=0.0)
+        drawn = np.flatnonzero(generator.random(len(first)) < chance)
+        mean, most_branches = np.zeros(len(first)), np.diff(graph.layers[place].chances.indptr).max()
+        for part in np.array_split(drawn, 1 + len(drawn) * most_branches // SOLVES_AT_ONCE):
             owner, nodes, chances = graph.layers[place].branches(forks[first[part]])
             excess = _excess(model, place, nodes, spelled[first[part][owner]], centre[part][owner])
             mean[part] = np.bincount(owner, chances * excess, len(part)) / chance[part]

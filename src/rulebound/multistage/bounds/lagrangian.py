@@ -15,9 +15,14 @@ from rulebound.multistage.bounds.stages import StageSolver
 from rulebound.programs.recourse import Functions, Tasks
 from rulebound.programs.status import OPTIMAL
 
-_TIGHT = 1e-7  # Of the optimum's size.
+_TIGHT = 1e-7  # A plane within this share of the optimum's size has reached it.
 _STEPS_INSIDE, _STEPS_AT_CORNER = 6, 40
 _HASTE = 1.15  # At a corner too long a step does no harm, so each is longer than the one before.
+
+
+def plane_heights(planes: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """`[B]`: each of `planes` `[B, n + 1]`, which are slopes and then an intercept, at its one of `states` `[B, n]`."""
+    return np.einsum("bi,bi->b", planes[:, :-1], states) + planes[:, -1]
 
 
 def tighten(
@@ -34,8 +39,9 @@ def tighten(
     """
     states, n, box = tasks.lower, tasks.lower.shape[1], solver.box
     bits = solver.setting.bits
+    # Steps are taken in the states' units, and leave the multipliers of bits as they are.
     moving = np.append(1 / solver.setting.units[:-1], np.zeros(bits.count))
-    best, reached = planes.copy(), np.einsum("bi,bi->b", planes[:, :n], states) + planes[:, n]
+    best, reached = planes.copy(), plane_heights(planes, states)
     tolerance = _TIGHT * np.maximum(np.abs(optimum), np.abs(reached))
     pending = np.flatnonzero(optimum - reached > tolerance)
     at_corner = ((states <= box.lower) | (states >= box.upper) | (moving == 0)).all(1)

@@ -21,7 +21,8 @@ from rulebound.programs.status import INFEASIBLE, OPTIMAL, UNKNOWN
 from rulebound.solvers.libraries.cut_highs import CutHighs
 from rulebound.solvers.simplex.cut_batch import CutSimplex, slot_count
 
-_HUGE, _ROUND_OFF = 1e3, 1e-12  # In a state's units; and the share of its terms that the simplex may be off by.
+_HUGE = 1e3  # Units of a state, from which on round-off in a cut matters.
+_ROUND_OFF = 1e-12  # The share of its terms that the simplex's optimum may be off by.
 MAX_ROWS = 400  # With its slots. Beyond that, HiGHS's sparse factors beat a dense inverse.
 
 
@@ -63,14 +64,14 @@ class LinearModel:
         integer[:n] = False if whole is None else whole
         places = np.delete(np.arange(len(program.lower) + 1), columns)
         program = Program(
-            program.rows,
-            program.columns,
-            program.entries,
-            np.insert(program.lower, columns, -np.inf),
-            np.insert(program.upper, columns, np.inf),
-            program.shift.scatter(places, len(places) + 1),
-            Affine.stack([program.cost, Affine.of([weight])]),
-            integer,
+            rows=program.rows,
+            columns=program.columns,
+            entries=program.entries,
+            lower=np.insert(program.lower, columns, -np.inf),
+            upper=np.insert(program.upper, columns, np.inf),
+            shift=program.shift.scatter(places, len(places) + 1),
+            cost=Affine.stack([program.cost, Affine.of([weight])]),
+            integer=integer,
         ).scaled(np.insert(own, columns, units[n]), units[n])
         self.recourse = Recourse(program, units)
         offset = self.stage.offset
@@ -128,7 +129,8 @@ class Rules:
         n, self._box = form.state_size, box
         bounds = {"lower": np.append(box.lower, form.lower[n:]), "upper": np.append(box.upper, form.upper[n:])}
         self.form = without_rules(form.variant(**bounds))
-        for row in self.form.endless:
+        if self.form.endless:
+            row = next(iter(self.form.endless))
             raise ModelError(
                 f"cuts need the variables in the rule {self.form.origins[row]} to be bounded. Declare them with "
                 "bounds that they never need to pass."

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from rulebound._runtime.arguments import check_count, check_number, check_positive
 from rulebound._runtime.files import PathLike, check_writable
@@ -17,7 +16,7 @@ from rulebound.multistage.model.risk import CVaR, check_risk
 from rulebound.multistage.problem import Problem
 from rulebound.multistage.rollouts.ranks import Ranks
 
-_ROUGH = 1e-4
+_ROUGH = 1e-4  # The tolerance of a relaxed bound, whose cuts need only teach a policy.
 _SAVE_EVERY = 30.0  # Seconds.
 
 
@@ -56,16 +55,17 @@ def lower_bound(
         raise ModelError(f"policy must be an nn.Module or None, but is {type(policy).__name__}")
     seconds = math.inf if max_seconds is None else check_positive(max_seconds, "max_seconds")
     iterations = math.inf if max_iterations is None else check_count(max_iterations, "max_iterations")
-    tolerance, seed = check_number(tolerance, "tolerance", 0), seed if seed is None else check_count(seed, "seed", 0)
+    tolerance = check_number(tolerance, "tolerance", 0)
+    seed = None if seed is None else check_count(seed, "seed", 0)
     check_mean(check_risk(risk))
-    ranks, file = Ranks(distributed), None if checkpoint is None else check_writable(checkpoint)
+    ranks = Ranks(distributed)
+    file = None if checkpoint is None else check_writable(checkpoint)
     bound = _starting_bound(problem, start, file, ranks)
     generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(ranks.rank, len(bound.values))))
     run = Run(bound, policy, generator, tolerance, ranks)
 
-    hidden = ranks.rank > 0 or (None if progress is None else not progress)
     saved = 0.0
-    with tqdm(total=1.0, disable=hidden, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
+    with ranks.progress_bar(progress) as bar:
         try:
             while not run.iterate(seconds, iterations):
                 bar.set_postfix_str(f"bound {bound.value:,.9g}, {bound.paths[-1]:,} paths", refresh=False)
@@ -89,7 +89,7 @@ def lower_bound(
 
 def relaxed_bound(problem: Problem, paths: int) -> Bound:
     """The cuts of the stages without their integers, from about so many paths. No clock has a say in them."""
-    ranks = Ranks(False)
+    ranks = Ranks(shared=False)
     bound = _starting_bound(problem, None, None, ranks)
     run = Run(bound, None, np.random.default_rng(0), _ROUGH, ranks)
     while not run.iterate(math.inf, math.inf) and run.is_relaxed and bound.paths[-1] < paths:

@@ -10,16 +10,16 @@ import numpy as np
 
 from rulebound.errors import InfeasibleError, SolverError
 from rulebound.multistage.bounds.approximation import Approximation
-from rulebound.multistage.bounds.lagrangian import tighten
+from rulebound.multistage.bounds.lagrangian import plane_heights, tighten
 from rulebound.multistage.bounds.stages import LAST_RADIUS, StageSolver
 from rulebound.multistage.model.graph import Layer, spans
 from rulebound.programs.recourse import Answers, Tasks
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 
 _CURIOSITY = 0.05  # The share of paths that take every branch alike, so that rare outcomes are followed too.
-_MOST_SIBLINGS = 64
+_MOST_SIBLINGS = 64  # Forks that share one state's solves. Each of them gets a cut from those.
 _FAR_OUT = 2.0**19  # Units of a state, at which the slope of 1 / x is within the simplex's tolerance.
-_FAR_PATHS = 64
+_FAR_PATHS = 64  # Followed from a state far out, to see whether the cost is bounded there.
 _EDGE = 0.1  # About so many of a survey's jumps end on each bound.
 _ROUND_OFF = 1e-10  # A cut that gains less than this share of its height adds nothing.
 _OUTSIDE = 1e-9  # A state this far from feasible, in its units, is cut off.
@@ -85,7 +85,8 @@ class Passes:
                 shares = weights[owner] * ((1 - _CURIOSITY) * chances + _CURIOSITY / np.bincount(owner)[owner])
                 edges = shares.cumsum()
                 drawn = edges[:-1].searchsorted((np.arange(width) + self._generator.random(width)) * edges[-1] / width)
-                owner, nodes, weights, exhaustive = owner[drawn], nodes[drawn], np.full(width, edges[-1] / width), False
+                owner, nodes, weights = owner[drawn], nodes[drawn], np.full(width, edges[-1] / width)
+                exhaustive = False
             else:
                 weights = weights[owner] * chances
             if policy is None:
@@ -96,11 +97,8 @@ class Passes:
             if not alive.any():
                 return trials, False
             weights = weights[alive] * model.problem.discount
-            trials.append(
-                self.merged(
-                    Trial(after, layer.leads_to[nodes[alive]], model.inside(after, answers.outgoing[alive]), weights)
-                )
-            )
+            forks, states = layer.leads_to[nodes[alive]], model.inside(after, answers.outgoing[alive])
+            trials.append(self.merged(Trial(after, forks, states, weights)))
         return trials, exhaustive
 
     def merged(self, trial: Trial) -> Trial:
@@ -114,19 +112,20 @@ class Passes:
     def survey(self, width: int, length: int, deadline: float) -> list[Trial]:
         """Paths that keep jumping to other states, so that marginal values are right away from the best ones too."""
         trials = [self.root()]
-        while len(trials) < length and len(step := self.forward(trials[-1], width, 2, deadline)[0]) == 2:
+        while len(trials) < length:
+            step, _ = self.forward(trials[-1], width, 2, deadline)
+            if len(step) < 2:
+                break
             place, forks, states, _ = step[1]
             lower, upper = self.model.extent(place)
             drawn = self._generator.integers(len(forks), size=width)
             shares, choices = self._generator.random((2, width, len(lower)))
             anywhere = lower + (upper - lower) * np.clip((1 + 2 * _EDGE) * shares - _EDGE, 0, 1)
-            moved = choices <= np.maximum(
-                choices.min(1, keepdims=True, initial=1.0), self._generator.random((width, 1))
-            )
-            forks, states = (
-                np.append(forks, forks[drawn]),
-                np.vstack([states, self.model.inside(place, np.where(moved, anywhere, states[drawn]))]),
-            )
+            # A jump moves a random share of the state's entries, and at least one.
+            least = choices.min(1, keepdims=True, initial=1.0)
+            moved = choices <= np.maximum(least, self._generator.random((width, 1)))
+            jumps = self.model.inside(place, np.where(moved, anywhere, states[drawn]))
+            forks, states = np.append(forks, forks[drawn]), np.vstack([states, jumps])
             trials.append(self.merged(Trial(place, forks, states, np.full(len(forks), 1 / len(forks)))))
         return trials
 
@@ -186,7 +185,8 @@ class Passes:
         usable = np.ones(len(trial.forks), bool)
         if answers.status.any():
             usable[owner[answers.status != OPTIMAL]] = False
-            findings.gain = np.inf if (answers.status != UNKNOWN)[answers.status != OPTIMAL].any() else findings.gain
+            if ((answers.status != OPTIMAL) & (answers.status != UNKNOWN)).any():
+                findings.gain = np.inf  # A state is infeasible or not yet bounded, so there is no limit to the gap.
             findings.failed += int((answers.status == UNKNOWN).sum())
             self._check(trial, answers.status, is_root)
             if len(outside := np.flatnonzero(answers.status == INFEASIBLE)):
@@ -197,9 +197,10 @@ class Passes:
             for plane in planes:
                 self._add_means(trial, np.flatnonzero(usable), owner, plane, findings)
             if len(planes) > 1 and needed:
-                missed = answers.value - np.einsum("bi,bi->b", planes[-1][:, :-1], tasks.lower) - planes[-1][:, -1]
+                missed = answers.value - plane_heights(planes[-1], tasks.lower)
                 findings.shortfall += float(trial.weights[owner] * chances @ np.where(usable[owner], missed, 0.0))
-        if not len(loose := np.flatnonzero(answers.status == FEASIBLE)):
+        loose = np.flatnonzero(answers.status == FEASIBLE)
+        if not len(loose):
             return None
         forks, first = np.unique(tasks.function[loose], return_index=True)
         after = model.graph.after(place)
@@ -213,14 +214,14 @@ class Passes:
         future = self.model.future(place)
         answers = solver.solve(future, tasks, self.model.radius)
         planes = np.column_stack([answers.slopes, answers.value - np.einsum("bi,bi->b", answers.slopes, tasks.lower)])
-        if not (self.whole and solver.is_discrete and len(solved := np.flatnonzero(answers.status == OPTIMAL))):
+        if not (self.whole and solver.is_discrete and (answers.status == OPTIMAL).any()):
             return answers, [planes]
+        solved = np.flatnonzero(answers.status == OPTIMAL)
         exact = solver.solve(future, tasks.take(solved)._replace(whole=True), self.model.radius)
         known = exact.status != UNKNOWN  # Elsewhere the relaxation's bound stands.
         answers.put(solved[known], Answers(*(part[known] for part in exact)))
         solved = solved[exact.status == OPTIMAL]
-        given = tasks.take(solved), planes[solved], answers.value[solved]
-        tighter = tighten(solver, future, *given, deadline)
+        tighter = tighten(solver, future, tasks.take(solved), planes[solved], answers.value[solved], deadline)
         sets = [planes.copy() for _ in tighter]
         for whole_set, part in zip(sets, tighter, strict=True):
             whole_set[solved] = part
@@ -240,10 +241,8 @@ class Passes:
             planes[samples] * chances.data[places, None], cut.searchsorted(np.arange(len(forks)))
         )
         states = trial.states[points]
-        heights = np.einsum("bi,bi->b", cuts[:, :-2], states) + cuts[:, -2]
-        gains = self._add(
-            trial.layer, forks, states, cuts, np.maximum(_ROUND_OFF * np.abs(heights), self.least), findings
-        )
+        least = np.maximum(_ROUND_OFF * np.abs(plane_heights(cuts[:, :-1], states)), self.least)
+        gains = self._add(trial.layer, forks, states, cuts, least, findings)
         own = (forks == trial.forks[points]) & (gains > 0) & (trial.weights[points] > 0)
         findings.gain += float(trial.weights[points[own]] @ gains[own])
 
@@ -254,7 +253,7 @@ class Passes:
             self._impossible = max(place, self._impossible or 0)
         for planes in sets:
             planes[hopeless] = np.append(np.zeros(self.model.size), 1.0)
-            depth = np.einsum("bi,bi->b", planes[:, :-1], tasks.lower) + planes[:, -1]
+            depth = plane_heights(planes, tasks.lower)
             order = np.argsort(-depth)
             order = order[(hopeless | (answers.status == OPTIMAL))[order]]
             cuts = np.column_stack([planes[order], np.zeros(len(order))])
@@ -283,8 +282,13 @@ class Passes:
 
 
 def _siblings(layer: Layer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Families of forks with the same branches: their starts in a list of members, that list, and each fork's."""
-    chances, open_family, sizes, family = layer.chances, dict[bytes, int](), list[int](), []
+    """Group the forks that have the same branches into families. Returns `starts`, `members` and each fork's family.
+
+    The forks of family `f` are `members[starts[f] : starts[f + 1]]`.
+    """
+    chances, family = layer.chances, []
+    open_family: dict[bytes, int] = {}  # For each set of branches, the family that still takes members.
+    sizes: list[int] = []
     for start, stop in zip(chances.indptr[:-1], chances.indptr[1:], strict=True):
         key = chances.indices[start:stop].tobytes()
         if key not in open_family or sizes[open_family[key]] == _MOST_SIBLINGS:

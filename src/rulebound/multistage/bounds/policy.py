@@ -39,9 +39,7 @@ class CutPolicy(Policy):
     def adapt(self, problem: Problem) -> Problem:
         """`problem` with every state steered, and penalties under which the stages follow the cuts."""
         own, model = self._model.problem, self._model
-        if (problem.state_size, problem.uncertainty_size, problem.cycle, problem.period) != (
-            (own.state_size, own.uncertainty_size, own.cycle, own.period)
-        ):
+        if _outline(problem) != _outline(own):
             raise ModelError(f"the cuts are those of {own}, and do not fit {problem}")
         if self._adapted is None or all(problem is not known for known in self._adapted):
             cuts = np.concatenate([pool.listed()[2] for pool in model.pools])
@@ -79,7 +77,9 @@ class CutPolicy(Policy):
     def _locate(self, stage: int, seen: np.ndarray, forks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """The forks that the outcomes `seen` lead to, from `forks` if those are known, and the stage's parameters."""
         model, layer = self._model, self._model.graph.layers[stage]
-        nodes, distance, _ = nearest(layer, np.full(len(seen), -1 if stage else 0) if forks is None else forks, seen)
+        if forks is None:
+            forks = np.full(len(seen), -1 if stage else 0)  # Paths start at fork 0; later, any fork may be the one.
+        nodes, distance, _ = nearest(layer, forks, seen)
         parameters = model.data[stage][nodes]
         if len(lost := np.flatnonzero(distance > SAME)):
             nodes[lost] = nearest(layer, np.full(len(lost), -1), seen[lost]).nodes
@@ -101,3 +101,7 @@ class CutPolicy(Policy):
         cuts = state.pop("cuts")
         super().__setstate__(state | {"_model": Approximation(state["_model"])})
         self._model.load(cuts, "the stored policy")
+
+
+def _outline(problem: Problem) -> tuple[int | None, ...]:
+    return problem.state_size, problem.uncertainty_size, problem.cycle, problem.period

@@ -103,9 +103,10 @@ class Pool:
         n, sizes = self.points.shape[2], self.functions.sizes
         for fork in np.flatnonzero(sizes >= self._prune_at):
             table, points = self.functions.table[fork, :, : sizes[fork]], self.points[fork, : sizes[fork]]
-            kept = table[n + 1] == 0
+            kept = table[n + 1] == 0  # Feasibility cuts all stay.
             plain = ~kept & ~table[n - bits : n].any(0)
-            for priced in filter(len, map(np.flatnonzero, (plain, ~kept)[: 1 + bool(bits)])):
+            rivals = (plain, ~kept) if bits else (plain,)
+            for priced in filter(len, map(np.flatnonzero, rivals)):
                 planes, places = table[: n + 1, priced], np.column_stack([points[priced], np.ones(len(priced))])
                 for part in np.array_split(places, 1 + len(priced) ** 2 // _BLOCK):
                     kept[priced[(part @ planes).argmax(1)]] = True

@@ -20,7 +20,7 @@ def duals_with_cuts(
     for fork in np.unique(forks):
         own, forms = np.flatnonzero(forks == fork), (_with_future(model, form, stage, fork),)
         inputs, free = Inputs(states[own], states[own, None], outcomes[own, None]), np.zeros(model.size)
-        window = Window(forms, 1.0, free, free, inputs.sample(0), {})
+        window = Window(forms, discount=1.0, penalty=free, penalty_l2=free, nominal=inputs.sample(0), solver_options={})
         solved = choose_backend(forms, None, l2=False)(window).solve(inputs, None, False)
         is_solved = solved.status == OPTIMAL
         duals[own[is_solved]] = solved.duals(0, np.arange(len(form.rows)))[is_solved]
@@ -29,7 +29,8 @@ def duals_with_cuts(
 
 def _with_future(model: Approximation, form: StageForm, stage: int, fork: int) -> StageForm:
     """The stage with one more column, which is at least each cut of the fork."""
-    draft, (table, sizes, floors), n = Draft(model.bits.form(form)), model.future(stage), model.size
+    draft, n = Draft(model.bits.form(form)), model.size
+    table, sizes, floors = model.future(stage)
     future = draft.column("future", Domain(float(floors[fork])), model.money)
     for cut in table[fork, :, : sizes[fork]].T:
         draft.require(weighted_sum([*cut[:n], -cut[n + 1]], [*draft.outgoing, future]) + float(cut[n]), "<=")

@@ -1,10 +1,11 @@
 """One iteration after another, and when they have converged."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rulebound.multistage.bounds.approximation import Approximation
 from rulebound.multistage.bounds.bound import Bound
 from rulebound.multistage.bounds.nodes import trace
 from rulebound.multistage.bounds.passes import Findings, Passes, Trial
@@ -12,11 +13,22 @@ from rulebound.multistage.bounds.schedule import Schedule
 from rulebound.multistage.rollouts.evaluation import evaluate
 from rulebound.multistage.rollouts.ranks import Ranks
 
-_RELAXED = 0.25, 1e-4  # Integers count after this share of the budget, or once the relaxation is this near its optimum.
+# Integers count after this share of the budget, or once the relaxation is within this share of its optimum.
+_RELAXED_BUDGET, _RELAXED_GAP = 0.25, 1e-4
 _SWEEP_EVERY, _SURVEY_EVERY = 3, 20  # Iterations.
 _LAST_SURVEYS = 8  # At most, once the bound has converged, where stages are linear and so cost little.
 _SURVEY_PATHS, _SURVEY_LOOP = 32, 16  # The second is how many stages a survey goes on round a cycle.
 _WORTHWHILE = 0.1  # Cuts that are dropped as too small may add up to this share of the tolerance.
+_LEAST_GAP = 1e-7  # Whatever the tolerance, a gap of this share is the solvers' own, and no stall.
+_LEAST_SIZE = 1e-6  # Of the unit of money. It stands in for a bound near zero, of which no share could be reached.
+
+
+class _Result(NamedTuple):
+    """Of one rank's passes."""
+
+    findings: Findings
+    exhaustive: bool  # Whether it followed all the paths that there are.
+    elapsed: float
 
 
 class Run:
@@ -25,13 +37,9 @@ class Run:
     def __init__(
         self, bound: Bound, policy: Any, generator: np.random.Generator, tolerance: float, ranks: Ranks
     ) -> None:
-        self._bound, self._passes, self._policy, self._generator = (
-            bound,
-            Passes(bound._model, generator),
-            policy,
-            generator,
-        )
-        self._model, self._tolerance, self._ranks = bound._model, tolerance, ranks
+        self._bound, self._model, self._policy = bound, bound._model, policy
+        self._generator, self._tolerance, self._ranks = generator, tolerance, ranks
+        self._passes = Passes(self._model, generator)
         self._schedule = Schedule(self._model.graph, bound.problem.discount, len(bound.values))
         self._is_discrete = any(solver.is_discrete for solver in self._model.solvers)
         self._before = (bound.seconds[-1], bound.paths[-1]) if bound.seconds else (0.0, 0)
@@ -50,7 +58,8 @@ class Run:
         bound, passes, began = self._bound, self._passes, self.elapsed
         # Without a bound yet, only a search for one that never ends is cut short.
         deadline = self._start + (seconds if bound.value > -np.inf else max(10 * seconds, 60))
-        (width, length), kind = self._schedule.plan(seconds - self.elapsed), self._next_kind()
+        width, length = self._schedule.plan(seconds - self.elapsed)
+        kind = self._next_kind()
         if kind == "survey":
             width = _SURVEY_PATHS if self._surveys else min(width, _SURVEY_PATHS // 8)
         passes.least = _WORTHWHILE * self._tolerance * self._size() / length
@@ -59,44 +68,52 @@ class Run:
         # Of equally good decisions, the cuts' policy may take one that no pass has tried. So it has the last word.
         before = self._model.copy() if self._confirming and kind == "own" else None
 
-        def work() -> tuple[Findings, bool, float]:
-            if kind == "guided":
-                trials, exhaustive = self._follow(width, length), False
-            elif kind == "survey":
-                trials, exhaustive = (
-                    passes.survey(width, min(length, bound.problem.period + _SURVEY_LOOP), deadline),
-                    False,
-                )
-            else:
-                trials, exhaustive = passes.forward(passes.root(), width, length, deadline, before)
-            if kind == "sweep":
-                count = self._schedule.swept()
-                trials[1:] = [passes.around(trial, count) for trial in trials[1:]]
-            findings = passes.backward(trials, deadline, hasty=kind == "sweep")
-            return findings, exhaustive, time.perf_counter() - self._start
-
-        results = self._ranks.gather(work)
-        for rank, (findings, _, _) in enumerate(results):
-            for layer, forks, states, cuts in findings.cuts if rank != self._ranks.rank else ():
-                self._model.pools[layer].add(forks, states, cuts, np.zeros(len(forks)))
-        self._iteration, self._paths = self._iteration + 1, self._paths + width * len(results)
-        self.elapsed = max(elapsed for _, _, elapsed in results)
+        results = self._ranks.gather(lambda: self._pass_both_ways(kind, width, length, deadline, before))
+        findings = [result.findings for result in results]
+        self._adopt_cuts(findings)
+        self._iteration += 1
+        self._paths += width * len(results)
+        self.elapsed = max(result.elapsed for result in results)
         self.done = max(self.elapsed / seconds, self._iteration / iterations)
         if kind == "survey" and self._surveys:
-            self._surveys = (self._surveys - 1) * any(findings.added for findings, _, _ in results)
+            self._surveys = self._surveys - 1 if any(part.added for part in findings) else 0
         if kind == "own":
-            self._judge([findings for findings, _, _ in results], results[0][1], self.elapsed - began)
+            self._judge(findings, results[0].exhaustive, self.elapsed - began)
         if bound.stopped and before is not None:
             self._model.pools = before.pools
         else:
-            bound.value = max(bound.value, *(findings.value for findings, _, _ in results))
+            bound.value = max(bound.value, *(part.value for part in findings))
         bound.seconds.append(self._before[0] + self.elapsed)
         bound.values.append(bound.value)
         bound.paths.append(self._before[1] + self._paths)
         if not bound.stopped and self.done >= 1:
             bound.stopped = "max_iterations" if self._iteration >= iterations else "max_seconds"
-        self._passes.whole |= self.done >= _RELAXED[0]
+        self._passes.whole |= self.done >= _RELAXED_BUDGET
         return bool(bound.stopped)
+
+    def _pass_both_ways(
+        self, kind: str, width: int, length: int, deadline: float, policy: Approximation | None
+    ) -> _Result:
+        """This rank's part of an iteration. `policy` is as in `Passes.forward`."""
+        passes, exhaustive = self._passes, False
+        if kind == "guided":
+            trials = self._follow(width, length)
+        elif kind == "survey":
+            trials = passes.survey(width, min(length, self._bound.problem.period + _SURVEY_LOOP), deadline)
+        else:
+            trials, exhaustive = passes.forward(passes.root(), width, length, deadline, policy)
+        if kind == "sweep":
+            count = self._schedule.swept()
+            trials[1:] = [passes.around(trial, count) for trial in trials[1:]]
+        findings = passes.backward(trials, deadline, hasty=kind == "sweep")
+        return _Result(findings, exhaustive, elapsed=time.perf_counter() - self._start)
+
+    def _adopt_cuts(self, findings: list[Findings]) -> None:
+        """Add the cuts that the other ranks found."""
+        for rank, part in enumerate(findings):
+            if rank != self._ranks.rank:
+                for layer, forks, states, cuts in part.cuts:
+                    self._model.pools[layer].add(forks, states, cuts, np.zeros(len(forks)))
 
     def _next_kind(self) -> str:
         """Whose paths to follow: the given policy's, the cuts' own, those with their neighbours, or a survey's."""
@@ -112,29 +129,31 @@ class Run:
         size, relaxed = self._size(), self._is_discrete and not self._passes.whole
         gain, complete = max(part.gain for part in findings), all(part.complete for part in findings)
         added, tried = sum(part.added for part in findings), sum(part.tried for part in findings)
-        quiet = complete and (not added or gain <= max(self._tolerance, _RELAXED[1] * relaxed) * size)
+        tolerance = max(self._tolerance, _RELAXED_GAP) if relaxed else self._tolerance
+        quiet = complete and (not added or gain <= tolerance * size)
         thorough = self._schedule.is_thorough(exhaustive)
         self._schedule.learn(seconds, added / tried, quiet)
         if quiet and relaxed:
             self._passes.whole = True
         elif quiet and thorough and not self._confirming:
             self._confirming = True
-            self._surveys = _LAST_SURVEYS * all(solver.is_linear for solver in self._model.solvers)
+            self._surveys = _LAST_SURVEYS if all(solver.is_linear for solver in self._model.solvers) else 0
         elif quiet and thorough:
-            left = max(part.gain + part.shortfall for part in findings) > 2 * max(self._tolerance, 1e-7) * size
+            left = max(part.gain + part.shortfall for part in findings) > 2 * max(self._tolerance, _LEAST_GAP) * size
             self._bound.stopped = "stalled" if left or any(part.failed for part in findings) else "converged"
 
     def _size(self) -> float:
         """What the tolerance is a share of."""
-        return max(np.nan_to_num(abs(self._bound.value), posinf=0.0), 1e-6 * self._model.money)
+        return max(np.nan_to_num(abs(self._bound.value), posinf=0.0), _LEAST_SIZE * self._model.money)
 
     def _follow(self, width: int, length: int) -> list[Trial]:
         """The states on `width` of the policy's paths."""
         problem, trials = self._bound.problem, [self._passes.root()]
         scenarios = problem.sample(width, self._generator)
         report = evaluate(problem, self._policy, scenarios, distributed=False)
-        for t, (layer, forks, _) in enumerate(trace(self._model.graph, scenarios[:, :length])):
+        steps = trace(self._model.graph, scenarios[:, :length])
+        for t, (layer, forks, _) in enumerate(steps[1:], 1):
             weights = np.full(width, problem.discount**t / width)
             trial = Trial(layer, forks, self._model.bits.spelled(report.states[:, t]), weights)
-            trials += [self._passes.merged(trial)] if t else []
+            trials.append(self._passes.merged(trial))
         return trials

@@ -15,7 +15,7 @@ from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, 
 
 FIRST_RADIUS, LAST_RADIUS = 2.0**10, 2.0**40  # In scaled units, in which a state is typically one.
 _PARTIAL = ("log", "sqrt", "div", "pow")  # Their slopes may be infinite where their domains end.
-_FLAT = 1e-10, 1e-6  # A change in the optimum this small is round-off: for a simplex method, and an interior one.
+_SIMPLEX_ROUND_OFF, _INTERIOR_ROUND_OFF = 1e-10, 1e-6  # A change in the optimum by this share is no gain.
 
 
 class Setting(NamedTuple):
@@ -81,16 +81,17 @@ class StageSolver:
             return answers
         loose = np.flatnonzero((answers.status == UNBOUNDED) | (answers.status == UNKNOWN))
         money = 1.0 if self._distance else self._models.setting.units[-1]
+        round_off = _SIMPLEX_ROUND_OFF if self.is_linear else _INTERIOR_ROUND_OFF
         has_point = np.zeros(len(loose), bool)
         while len(loose) and radius <= LAST_RADIUS:
             # The optimum is convex in the radius, so if doubling that gains nothing, no larger one would.
             near, far = (solver.solve(functions, tasks.take(loose)._replace(radius=r)) for r in (radius, 2 * radius))
-            flat = near.value - far.value <= _FLAT[not self.is_linear] * (np.abs(far.value) + money)
+            flat = near.value - far.value <= round_off * (np.abs(far.value) + money)
             far.status[(far.status == OPTIMAL) & ~(flat & (near.status == OPTIMAL))] = FEASIBLE
             better = ~has_point | (far.status == OPTIMAL)
             answers.put(loose[better], Answers(*(field[better] for field in far)))
             # A linear solver starts from a few of the cuts, and the others may bound the cost further out.
             further = (far.status == FEASIBLE) & (functions.sizes[tasks.function[loose]] > 0) & self.is_linear
-            going = further | (near.status == INFEASIBLE) & ~has_point
+            going = further | ((near.status == INFEASIBLE) & ~has_point)
             loose, has_point, radius = loose[going], (has_point | further)[going], radius * 64
         return answers
