@@ -1,5 +1,6 @@
 """A problem's scales, read off a few scenarios that are solved with perfect foresight and with none."""
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,7 +24,8 @@ _JUMPS = 10.0  # With integers, a value up to this many times the ordinary one m
 _BLIND_SHARE = 0.5  # Of the movement of a state on the mean path, which counts where foresight moves it less.
 _JITTER = 0.05  # In steps. It moves targets on the mean path off the kinks where they tend to lie.
 _STEEPEST = 3.0  # Times a state's worth. A steeper slope is that of a cliff, which a trained policy keeps away from.
-_MAX_FAILED = 0.25
+_MAX_FAILED = 0.25  # The mean path is given up at the stage in which a larger share of its scenarios fails.
+_ROUND_OFF = 1e-9  # A move, a spread or a price below this share of its scale counts as none.
 _UNEVENNESS = 0.02  # Unequal penalties settle which state gives way when not all targets can be met.
 
 
@@ -86,19 +88,19 @@ def calibrate(problem: Calibrated) -> Calibration:
     """Paths that fail count only up to their failure, which is left for a rollout to report."""
     free, generator = problem.with_penalty(0.0), np.random.default_rng(_SEED)
     columns = sum(len(form.columns) for form in problem.forms) + 1
-    plain = all(form.is_linear and not form.is_discrete for form in set(problem.forms))
-    count = int(np.clip(_COLUMN_BUDGET // (columns * (1 if plain else _NONLINEAR_WEIGHT)), 1, _MAX_PATHS))
+    is_lp = all(form.is_linear and not form.is_discrete for form in set(problem.forms))
+    count = int(np.clip(_COLUMN_BUDGET // (columns * (1 if is_lp else _NONLINEAR_WEIGHT)), 1, _MAX_PATHS))
     drawn = problem.sample(_UNCERTAINTY_PATHS, generator, stratified=hasattr(problem.sampler, "stratified"))
     scenarios, initial = drawn[:count], problem.sample_initial_states(count, generator)
     if problem.solver_options and count > 1 and not _run(free, scenarios[:1], initial[:1], 1).is_proved:
         count, scenarios, initial = 1, scenarios[:1], initial[:1]  # Every solve may take its whole limit.
-    windows = -(-columns // _MAX_WINDOW_COLUMNS)
+    windows = math.ceil(columns / _MAX_WINDOW_COLUMNS)
     myopic = _run(free, scenarios, initial, 1)
     choices = sum(form.integer.sum() + sum(rule.formula.size - 1 for rule in form.rules) for form in problem.forms)
     if choices > _MAX_CHOICES:
         free = free.with_penalty(0.0)
         free.integer_gradients = "ignored"
-    foresight = _run(free, scenarios, initial, -(-problem.horizon // windows))
+    foresight = _run(free, scenarios, initial, math.ceil(problem.horizon / windows))
 
     states = foresight.states[foresight.solved] if foresight.solved.any() else myopic.states
     changes = np.diff(states, axis=1)
@@ -107,7 +109,7 @@ def calibrate(problem: Calibrated) -> Calibration:
     costs = (foresight if foresight.solved.any() else myopic).cost * problem.discount ** np.arange(problem.horizon)
     penalty = _MARGIN * prices * (1 + _UNEVENNESS * np.arange(len(step)) / max(len(step), 1))
     state_spread, slope = states.std((0, 1)), np.zeros_like(step)
-    if plain and count > 1:
+    if is_lp and count > 1:
         # Foresight needs no buffers, so a state that is one hardly moves. It does where the mean path is followed.
         aims = states.mean(0)[1:] + _JITTER * step * generator.standard_normal((count, problem.horizon, len(step)))
         blind, slope = _follow(free.with_penalty(penalty), scenarios, initial, aims)
@@ -118,11 +120,7 @@ def calibrate(problem: Calibrated) -> Calibration:
         worth = np.minimum(_JUMPS * np.maximum(worth, foresight.cost.std() / step / len(step)), prices)
     is_myopic_near = False
     if choices and myopic.solved.all() and foresight.solved.all():
-        aims = np.broadcast_to(states.mean(0)[1:], (count, problem.horizon, len(step)))
-        on_mean_path = _run(problem.with_penalty(penalty), scenarios, initial, 1, aims)
-        weights = problem.discount ** np.arange(problem.horizon)
-        least, plain_cost, blind_cost = ((run.cost @ weights).mean() for run in (foresight, myopic, on_mean_path))
-        is_myopic_near = bool(on_mean_path.solved.all() and blind_cost - plain_cost > plain_cost - least)
+        is_myopic_near = _is_myopic_near(problem.with_penalty(penalty), scenarios, initial, foresight, myopic)
     return Calibration(
         scenarios=scenarios[foresight.solved],
         states=foresight.states[foresight.solved],
@@ -156,10 +154,21 @@ def _largest_marginal_values(
     return np.maximum(prices, _FLOOR * largest / step) if largest else np.full_like(step, _largest_price(problem))
 
 
+def _is_myopic_near(
+    problem: Calibrated, scenarios: np.ndarray, initial: np.ndarray, foresight: _Runs, myopic: _Runs
+) -> bool:
+    """Whether the myopic policy's cost is nearer to foresight's than to that of following foresight's mean path."""
+    mean_path = np.broadcast_to(foresight.states.mean(0)[1:], foresight.states[:, 1:].shape)
+    blind = _run(problem, scenarios, initial, 1, mean_path)
+    weights = problem.discount ** np.arange(problem.horizon)
+    least, myopic_cost, blind_cost = ((run.cost @ weights).mean() for run in (foresight, myopic, blind))
+    return bool(blind.solved.all() and blind_cost - myopic_cost > myopic_cost - least)
+
+
 def _uncertainty_spread(drawn: np.ndarray) -> np.ndarray:
     """`[W]`. For an uncertainty that never varies, its size stands in."""
     spread, size = drawn.std((0, 1)), np.abs(drawn).max((0, 1))
-    return _first_positive(spread * (spread > 1e-9 * size), size, 1.0)
+    return _first_positive(spread * (spread > _ROUND_OFF * size), size, 1.0)
 
 
 def _run(
@@ -174,16 +183,16 @@ def _run(
     for first in range(0, horizon, window):
         last = min(first + window, horizon)
         states[:, first + 1 : last + 1] = states[:, first, None]
-        if len(alive := np.flatnonzero(solved_all)):
-            inputs = Inputs(states[alive, first], aims[alive, first:last], scenarios[alive, first:last])
-            solved = problem.backend(first, last - first).solve(inputs, None, False)
-            solved_all[alive] = good = solved.status <= FEASIBLE
-            is_proved &= not (solved.status == FEASIBLE).any()
-            states[alive[good], first + 1 : last + 1] = solved.states[good]
-            prices[alive[good], first:last], cost[alive[good], first:last] = (
-                solved.state_prices()[good],
-                solved.cost[good],
-            )
+        alive = np.flatnonzero(solved_all)
+        if not len(alive):
+            continue
+        inputs = Inputs(states[alive, first], aims[alive, first:last], scenarios[alive, first:last])
+        solved = problem.backend(first, last - first).solve(inputs, None, False)
+        solved_all[alive] = good = solved.status <= FEASIBLE
+        is_proved &= not (solved.status == FEASIBLE).any()
+        states[alive[good], first + 1 : last + 1] = solved.states[good]
+        prices[alive[good], first:last] = solved.state_prices()[good]
+        cost[alive[good], first:last] = solved.cost[good]
     return _Runs(solved_all, states, prices, cost, is_proved)
 
 
@@ -203,9 +212,8 @@ def _follow(
     for solved in reversed(solves):
         later, by_target = solved.pull_back(problem.discount * later[:, None], np.ones_like(solved.cost))
         slopes.append(np.abs(by_target[:, 0]))
-    sizes = [
-        size[size > 1e-9 * penalty] for size, penalty in zip(np.concatenate(slopes).T, problem.penalty, strict=True)
-    ]
+    by_state = zip(np.concatenate(slopes).T, problem.penalty, strict=True)
+    sizes = [size[size > _ROUND_OFF * penalty] for size, penalty in by_state]
     return np.stack(states, 1), np.array([np.median(size) if len(size) else 0.0 for size in sizes])
 
 
@@ -213,7 +221,7 @@ def _step(problem: Calibrated, changes: np.ndarray, myopic_changes: np.ndarray, 
     """The root mean square of the changes. For a state that never moved, its bounds, size or neighbours stand in."""
     size = np.abs(states).max((0, 1))
     moves = [np.sqrt(np.square(sample).mean((0, 1))) for sample in (changes, myopic_changes)]
-    step = _first_positive(*(move * (move > 1e-9 * size) for move in moves), 0.0)
+    step = _first_positive(*(move * (move > _ROUND_OFF * size) for move in moves), 0.0)
     room = (problem.state_bounds[1] - problem.state_bounds[0]).max(0)
     others = np.median(step[step > 0]) if step.any() else np.inf
     guess = np.minimum(np.where(room > 0, room / 4, np.inf), others)
@@ -223,7 +231,7 @@ def _step(problem: Calibrated, changes: np.ndarray, myopic_changes: np.ndarray, 
 def _ordinary(seen: np.ndarray, largest: np.ndarray) -> np.ndarray:
     """`largest` `[n]`, cut down to a few times the median of the nonzero prices `seen` `[..., n]`."""
     shares = np.abs(seen) / largest
-    medians = [np.median(share[share > 1e-9]) if np.any(share > 1e-9) else 0.0 for share in shares.T]
+    medians = [np.median(share[share > _ROUND_OFF]) if np.any(share > _ROUND_OFF) else 0.0 for share in shares.T]
     return largest * np.minimum(1.0, _ORDINARY * _first_positive(np.array(medians), max(medians, default=0.0), 1.0))
 
 

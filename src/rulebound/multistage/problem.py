@@ -66,7 +66,8 @@ class Problem:
         integer_gradients: str = "fixed",
     ) -> None:
         _check_stages(stages)
-        self.period, self.state_shapes, self.uncertainty_shapes = len(stages), *shapes_of(stages[0])
+        self.period = len(stages)
+        self.state_shapes, self.uncertainty_shapes = shapes_of(stages[0])
         self.state_size, self.uncertainty_size = (sum(map(math.prod, own.values())) for own in shapes_of(stages[0]))
         self.discount = check_positive(discount, "discount")
         if self.discount > 1:
@@ -77,16 +78,16 @@ class Problem:
             check_callable(sampler, "sampler", "count", "generator")
         if is_built_in(sampler):
             check_labels(sampler.labels, self.uncertainty_shapes, "a table of the sampler")
-        self.sampler, self.cycle = sampler, None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
+        self.sampler, self._is_sampled = sampler, sampler is not None
+        self.cycle = None if cycle is None else check_count(cycle, "cycle", 0, self.period - 1)
         self._one_round = None if cycle is None else sampler  # On a cycle, `sampler` becomes that of all the rounds.
         if self.cycle is None:
             self._set_horizon(self.period)
         elif self.discount == 1:
             raise ModelError("a cycle never ends, so its total cost needs a discount below 1, such as discount=0.95")
         else:
-            self._set_horizon(
-                self.period + min(math.ceil(math.log(_CYCLE_TAIL) / math.log(self.discount)), _CYCLE_STAGES)
-            )
+            tail = math.ceil(math.log(_CYCLE_TAIL) / math.log(self.discount))
+            self._set_horizon(self.period + min(tail, _CYCLE_STAGES))
         self.initial_state = initial_state
         if not callable(initial_state):
             self.initial_state = as_vector(initial_state, self.state_shapes, "initial_state")
@@ -96,22 +97,7 @@ class Problem:
         check_choice(integer_gradients, "integer_gradients", ("fixed", "relaxed"))
         self.integer_gradients = integer_gradients
         self._shared: dict[str, Calibration] = {}  # Also seen by the copies that `with_penalty` makes.
-
-        generator, self._is_sampled = np.random.default_rng(0), sampler is not None
-        drawn = np.zeros((1, self.horizon, self.uncertainty_size))
-        if sampler is not None:
-            drawn = np.vstack(
-                [self.sample(1, generator) for _ in range(1 + _TYPICAL_DRAWS // self.horizon)], dtype=float
-            )
-        self._typical_state = self.sample_initial_states(1, generator)
-        outcomes = drawn.reshape(len(drawn) * self.horizon, self.uncertainty_size)
-        usual = [_usual(own) for own in outcomes.T]
-        forms = {stage: compile_stage(stage, self._typical_state[0], usual) for stage in dict.fromkeys(stages)}
-        self._listed = tuple(forms[stage] for stage in stages)
-        self._unroll(self.horizon)
-        n = self.state_size
-        self.state_names = [symbol.name for symbol in self.forms[0].columns[n : 2 * n]]
-        self._typical = dict(zip(reversed(self.forms), drawn[0, ::-1], strict=True))
+        self._compile(stages)
         self._set_penalty(penalty, penalty_l2)
 
     @classmethod
@@ -254,15 +240,15 @@ class Problem:
         if forms not in self._backends:
             targets = np.tile(self._typical_state, (1, len(forms), 1))
             nominal = Inputs(self._typical_state, targets, np.array([[self._typical[form] for form in forms]]))
-            prices = self.penalty, self.penalty_l2
             window = Window(
-                forms,
-                self.discount,
-                *prices,
-                nominal,
-                self.solver_options,
-                self.integer_gradients,
-                self._is_sampled,
+                forms=forms,
+                discount=self.discount,
+                penalty=self.penalty,
+                penalty_l2=self.penalty_l2,
+                nominal=nominal,
+                solver_options=self.solver_options,
+                integers=self.integer_gradients,
+                is_sampled=self._is_sampled,
             )
             self._backends[forms] = choose_backend(forms, self.solver, l2=any(self.penalty_l2))(window)
         return self._backends[forms]
@@ -278,6 +264,24 @@ class Problem:
             initial = self.sample_initial_states(count, generator).mean(0)[None]
             free.backend(0, self.horizon).start_near(Inputs(initial, targets, mean))
         return free
+
+    def _compile(self, stages: Sequence[Stage]) -> None:
+        """Make the stages' forms, whose sizes follow a few draws of the uncertainties and the initial state."""
+        generator = np.random.default_rng(0)
+        if self._is_sampled:
+            draws = [self.sample(1, generator) for _ in range(1 + _TYPICAL_DRAWS // self.horizon)]
+            drawn = np.vstack(draws, dtype=float)
+        else:
+            drawn = np.zeros((1, self.horizon, self.uncertainty_size))
+        self._typical_state = self.sample_initial_states(1, generator)
+        outcomes = drawn.reshape(len(drawn) * self.horizon, self.uncertainty_size)
+        usual = [_usual(own) for own in outcomes.T]
+        forms = {stage: compile_stage(stage, self._typical_state[0], usual) for stage in dict.fromkeys(stages)}
+        self._listed = tuple(forms[stage] for stage in stages)
+        self._unroll(self.horizon)
+        n = self.state_size
+        self.state_names = [symbol.name for symbol in self.forms[0].columns[n : 2 * n]]
+        self._typical = dict(zip(reversed(self.forms), drawn[0, ::-1], strict=True))  # From each form's first stage.
 
     def _set_horizon(self, horizon: int) -> None:
         self.horizon = horizon
@@ -301,10 +305,11 @@ class Problem:
         ]
         if np.any(np.less(prices, 0)):
             raise ModelError(f"a penalty must not be negative, but penalty={penalty} and penalty_l2={penalty_l2}")
-        self._penalty = None if penalty is None and penalty_l2 is None and self.steered.any() else prices[0]
+        is_derived = penalty is None and penalty_l2 is None and self.steered.any()
+        self._penalty = None if is_derived else prices[0]
         self.penalty_l2 = prices[1]
         self._backends: dict[tuple[StageForm, ...], Backend] = {}
-        choose_backend(list(dict.fromkeys(self.forms)), self.solver, l2=any(self.penalty_l2))
+        choose_backend(list(dict.fromkeys(self.forms)), self.solver, l2=any(self.penalty_l2))  # It may refuse them.
 
     def __getstate__(self) -> dict[str, Any]:
         """Solvers do not pickle, and are rebuilt when needed. A copy, which may be changed, gets its own too."""

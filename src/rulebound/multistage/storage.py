@@ -57,9 +57,8 @@ def differences(stored: Owner, own: Owner) -> str:
         if isinstance(value, str):
             found.append(f"{aspect}: {shorten(str(other), 80)} there, {shorten(value, 80)} here")
         elif len(other) == len(value) > 1:
-            found.append(
-                f"{aspect}: another in stage {[a == b for a, b in zip(other, value, strict=True)].index(False)}"
-            )
+            stage = next(t for t, there in enumerate(other) if there != value[t])
+            found.append(f"{aspect}: another in stage {stage}")
         elif len(other) == len(value):
             found.append(f"{aspect}: another there")
     return "; ".join(found)
@@ -132,9 +131,8 @@ def _parts(value: Any) -> Iterator[bytes]:
     if isinstance(value, Tensor):
         yield f"{value.dtype}{list(value.shape)}".encode()
         flat = value.detach().cpu().to_dense().reshape(-1)
-        yield (
-            flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes() if len(flat) else b""
-        )
+        if len(flat):
+            yield flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
     elif isinstance(value, Mapping | list | tuple):
         yield f"[{len(value)}".encode()
         for item in sorted(value.items(), key=lambda pair: repr(pair[0])) if isinstance(value, Mapping) else value:

@@ -83,11 +83,11 @@ def load() -> Fleet:
     technology = np.array([TECHNOLOGIES.index(name.split("_")[1]) for name in data["curves"]])
     demand = np.array(list(data["demand"].values()))
     return Fleet(
-        tuple(data["curves"]),
-        technology,
-        curves[..., 0],
-        curves[..., 1],
-        demand,
-        data["credit"],
-        tuple(data["must_run"]),
+        names=tuple(data["curves"]),
+        technology=technology,
+        power=curves[..., 0],
+        cost=curves[..., 1],
+        demand=demand,
+        credit=data["credit"],
+        must_run=tuple(data["must_run"]),
     )

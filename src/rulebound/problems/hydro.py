@@ -113,10 +113,8 @@ class HydroPolicy(ms.TargetPolicy):
 
     def restrict(self, proposals: Tensor, inputs: Tensor, stage: int) -> Tensor:
         inflow, volume = inputs.chunk(2, -1)
-        water, wanted = (
-            torch.addcmul(volume, inflow, self.volume_per_inflow),
-            super().restrict(proposals, inputs, stage),
-        )
+        water = torch.addcmul(volume, inflow, self.volume_per_inflow)
+        wanted = super().restrict(proposals, inputs, stage)
 
         def release(surplus: Tensor) -> Tensor:
             return surplus.relu().clamp(max=self.max_release)
@@ -125,7 +123,8 @@ class HydroPolicy(ms.TargetPolicy):
 
     def numpy_rule(self) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
         buffers = self.volume_per_inflow, self.max_release, self.passed_on, self.lower, self.upper
-        (per_inflow, limit, passed_on, lower, upper), depth = (buffer.numpy() for buffer in buffers), self._depth
+        per_inflow, limit, passed_on, lower, upper = (buffer.numpy() for buffer in buffers)
+        depth = self._depth
 
         def release(surplus: np.ndarray) -> np.ndarray:
             return np.minimum(np.maximum(surplus, 0.0), limit)

@@ -146,6 +146,12 @@ def _read_archive(archive: Path) -> dict[str, bytes]:
             return {Path(member.name).name: data.read() for member in members if (data := members.extractfile(member))}
 
 
+def _read_batch(path: Path) -> bytes:
+    if path.stat().st_size > MAX_BYTES:
+        raise ModelError(f"{path} has more than {MAX_BYTES:,} bytes, so it is not a CIFAR-10 batch.")
+    return path.read_bytes()
+
+
 def _cifar_records(data: bytes, origin: Path) -> np.ndarray:
     if not data or len(data) % _CIFAR_RECORD:
         raise ModelError(f"{origin} has {len(data):,} bytes, not whole records of {_CIFAR_RECORD}. Fetch it again.")
@@ -161,7 +167,8 @@ def load_cifar10(folder: str | os.PathLike[str], *, download: bool = False) -> I
     With `download`, fetch the archive (162 MB) into the folder if the data is not there.
     """
     root = Path(folder).expanduser()
-    unpacked, archive = root / _CIFAR_FOLDER if (root / _CIFAR_FOLDER).is_dir() else root, root / _CIFAR_ARCHIVE
+    unpacked = root / _CIFAR_FOLDER if (root / _CIFAR_FOLDER).is_dir() else root
+    archive = root / _CIFAR_ARCHIVE
     missing = [name for name in _CIFAR_FILES if not (unpacked / name).is_file()]
     if missing and download and not archive.is_file():
         _download(archive)
@@ -170,10 +177,7 @@ def load_cifar10(folder: str | os.PathLike[str], *, download: bool = False) -> I
             f"{root} has neither {_CIFAR_ARCHIVE} nor {missing[0]}. Pass download=True, or save {CIFAR10_URL} there. "
             "The Python version of CIFAR-10 is a pickle, and is not read."
         )
-    for path in () if missing else (unpacked / name for name in _CIFAR_FILES):
-        if path.stat().st_size > MAX_BYTES:
-            raise ModelError(f"{path} has more than {MAX_BYTES:,} bytes, so it is not a CIFAR-10 batch.")
-    files = _read_archive(archive) if missing else {name: (unpacked / name).read_bytes() for name in _CIFAR_FILES}
+    files = _read_archive(archive) if missing else {name: _read_batch(unpacked / name) for name in _CIFAR_FILES}
     batches = [_cifar_records(files[name], unpacked / name) for name in _CIFAR_FILES]
     if len(counts := {len(batch) for batch in batches[:5]}) > 1:
         raise ModelError(f"The batches in {unpacked} differ in size: {sorted(counts)} images. Fetch them again.")

@@ -33,16 +33,16 @@ def _for_smooth(forms: Sequence[StageForm], solver: str | None) -> Callable[[Win
     from rulebound.multistage.backends.smooth import SmoothBackend
     from rulebound.multistage.backends.smooth_stage import with_cones
 
-    able = ["piqp", "clarabel", "ipopt"]
     if not all(with_cones(form).is_conic for form in forms):
-        able = able[2:]
+        kind, able = "nonlinear", ["ipopt"]
     elif any(with_cones(form).cones for form in forms):
-        able = able[1:]
+        kind, able = "conic", ["clarabel", "ipopt"]
+    else:
+        kind, able = "quadratic", ["piqp", "clarabel", "ipopt"]
     if solver in (None, "barrier"):
         return functools.partial(SmoothBackend, solver=None)
     if solver in (*_FOR_LINEAR, *_FOR_SMOOTH) and solver not in able:
         curved = next(filter(None, map(_nonlinear_part, forms)), "penalty_l2")
-        kind = ("nonlinear", "conic", "quadratic")[len(able) - 1]
         raise ModelError(
             f'the solver "{solver}" cannot take a {kind} stage ({curved} is not linear); leave solver out, or choose '
             + " or ".join(f'"{name}"' for name in ["barrier", *able])

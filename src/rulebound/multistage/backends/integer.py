@@ -61,7 +61,7 @@ class IntegerBackend(Backend):
 
     @functools.cached_property
     def _prober(self) -> LinearBackend:
-        """The relaxation without targets. A one in the place of a term's reach makes minus that term the cost."""
+        """Finds reaches: the relaxation without targets, which maximises the term whose reach is passed as 1."""
         probes = {}
         for form in set(self._forms):
             selectors = form.parameters[len(form.parameters) - len(form.given) :]
@@ -76,11 +76,15 @@ class IntegerBackend(Backend):
         return [np.zeros((count, len(form.thresholds) + len(form.given))) for form in self._forms]
 
     def _reaches(self, inputs: Inputs) -> list[np.ndarray]:
-        """For each stage, the parameters that its rules added: the thresholds that its state is known to have passed,
-        and the largest value of each term that needs a big-M of its own."""
+        """For each stage, the values `[B, p]` of the parameters that its rules added, as `RuleForm` lists them.
+
+        First comes a flag for each threshold, set if the state is known to have passed it. Then, for each term whose
+        big-M depends on the inputs, comes its *reach*: its largest value over the relaxation, which takes a solve.
+        """
         if not any(form.thresholds or form.given for form in self._forms):
             return []
-        selectors, reaches, warm_start = self._zeros(len(inputs.incoming)), self._zeros(len(inputs.incoming)), None
+        count, warm_start = len(inputs.incoming), None
+        selectors, reaches = self._zeros(count), self._zeros(count)
         passed = self._forms[0].passed_thresholds(inputs.incoming, inputs.uncertainty[:, 0])
         reaches[0][:, : passed.shape[1]] = passed
         for j, form in enumerate(self._forms):

@@ -31,7 +31,8 @@ class LinearSolved(Solved):
         self, linear: LinearWindow, chain: Chain, theta: np.ndarray, solution: Solution, columns: Sequence[np.ndarray]
     ) -> None:
         self._linear, self._chain, self._theta, self._columns = linear, chain, theta, columns
-        self._solution, self.warm_start = Solution(*solution[:-2], None, solution.rescaled), solution.start
+        self._solution = Solution(*solution[:-2], start=None, rescaled=solution.rescaled)
+        self.warm_start = solution.start
         (k, n), outputs = linear.outgoing.shape, solution.outputs
         self.status, self.cost = solution.status, outputs[:, k * n :]
         self.states = linear.cleaned(outputs[:, : k * n].reshape(len(theta), k, n), linear.state_round_off)
@@ -99,11 +100,8 @@ class LinearBackend(Backend):
         self._stages: dict[StageForm, LinearBackend] = {}
         self._central_start: WarmStart | None = None
         tallest = max(stage.family.shape[0] for stage in linear.stages) + window.forms[0].state_size
-        if (
-            solver is None
-            and tallest <= MAX_ROWS < linear.family.shape[0]
-            and not (linear.family.integer.any() or reaches)
-        ):
+        only_stages_fit = tallest <= MAX_ROWS < linear.family.shape[0]
+        if solver is None and only_stages_fit and not (linear.family.integer.any() or reaches):
             for j, form in enumerate(window.forms):
                 if form not in self._stages:
                     alone = _stage_inputs(window.nominal, j, window.nominal.incoming)
@@ -112,7 +110,8 @@ class LinearBackend(Backend):
     def solve(
         self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool, reaches: Sequence[np.ndarray] = ()
     ) -> Solved:
-        linear, theta = self.linear, self.linear.parameters(inputs, reaches)
+        linear, forms = self.linear, self.window.forms
+        theta = linear.parameters(inputs, reaches)
         checked: list[list[np.ndarray]] = []
 
         def check(samples: Any, x: np.ndarray) -> np.ndarray:
@@ -124,11 +123,8 @@ class LinearBackend(Backend):
         def rounding(sample: int) -> Rounding | None:
             return self.window.rounding(inputs, linear.amplification(theta[sample]), sample)
 
-        forms = self.window.forms
-        start = self._start(inputs, warm_start)
-        solution = self._chain.solve(
-            theta, check, start, linear.inputs if gradient else 0, rounding, self.window.is_unusual(inputs, _SMALL)
-        )
+        start, is_unusual = self._start(inputs, warm_start), self.window.is_unusual(inputs, _SMALL)
+        solution = self._chain.solve(theta, check, start, linear.inputs if gradient else 0, rounding, is_unusual)
         is_kept = len(checked) == len(theta) == 1  # A controller asks for the values next; a long rollout rarely does.
         solved = LinearSolved(linear, self._chain, theta, solution, checked[0] if is_kept else ())
         if self._stages:

@@ -35,7 +35,8 @@ class LinearWindow:
             rows, columns = stage.family.shape
             self.columns.append(np.concatenate([incoming, width + np.arange(columns - n)]))
             self.rows.append(height + np.arange(rows))
-            width, height, incoming = width + columns - n, height + rows, self.columns[-1][n : 2 * n]
+            width, height = width + columns - n, height + rows
+            incoming = self.columns[-1][n : 2 * n]
         self.outgoing = np.array([columns[n : 2 * n] for columns in self.columns]).reshape(k, n)
         self.readout = self._readout()
         self.family = self._with_targets(self._chain(width, height), window)
@@ -85,13 +86,12 @@ class LinearWindow:
         used = costs.base != 0
         used[costs.index] = True
         stage_of = np.repeat(np.arange(len(self.stages)), [len(columns) for columns in self.columns])
+        used_costs = costs.scatter(np.where(used, used.cumsum() - 1, -1), used.sum())
         return Readout(
-            np.concatenate([np.arange(states), states + stage_of[used]]),
-            np.concatenate([self.outgoing.ravel(), np.concatenate(self.columns)[used]]),
-            Affine.stack(
-                [Affine.of(np.ones(states)), costs.scatter(np.where(used, used.cumsum() - 1, -1), used.sum())]
-            ),
-            Affine.stack([Affine.of(np.zeros(states)), self._stacked([stage.offset for stage in self.stages])]),
+            output=np.concatenate([np.arange(states), states + stage_of[used]]),
+            column=np.concatenate([self.outgoing.ravel(), np.concatenate(self.columns)[used]]),
+            weights=Affine.stack([Affine.of(np.ones(states)), used_costs]),
+            offset=Affine.stack([Affine.of(np.zeros(states)), self._stacked([stage.offset for stage in self.stages])]),
         )
 
     def _chain(self, width: int, height: int) -> Program:

@@ -14,7 +14,7 @@ from rulebound.modeling.text import format_term, shorten
 
 
 class Parameters:
-    """From the values of `symbols`, those followed by the values of `functions`."""
+    """Takes the values of `symbols`, and returns them followed by the values of `functions`."""
 
     def __init__(self, symbols: Sequence[Atom], functions: Sequence[Atom]) -> None:
         self._functions = list(functions)
@@ -28,13 +28,14 @@ class Parameters:
         precisions = np.full(max(given.shape[1], 1), DOUBLE, np.int8)
         precisions[: uncertainty.shape[1]] = precision_of(uncertainty)
         values = self._features.evaluate(given, precisions)
-        for sample, place in np.argwhere(~np.isfinite(values))[:1]:
+        if not np.isfinite(values).all():
+            sample, place = np.argwhere(~np.isfinite(values))[0]
             text = shorten(format_term(Term({self._functions[place]: 1.0})))
             raise ModelError(f"{text} is not finite for the uncertainties {uncertainty[sample]}; check the scenarios")
         return np.hstack([given, values])
 
     def amplification(self, values: np.ndarray, uncertainties: int) -> np.ndarray:
-        """For one sample's `values`, the share by which each moves, per share that the uncertainties do.
+        """For one sample's `values`, each one's relative condition number in the uncertainties, which come first.
 
         A maximum counts as exact: strict margins and big-Ms are written as such, and must get no room.
         """

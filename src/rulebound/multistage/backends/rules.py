@@ -27,7 +27,7 @@ from rulebound.solvers.libraries.highs import Highs
 
 # Each big-M exceeds its term by these shares of itself and of the term's size, so that a waived row never takes a dual
 # or a gradient.
-_PADDING = 1e-4, 1e-4
+_RELATIVE_PADDING, _ABSOLUTE_PADDING = 1e-4, 1e-4
 _ENDLESS = 1e30  # Times the term's size.
 _ROUND_OFF = TOLERANCE / 2  # Of a state's size. Up to there, the check still takes the opposite row to hold.
 
@@ -65,8 +65,8 @@ class RuleForm(StageForm):
 def _threshold_values(form: Any) -> Features:
     symbols = [*form.columns[: form.state_size], *form.relaxation.parameters]
     own = [Term({atom: a for atom, a in term.coefficients.items() if atom.degree}) for term in form.thresholds]
-    dust = [_ROUND_OFF * size_of(term, form.atom_sizes) for term in own]
-    return Features(symbols, [term + amount for term, amount in zip(form.thresholds, dust, strict=True)])
+    margins = [_ROUND_OFF * size_of(term, form.atom_sizes) for term in own]
+    return Features(symbols, [term + margin for term, margin in zip(form.thresholds, margins, strict=True)])
 
 
 class _Endless(Exception):
@@ -100,9 +100,13 @@ def _write_rules(form: StageForm, *, probes: bool = True) -> RuleForm:
 
 
 class _Writer:
+    """Adds the rules' rows to `builder`, and collects the fields of the `RuleForm`."""
+
     def __init__(self, form: StageForm, strict: list[Term], probes: bool) -> None:
-        self._probes, self.endless = probes, dict[int, Term]()
-        self.builder, self.parameters, self.given = FormBuilder(form), list(form.parameters), list[Term]()
+        self._probes, self.builder = probes, FormBuilder(form)
+        self.parameters = list(form.parameters)
+        self.given: list[Term] = []
+        self.endless: dict[int, Term] = {}
         later = set(form.columns[form.state_size :])
         thresholds = [term for term in strict if term.degree and later.isdisjoint(atoms_of([term]))]
         self.passed = {term: self._parameter("passed") for term in dict.fromkeys(thresholds)}
@@ -152,10 +156,12 @@ class _Writer:
             if not self._follows_from_bounds(side):
                 size, lifted = size_of(side, self.builder.sizes), self.builder.lift(side)
                 try:
-                    big_m = apply("max", self._reach(side) * (1 + _PADDING[0]), Term({})) + _PADDING[1] * size
+                    reach = self._reach(side) * (1 + _RELATIVE_PADDING)
+                    big_m = apply("max", reach, Term({})) + _ABSOLUTE_PADDING * size
                 except _Endless:
                     big_m = Term({}, _ENDLESS * size)
-                    self.endless |= {len(self.builder.rows): waived} if waived.degree else {}
+                    if waived.degree:
+                        self.endless[len(self.builder.rows)] = waived
                 self.builder.append(Row(lifted - big_m * waived, "<="), rule)
 
     def _follows_from_bounds(self, term: Term) -> bool:

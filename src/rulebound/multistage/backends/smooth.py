@@ -25,11 +25,13 @@ class SmoothBackend(Backend):
     def __init__(self, window: Window, solver: str | None) -> None:
         super().__init__(window)
         self.smooth = smooth = SmoothWindow(window)
-        self._nlp, nominal = Nlp(smooth.program), smooth.parameters(window.nominal)[0]
+        self._nlp = Nlp(smooth.program)
+        nominal = smooth.parameters(window.nominal)[0]
         self._chain = Chain(smooth.program, nominal, solver=solver, options=window.solver_options)
         self._linear = all(form.is_linear for form in set(window.forms))  # Then only an L2 penalty is curved.
         self.suffix = ".lp" if self._linear else ".mof.json"
-        self.seconds, self.is_global = self._chain.first.seconds, all(form.is_conic for form in set(smooth.forms))
+        self.seconds = self._chain.first.seconds
+        self.is_global = all(form.is_conic for form in set(smooth.forms))
 
     def solve(self, inputs: Inputs, warm_start: WarmStart | None, gradient: bool) -> Solved:
         smooth, theta = self.smooth, self.smooth.parameters(inputs)

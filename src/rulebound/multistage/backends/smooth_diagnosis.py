@@ -31,10 +31,8 @@ def explain_smooth(smooth: SmoothWindow, nlp: Nlp, theta: np.ndarray, status: in
     convex = all(form.is_conic for form in smooth.forms)
     if not needed.any():
         return "" if convex else "No constraints were found to conflict; a start= for the variables may help."
-    rows, bounds = (
-        [needed[:, n + rows].any(0) for rows in smooth.rows],
-        [needed[:, places] for places in smooth.columns],
-    )
+    rows = [needed[:, n + rows].any(0) for rows in smooth.rows]
+    bounds = [needed[:, columns] for columns in smooth.columns]
     conflict = describe_conflict(smooth.forms, rows, bounds, places)
     if convex:
         return conflict
@@ -45,6 +43,6 @@ def _undefined(smooth: SmoothWindow, nlp: Nlp, at_start: Outputs, places: list[s
     broken = ~np.isfinite(at_start.rows)
     broken[nlp.functions.jacobian[0, ~np.isfinite(at_start.jacobian)]] = True
     for form, rows, place in zip(smooth.forms, smooth.rows, places, strict=True):
-        for i in np.flatnonzero(broken[rows])[:1]:
-            return f"The constraint {form.origins[i]}{place}"
+        if broken[rows].any():
+            return f"The constraint {form.origins[broken[rows].argmax()]}{place}"
     return "" if np.isfinite(at_start.objective).all() and np.isfinite(at_start.gradient).all() else "The cost"

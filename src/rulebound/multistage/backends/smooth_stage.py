@@ -58,7 +58,8 @@ class SmoothForm(StageForm):
         Its variables are the columns, `over`, `under`, the targets and the parameters; its weights are those of the
         cost and of the penalties. Its notes are the cost, and the Lagrangian's slope in the incoming state.
         """
-        (columns, w, cost, rows), n, priced = self.expressions, self.state_size, np.flatnonzero(penalty).tolist()
+        columns, w, cost, rows = self.expressions
+        n, priced = self.state_size, np.flatnonzero(penalty).tolist()
         over, under = casadi.SX.sym("over", len(priced)), casadi.SX.sym("under", len(priced))
         targets, weights = casadi.SX.sym("target", n), casadi.SX.sym("weight", 2)
         miss = columns[n : 2 * n, 0] - targets

@@ -30,12 +30,14 @@ class SmoothWindow:
         rows = {form: _rows(form, prices[form][0]) for form in prices}
 
         parts: list[Placed] = []
-        cones, (width, height, incoming) = [], (n, 0, np.arange(n))
+        cones = []
+        width, height, incoming = n, 0, np.arange(n)
         for j, form in enumerate(forms):
             variables = np.append(incoming, width + np.arange(columns[form].shape[1]))
             parts.append(Placed(blocks[form], variables, height + np.arange(rows[form].shape[1]), 2 * j + np.arange(2)))
             cones += [(height + row, variables[members]) for row, members in form.cones]
-            width, height, incoming = width + len(variables) - n, height + rows[form].shape[1], variables[n : 2 * n]
+            width, height = width + len(variables) - n, height + rows[form].shape[1]
+            incoming = variables[n : 2 * n]
         self.columns = [part.variables[: len(form.columns)] for part, form in zip(parts, forms, strict=True)]
         self.rows = [part.rows[: len(form.rows)] for part, form in zip(parts, forms, strict=True)]
         self.outgoing = np.array([columns[n : 2 * n] for columns in self.columns])
@@ -64,7 +66,7 @@ class SmoothWindow:
                 weights=np.repeat(self.weights, 2),
                 start=Affine(start, self.outgoing[stages, carried], carried, np.ones(len(carried))),
                 cones=cones,
-                kind=NONLINEAR if not all(form.is_conic for form in prices) else CONIC if cones else QUADRATIC,
+                kind=_kind(forms),
                 is_curved=is_curved > 0,
                 is_penalty=is_penalty > 0,
                 units=np.ones(width + height),
@@ -89,6 +91,12 @@ class SmoothWindow:
     def unsettle(self, x: np.ndarray, found: np.ndarray, samples: np.ndarray) -> None:
         """Give the `samples` their states as they were `found`, within the bounds."""
         x[np.ix_(samples, self.outgoing.ravel())] = np.clip(found[samples], *self._bounds).reshape(len(samples), -1)
+
+
+def _kind(forms: list[SmoothForm]) -> str:
+    if not all(form.is_conic for form in forms):
+        return NONLINEAR
+    return CONIC if any(form.cones for form in forms) else QUADRATIC
 
 
 def _variables(form: SmoothForm, penalty: np.ndarray, penalty_l2: np.ndarray) -> np.ndarray:

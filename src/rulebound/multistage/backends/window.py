@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rulebound.errors import ModelError
 from rulebound.modeling.form import size_of
 from rulebound.modeling.precision import SINGLE, data_rounding, precision_of
 from rulebound.multistage.model.form import StageForm
@@ -98,9 +97,10 @@ class Window:
         """
         magnitudes = np.abs(inputs.uncertainty)
         is_small = magnitudes < (self._rare if self.is_sampled else share * self._expected)
-        if not np.count_nonzero(is_small) or not np.count_nonzero(is_small := is_small & (magnitudes > 0)):
+        if not np.count_nonzero(is_small):
             return None
-        return is_small.any((1, 2))
+        is_small &= magnitudes > 0
+        return is_small.any((1, 2)) if np.count_nonzero(is_small) else None
 
     @functools.cached_property
     def _expected(self) -> np.ndarray:
@@ -179,14 +179,14 @@ class Backend(ABC):
     def start_near(self, centre: Inputs) -> None:  # noqa: B027
         """Later solves lie around this one sample, and may start from its solution."""
 
+    @abstractmethod
     def fingerprint(self) -> str:
         """Equal for two back ends, in any process, only if the warm starts of one are safe in the other."""
-        return f"{type(self).__name__} {[(len(form.rows), len(form.columns)) for form in self.window.forms]}"
 
+    @abstractmethod
     def explain(self, inputs: Inputs, status: int, first_stage: int) -> str:
         """For one sample, the constraints that conflict if it is infeasible, or what runs off if it is unbounded."""
-        return ""
 
+    @abstractmethod
     def write(self, inputs: Inputs, file: str | os.PathLike) -> None:
         """Write one sample's problem to a file."""
-        raise ModelError("only linear and quadratic subproblems can be written to a file")

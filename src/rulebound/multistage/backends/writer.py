@@ -30,18 +30,16 @@ def write_window(window: Window, inputs: Inputs, file: str | os.PathLike) -> Non
         leaves: dict[Atom, Any] = dict(zip([*form.columns, *form.parameters], values, strict=True))
         for row, origin in zip(form.rows, form.origins, strict=True):
             model.require(row.term, row.sense, leaves, origin.name)
-        state, parts = decisions[:n], [objective.add(model.without_norms(form.cost, leaves), leaves)]
+        state = decisions[:n]
+        parts = [objective.add(model.without_norms(form.cost, leaves), leaves)]
         for i in window.steered(j):
-            size, gap = model.column("miss", 0.0, leaves), Term({form.columns[n + i]: 1.0}, -inputs.targets[0, j, i])
-            miss = leaves[next(iter(size.coefficients))]
+            gap, size = Term({form.columns[n + i]: 1.0}, -inputs.targets[0, j, i]), model.column("miss", 0.0, leaves)
             for side in (gap, -gap):
                 model.require(side - size, "<=", leaves, "target")
-            price = objective.node("+", window.penalty[i], objective.node("*", window.penalty_l2[i], miss))
-            parts.append(
-                objective.node("*", price, miss)
-                if window.penalty_l2[i]
-                else objective.node("*", window.penalty[i], miss)
-            )
+            miss, price = leaves[next(iter(size.coefficients))], window.penalty[i]
+            if window.penalty_l2[i]:
+                price = objective.node("+", price, objective.node("*", window.penalty_l2[i], miss))
+            parts.append(objective.node("*", price, miss))
         costs.append(objective.node("*", window.discount**j, objective.node("+", *parts)))
     document = {
         "version": {"major": 1, "minor": 7},

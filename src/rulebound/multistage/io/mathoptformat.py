@@ -147,7 +147,7 @@ class Model:
             return cost if objective["sense"] == "min" else -cost
 
     def _absorb(self, function: Any, allowed: Any) -> bool:
-        """Take in a constraint on one variable as part of its domain, or drop one that fixes a given value."""
+        """Whether a constraint needs no row: it joins one variable's domain, or fixes a given value and is dropped."""
         kind = allowed["type"]
         if function["type"] == "ScalarAffineFunction" and kind == "EqualTo" and len(function["terms"]) == 1:
             return self._has_samples and function["terms"][0]["variable"] in self._given
@@ -160,13 +160,18 @@ class Model:
             return name in self._given and not is_limit
         if kind == "Parameter":
             self._constants[name] = as_term(number(allowed["value"]))
-        lower, upper = ends(allowed) if kind in INTERVALS else (0, 1) if kind == "ZeroOne" else (-math.inf, math.inf)
-        if kind in SEMI:
-            lower, upper = min(number(allowed["lower"]), 0), max(number(allowed["upper"]), 0)
+        lower, upper = _implied_bounds(allowed)
         domain = self.domains[name]
-        domain["lower"], domain["upper"] = (
-            max(lower, domain.get("lower", lower)),
-            min(upper, domain.get("upper", upper)),
-        )
+        domain["lower"] = max(lower, domain.get("lower", lower))
+        domain["upper"] = min(upper, domain.get("upper", upper))
         domain["integer"] = domain.get("integer") or kind in ("Integer", "ZeroOne", "Semiinteger")
-        return kind not in SEMI
+        return kind not in SEMI  # Those also need a rule.
+
+
+def _implied_bounds(allowed: Any) -> tuple[float, float]:
+    """The least and the largest value in a set of single numbers."""
+    if allowed["type"] in INTERVALS:
+        return ends(allowed)
+    if allowed["type"] in SEMI:
+        return min(number(allowed["lower"]), 0), max(number(allowed["upper"]), 0)
+    return (0, 1) if allowed["type"] == "ZeroOne" else (-math.inf, math.inf)

@@ -33,7 +33,8 @@ def ends(domain: Any) -> tuple[float, float]:
 
 def membership(terms: list[Term], domain: Any, nonnegative: Callable[[], Term]) -> list[Formula]:
     """What holds if `terms` lie in the set. `nonnegative` makes a new variable."""
-    check_known(kind := domain["type"])
+    kind = domain["type"]
+    check_known(kind)
     if kind == "Indicator":
         on = {"one": 1.0, "zero": 0.0}[domain["activate_on"]]
         required = _all([Row(terms[0] - on, "=="), *membership(terms[1:], domain["set"], nonnegative)])

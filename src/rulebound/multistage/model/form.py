@@ -13,9 +13,7 @@ from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import symbols_in
 from rulebound.modeling.form import Form, FormBuilder, add_constraint
 from rulebound.modeling.sizes import find_atom_sizes
-from rulebound.modeling.terms import (
-    weighted_sum,
-)
+from rulebound.modeling.terms import weighted_sum
 from rulebound.multistage.model.stage import Stage
 
 T = TypeVar("T")
@@ -87,9 +85,10 @@ def _declarations(stage: Stage, incoming: Sequence[float], uncertainty: Sequence
     typical.update([*zip(parameters, map(float, uncertainty), strict=False), *zip(entering, incoming, strict=False)])
     rows = [row for constraint in stage.constraints for part in constraint.parts for row in part.rows()]
     lower, upper, integer, start = np.array(list(domains.values()), float).reshape(-1, 4).T.copy()
+    state_shapes, uncertainty_shapes = shapes_of(stage)
     return StageForm(
-        state_shapes=shapes_of(stage)[0],
-        uncertainty_shapes=shapes_of(stage)[1],
+        state_shapes=state_shapes,
+        uncertainty_shapes=uncertainty_shapes,
         steered=np.array([state.target for state in states for _ in range(state.outgoing.size)], bool),
         parameters=parameters,
         columns=list(domains),

@@ -57,8 +57,11 @@ class Graph(NamedTuple):
         for row in map(sparse.csr_array, rows[:, None]):
             start = np.flatnonzero(entry.chances[:, [row.indices[0]]].toarray() == row.data[0])
             same = [fork for fork in start if not (entry.chances[[fork]] != row).nnz]
-            places.append(same[0] if same else entry.chances.shape[0] + len(added))
-            added += [] if same else [row]
+            if same:
+                places.append(same[0])
+            else:
+                places.append(entry.chances.shape[0] + len(added))
+                added.append(row)
         layers[cycle] = entry._replace(chances=sparse.vstack([entry.chances, *added], format="csr"))
         leads_to = np.broadcast_to(np.array(places)[forks.ravel()], len(layers[-1].outcomes)).copy()
         layers[-1] = layers[-1]._replace(leads_to=leads_to)
@@ -66,7 +69,7 @@ class Graph(NamedTuple):
 
 
 def spans(starts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ranges `starts[row] : starts[row + 1]` end to end, after the place in `rows` that each element is from."""
+    """Join the ranges `starts[row] : starts[row + 1]`. Returns each element's place in `rows`, and the elements."""
     first = starts[rows]
     sizes = starts[rows + 1] - first
     owner = np.arange(len(rows)).repeat(sizes)
@@ -95,7 +98,8 @@ def tree(paths: np.ndarray, chances: np.ndarray) -> Graph:
         nodes, node_of = np.unique(np.column_stack([paths[:, t], ahead]), axis=0, return_inverse=True)
         rows = sparse.csr_array((chances, (histories[t], node_of.ravel())))
         rows.data /= rows.sum(1).repeat(np.diff(rows.indptr))
-        rounded, known = np.log(rows.data).round(_DIGITS) + 0.0, dict[bytes, int]()
+        rounded = np.log(rows.data).round(_DIGITS) + 0.0  # The sum turns −0.0, whose bytes differ, into 0.0.
+        known: dict[bytes, int] = {}
         keys = [rows.indices[a:b].tobytes() + rounded[a:b].tobytes() for a, b in itertools.pairwise(rows.indptr)]
         forks = np.array([known.setdefault(key, len(known)) for key in keys])
         distinct = rows[np.unique(forks, return_index=True)[1]]

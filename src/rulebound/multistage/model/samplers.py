@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeGuard
 
@@ -45,8 +44,8 @@ class Choice:
         return self.outcomes[np.searchsorted(self._thresholds, quantiles, side="right")]
 
 
-class _FiniteSampler(ABC):
-    """Makes each scenario from one draw of each of its independent choices."""
+class _FiniteSampler:
+    """Makes each scenario from one draw of each of its choices. Unless a subclass differs, each stage is one choice."""
 
     _choices: list[Choice]
     labels: Collection[Labels] = ()  # The columns of the tables that the outcomes came in.
@@ -73,11 +72,11 @@ class _FiniteSampler(ABC):
         """All outcomes with their chances. After the last stage comes stage `cycle`, if that is given."""
         return self._graph() if cycle is None else self._graph().closed(cycle)
 
-    @abstractmethod
-    def _assemble(self, draws: list[np.ndarray]) -> np.ndarray: ...
+    def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
+        return np.stack(draws, axis=1)
 
-    @abstractmethod
-    def _graph(self) -> Graph: ...
+    def _graph(self) -> Graph:
+        return chain([choice.outcomes for choice in self._choices], self.chances())
 
 
 class JointSampler(_FiniteSampler):
@@ -93,12 +92,6 @@ class JointSampler(_FiniteSampler):
         for t, (values, weights) in enumerate(_paired(outcomes, probabilities, "stages")):
             self._choices.append(Choice(_vectors(values, t), weights, f"stage {t}"))
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
-
-    def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
-        return np.stack(draws, axis=1)
-
-    def _graph(self) -> Graph:
-        return chain(*zip(*((choice.outcomes, choice.probabilities[None]) for choice in self._choices), strict=True))
 
 
 class IndependentSampler(_FiniteSampler):
@@ -124,7 +117,8 @@ class IndependentSampler(_FiniteSampler):
         return np.stack(draws, axis=1).reshape(len(draws[0]), *self._shape)
 
     def _graph(self) -> Graph:
-        outcomes, chances, (horizon, width) = [], [], self._shape
+        horizon, width = self._shape
+        outcomes, chances = [], []
         for t in range(horizon):
             choices = self._choices[t * width : (t + 1) * width]
             if (count := math.prod(len(choice.outcomes) for choice in choices)) > MAX_OUTCOMES:
@@ -149,7 +143,8 @@ class MarkovSampler(_FiniteSampler):
     __module__ = "rulebound.multistage"
 
     def __init__(self, outcomes: Sequence[Any], transitions: Sequence[Any]) -> None:
-        stages, self.labels = enumerate(_paired(outcomes, None, "stages")), labels_in(outcomes, 2)
+        stages = enumerate(_paired(outcomes, None, "stages"))
+        self.labels = labels_in(outcomes, 2)
         self._choices = [Choice(_vectors(values, t), None, f"stage {t}") for t, (values, _) in stages]
         _check_widths([choice.outcomes.shape[1] for choice in self._choices])
         sizes = [len(choice.outcomes) for choice in self._choices]
@@ -199,12 +194,6 @@ class MarkovSampler(_FiniteSampler):
             nodes = (thresholds[:, :-1] <= row[:, None] * thresholds[:, -1:]).sum(1)
             draws.append(choice.outcomes[nodes])
         return self._assemble(draws)
-
-    def _assemble(self, draws: list[np.ndarray]) -> np.ndarray:
-        return np.stack(draws, axis=1)
-
-    def _graph(self) -> Graph:
-        return chain([choice.outcomes for choice in self._choices], self.chances())
 
 
 class TrajectorySampler(_FiniteSampler):

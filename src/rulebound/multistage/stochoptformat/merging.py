@@ -44,7 +44,8 @@ def merged_stage(subproblems: Sequence[Subproblem | None], layout: Layout, weigh
         taken = {*stage.states, *stage.uncertainties}
         for is_state, name in domains:
             if not is_state:
-                taken.add(own_name := unused(name, taken))
+                own_name = unused(name, taken)
+                taken.add(own_name)
                 columns[False, name] = stage.variable(own_name, **_loosest(name, domains[False, name])).terms.item()
 
     rows: dict[Any, list[Term]] = {}  # Those with one key, which ends in their sense, become one row.
@@ -89,10 +90,8 @@ def _loosest(name: str, domains: list[Any]) -> dict[str, Any]:
     present = [domain for domain in domains if domain]
     if len({bool(domain.get("integer")) for domain in present}) > 1:
         raise ModelError(f'"{name}" is integer in some subproblems of one stage and not in others')
-    lower, upper = (
-        pick(d.get(side, end) for d in present)
-        for pick, side, end in ((min, "lower", -math.inf), (max, "upper", math.inf))
-    )
+    lower = min(domain.get("lower", -math.inf) for domain in present)
+    upper = max(domain.get("upper", math.inf) for domain in present)
     return {"lower": lower, "upper": upper, "integer": bool(present[0].get("integer")), "start": present[0]["start"]}
 
 

@@ -41,7 +41,9 @@ def read_problem(path: str | os.PathLike) -> dict[str, Any]:
         random[name] = unused(name, taken)
         taken.add(random[name])
     most = max(map(len, used))
-    extra = ["node"] * (max(map(len, graph.layers)) > 1) + [f"subproblem[{k}]" for k in range(most * (most > 1))]
+    extra = ["node"] if max(map(len, graph.layers)) > 1 else []
+    if most > 1:
+        extra += [f"subproblem[{k}]" for k in range(most)]
     layout = Layout(list(initial), random, [unused(name, taken) for name in extra])
 
     stages, built, outcomes, chances = [], dict[Any, Stage](), [], []
@@ -69,7 +71,9 @@ class _Graph:
     """The nodes of each stage in `layers`, which go on from `cycle` after the last unless that is None."""
 
     def __init__(self, document: Any, path: str) -> None:
-        self._path, self._arcs, self.subproblem = path, dict[Any, dict[Any, float]](), dict[str, str]()
+        self._path = path
+        self._arcs: dict[Any, dict[Any, float]] = {}  # For each node, the chance of each successor.
+        self.subproblem: dict[str, str] = {}  # For each node, its subproblem's name.
         with located(f"{path}, in its nodes", _KIND):
             nodes = dict(document["nodes"].items())
         for name, node in [(None, document["root"]), *nodes.items()]:
@@ -94,7 +98,7 @@ class _Graph:
         self.layers, self.cycle = list(seen), seen.get(layer)
 
     def _rows(self, layer: Nodes) -> tuple[float, list[dict[Any, float]]]:
-        """The largest chance of going on from a layer's nodes, and where each leads, given that."""
+        """The layer's discount, its nodes' largest chance of going on, and each node's arcs divided by that."""
         rows: list[dict[Any, float]] = [self._arcs.get(node, {}) for node in layer]
         totals = [sum(row.values()) for row in rows]
         if not (most := max(totals)):
@@ -109,13 +113,12 @@ class _Graph:
         """One discount for all stages, and the factor on each stage's cost that makes up the file's own."""
         factors = [self._rows(layer)[0] for layer in self.layers]
         steady = factors[:-1] if self.cycle is None else factors[self.cycle :]
-        discount = (
-            steady[0]
-            if len(set(steady)) == 1
-            else 1.0
-            if self.cycle is None
-            else math.prod(steady) ** (1 / len(steady))
-        )
+        if len(set(steady)) == 1:
+            discount = steady[0]
+        elif self.cycle is None:
+            discount = 1.0
+        else:
+            discount = math.prod(steady) ** (1 / len(steady))
         if self.cycle is not None and discount == 1:
             raise ModelError(
                 f"{self._path}: its graph has a cycle whose probabilities all sum to one, so it never ends"
@@ -165,9 +168,8 @@ def _realizations(document: Any, node: Any, names: list[str], path: str) -> list
         for item in document["nodes"][node].get("realizations") or [{"support": {}, "probability": 1.0}]:
             if set(item["support"]) != set(names):
                 raise ModelError(f"each realization must give {sorted(names)}, but one gives {sorted(item['support'])}")
-            drawn.append(
-                ({name: number(value) for name, value in item["support"].items()}, number(item["probability"]))
-            )
+            support = {name: number(value) for name, value in item["support"].items()}
+            drawn.append((support, number(item["probability"])))
         chances = [chance for _, chance in drawn]
         if min(chances) < 0 or not abs(sum(chances) - 1) <= SUM_TOLERANCE:
             raise ModelError(
