@@ -111,3 +111,13 @@ def test_other_samplers_start_each_round_anew(sampler):
 def test_a_wrong_chain_or_cycle_says_why(make, message):
     with pytest.raises(rb.ModelError, match=message):
         make()
+
+
+def test_another_horizon_has_the_same_penalty_whichever_is_read_first():
+    stage = ms.Stage()
+    stock, demand = stage.state("stock", lower=0), stage.uncertainty("demand")
+    bought = stage.variable("bought", lower=0)
+    stage.add(stock.outgoing == stock.incoming + bought - demand)
+    stage.minimize(bought**2)
+    problem = ms.Problem([stage], [20], ms.JointSampler([[1, 9]]), discount=0.9, cycle=0)
+    np.testing.assert_array_equal(problem.with_horizon(3).with_horizon(2).penalty, problem.penalty)

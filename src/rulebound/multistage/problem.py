@@ -50,6 +50,7 @@ class Problem:
     """
 
     __module__ = "rulebound.multistage"
+    _original: "Problem | None" = None  # The one that `with_horizon` began from, whose default penalty this one has.
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Problem:
         """`[n]`: the price of missing each state's target by one unit."""
         if self._penalty is None and self.sampler is None and self.uncertainty_size:
             raise ModelError("the default penalty is derived from sampled scenarios; pass sampler= or penalty=")
-        return self.calibration.penalty if self._penalty is None else self._penalty
+        return (self._original or self).calibration.penalty if self._penalty is None else self._penalty
 
     @property
     def calibration(self) -> Calibration:
@@ -126,14 +127,12 @@ class Problem:
         return problem
 
     def with_horizon(self, horizon: int) -> "Problem":
-        """The same cyclic problem, with scenarios of `horizon` stages."""
+        """The same cyclic problem, with the same penalties and with scenarios of `horizon` stages."""
         if self.cycle is None:
             raise ModelError("only a problem with a cycle can change its horizon; list other stages instead")
         problem = copy.copy(self)
         problem._unroll(check_count(horizon, "horizon", self.period, MAX_STAGES))
-        problem._shared = {}
-        if self._penalty is None and self._shared:
-            problem._penalty = self.penalty
+        problem._shared, problem._original = {}, self._original or self
         return problem
 
     def fitted(self, scenarios: Any) -> "Problem":

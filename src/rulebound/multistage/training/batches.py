@@ -208,6 +208,6 @@ def _default_size(problem: Problem, risk: CVaR, break_even: float) -> int:
     size = int(np.clip(break_even, *_BATCH_SIZES)) // LANES * LANES
     if any(form.is_discrete for form in set(problem.forms)):
         size = min(size, _MAX_DISCRETE_SIZE)
-    if risk.level:
+    if not risk.is_mean:
         size = max(size, round(min(_TAIL_SAMPLES / (1 - risk.level), _MAX_TAIL_GROWTH * size)))
     return size
