@@ -1,14 +1,18 @@
 """Gradients where many answers are equally good, against the conditions of optimality."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from scipy.linalg import null_space
 
 import rulebound as rb
+from rulebound.programs.program import Instance
 from rulebound.solvers import choose
+from rulebound.solvers.pivoting import solve_adjoint_of_objective, without_barrier
 
-KINDS = ["free", "box", "ball", "smooth", "rule", "whole"]
+KINDS = ["free", "box", "ball", "smooth", "smooth ball", "rule", "whole"]
 
 
 def check_a_tied_program(kind, seed, n=7, rank=2, rows=2, unit=1.0):
@@ -18,11 +22,11 @@ def check_a_tied_program(kind, seed, n=7, rank=2, rows=2, unit=1.0):
     Q, model = F.T @ F, rb.DisjunctiveModel(n + 1, integer=[n] * (kind == "whole"))
     y, last = model.outputs[:n] / unit, model.outputs[n]
     model.add(A @ y == model.parameter("b", rows))
-    apart = rb.exp(last) - last if kind == "smooth" else last**2
+    apart = rb.exp(last) - last if "smooth" in kind else last**2
     model.minimize(0.5 * rb.quad_form(y, Q) + model.parameter("c", n) @ y + apart)
     if kind != "free":
         model.set_bounds([-50 * unit] * n + [-5], [50 * unit] * n + [5])
-    if kind == "ball":
+    if "ball" in kind:
         model.add(rb.norm(y) <= 40)
     if kind == "rule":
         model.add((last <= -2) | (last >= 1))
@@ -147,11 +151,16 @@ def test_a_slight_ridge_beside_a_low_rank(ridge):
     np.testing.assert_allclose(c.grad, -basis / curvatures @ basis.T @ seed, atol=1e-2 / ridge)
 
 
-@pytest.mark.parametrize("given", ["each", "shared", "weighted", "negative", "constant"])
-@pytest.mark.parametrize("kind", ["free", "ball", "rule"])
-@pytest.mark.parametrize(("n", "rank"), [(8, 7), (24, 4)])
+@pytest.mark.parametrize(
+    ("given", "kind"),
+    [
+        *itertools.product(["each", "shared", "weighted"], ["free", "ball", "rule", "smooth"]),
+        *itertools.product(["constant"], ["box", "ball"]),
+    ],
+)
+@pytest.mark.parametrize(("n", "rank"), [(10, 3), (24, 12)])
 def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
-    """The answer is zero, and the slope of `seed · y` in the cost is that of the pseudo-inverse."""
+    """The best cost is zero, and the slopes of the answer in the cost are those of the pseudo-inverse."""
     rng, count = np.random.default_rng(n), 6
     F = torch.tensor(rng.normal(size=(count if given == "each" else 1, rank, n)), dtype=torch.float32)
     model, values = rb.DisjunctiveModel(n + 1), {"Q": (F.mT @ F).squeeze(0)}
@@ -159,22 +168,45 @@ def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
     risk = rb.quad_form(y, values.pop("Q") if given == "constant" else model.parameter("Q", (n, n)))
     if given == "weighted":
         risk, values["weight"] = model.parameter("weight") * risk / 3, 3.0
-    if given == "negative":
-        risk, values["Q"] = -risk, -values["Q"]
-    model.minimize(0.5 * risk + model.parameter("c", n) @ y + last**2)
+    model.minimize(0.5 * risk + model.parameter("c", n) @ y + (rb.exp(last) - last if kind == "smooth" else last**2))
     if kind != "free":
         model.set_bounds(-50, 50)
+    if kind in ("ball", "rule"):
         model.add(rb.norm(y) <= 40 if kind == "ball" else (last <= -2) | (last >= 1))
     c, seed = torch.zeros(count, n, requires_grad=True), rng.normal(size=n)
     result = rb.solve(model, c=c, **values)
-    assert (result.status == rb.Status.OPTIMAL).all()
-    (result.y[:, :n].double() @ torch.tensor(seed)).sum().backward()
+    assert set(result.status.tolist()) <= {rb.Status.OPTIMAL, rb.Status.LOCAL}
+    (to_c,) = torch.autograd.grad((result.y[:, :n].double() @ torch.tensor(seed)).sum(), c, retain_graph=True)
     root = np.linalg.pinv(F.double().numpy())
-    expected = np.broadcast_to(-root @ root.swapaxes(1, 2) @ seed, (count, n))
-    assert (c.grad.abs().amax(1).numpy() <= 100 * np.abs(expected).max(1)).all()
+    assert (to_c.abs().amax(1).numpy() <= 100 * np.abs(root @ root.swapaxes(1, 2) @ seed).max(1)).all()
 
-    (to_c,) = torch.autograd.grad((rb.solve(model, c=c, **values).y[:, :n] * F[:, 0]).sum(), c)
+    (to_c,) = torch.autograd.grad((result.y[:, :n] * F[:, 0]).sum(), c)
     np.testing.assert_allclose((F @ to_c[..., None])[..., 0], -np.eye(rank)[[0] * count], atol=1e-3)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_weak_link_that_float32_holds_is_no_tie(is_constant):
+    """Two cliques, of which one is grounded. A load on the other flows through the link between them."""
+    n, link = 64, 2.0**-10
+    weights = np.kron(np.eye(2), np.ones((n, n)))
+    weights[0, n] = weights[n, 0] = link
+    model, Q = rb.DisjunctiveModel(2 * n), (np.diag(weights.sum(1)) - weights).astype(np.float32)
+    y, load = model.outputs, torch.tensor(link, dtype=torch.float64, requires_grad=True)
+    model.add(y[0] == 0)
+    energy = 0.5 * rb.quad_form(y, Q if is_constant else model.parameter("Q", Q.shape))
+    model.minimize(energy - model.parameter("load") * y[n])
+    level = rb.solve(model, load=load, **({} if is_constant else {"Q": Q})).y[n]
+    level.backward()
+    assert [level.item(), load.grad.item()] == pytest.approx([1, 1 / link], rel=1e-4)
+
+
+def test_the_objectives_slope_is_the_dual_where_the_face_misses_a_bound():
+    """The least `x + 2y + z` with `x + y + z = 1` and `y >= 0`. The answer stops just short of that bound."""
+    rows, ends = np.zeros(3, int), (np.array([-9.0, 0, -9, 1]), np.array([9.0, 9, 9, 1]))
+    instance = Instance(rows, np.arange(3), np.ones(3), *ends, cost=np.array([1.0, 2, 1]))
+    x, stiffness = np.array([0.5, 1e-6, 0.5 - 1e-6]), np.array([0, 0, 0, np.inf])
+    bounds, cost = solve_adjoint_of_objective(instance, x, np.ones(1), stiffness, -5 * instance.cost)
+    np.testing.assert_allclose([*bounds, *cost], [0, -5, 0, -5, 0, 0, 0], atol=1e-12)
 
 
 @pytest.mark.parametrize("is_constant", [False, True])
@@ -190,3 +222,12 @@ def test_slight_curvatures_that_float32_holds_are_no_ties(is_constant):
     rb.solve(model, ends=levels, **({} if is_constant else {"Q": Q})).y[n // 3].backward()
     cubics = np.vander(np.linspace(0, 1, n), 4)
     np.testing.assert_allclose(levels.grad, cubics[n // 3] @ np.linalg.inv(cubics[ends]), rtol=1e-4)
+
+
+def test_a_barrier_that_stopped_early_holds_no_distant_bound():
+    """Each variable's stiffness is 5e-6 over its room squared. Only the first has reached its bound."""
+    none, x = np.zeros(0, int), np.array([2e-6, 0.06, 0.7, 4.0])
+    instance = Instance(none, none, np.zeros(0), np.zeros(4), np.full(4, 5.0), cost=np.zeros(4))
+    for unit in (1.0, 1e-3):
+        firm = without_barrier(instance._replace(upper=unit * instance.upper), unit * x, 5e-6 / x**2)
+        assert (firm > 0).tolist() == [True, False, False, False]

@@ -3,13 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rulebound.errors import ModelError
-from rulebound.modeling.expressions import Expression, as_expression, as_numbers, elementwise
-from rulebound.modeling.precision import data_rounding, precision_of
+from rulebound.modeling.expressions import Expression, as_expression, elementwise
 from rulebound.modeling.terms import apply
-from rulebound.programs.low_rank import with_exact_rank
 
 
 def _smooth(op: str) -> Callable[[Any], Expression]:
@@ -45,17 +41,9 @@ def norm(x: Any) -> Expression:
 
 
 def quad_form(x: Any, matrix: Any) -> Expression:
-    """`xᵀ · matrix · x`. The matrix may be dense, sparse or a parameter, and need not be symmetric.
-
-    A dense float32 matrix of low rank is read as the semidefinite one that it was rounded from.
-    """
+    """`xᵀ · matrix · x`. The matrix may be dense, sparse or a parameter, and need not be symmetric."""
     vector = as_expression(x)
     shape = matrix.shape if hasattr(matrix, "shape") else as_expression(matrix).shape
     if vector.ndim != 1 or tuple(shape) != (vector.size, vector.size):
         raise ModelError(f"quad_form takes a vector and a square matrix to fit, not {vector.shape} and {tuple(shape)}")
-    is_dense = isinstance(matrix, np.ndarray) or str(getattr(matrix, "layout", "")) == "torch.strided"
-    if is_dense and (rounding := data_rounding(precision_of(matrix))):
-        numbers = as_numbers(matrix)
-        if numbers.size and np.isfinite(numbers).all():
-            matrix = with_exact_rank(numbers[None], rounding)[0]
     return (vector @ matrix) @ vector

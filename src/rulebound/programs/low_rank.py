@@ -1,36 +1,50 @@
-"""Semidefinite matrices of low rank, whose zero eigenvalues rounding has turned into noise of either sign."""
+"""Hessians of low rank, whose zero eigenvalues rounding to float32 has turned into noise of either sign."""
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
-from rulebound.programs.semidefinite import ROUND_OFF
+from rulebound.programs.program import Instance
+from rulebound.programs.semidefinite import is_semidefinite
 
-_TYPICAL = 0.25  # Of the most that an entry may be off. Times the root of a row's length, it covers the noise.
-_GAP = 30.0  # From the noise to the next eigenvalue. A spline's eigenvalues lie closer than this, however small.
+# Times the root of a block's order, as shares of its diagonal: what covers the noise, and the most that noise explains.
+_USUAL, _MOST = 2.0**-23, 2.0**-21
+_MOST_DENSE = 3000  # Rows of a block.
 
 
-def with_exact_rank(matrices: np.ndarray, rounding: float) -> np.ndarray:
-    """`matrices` `[B, n, n]`, less the eigenvalues that are due to each entry being off by the share `rounding`.
+def with_exact_rank(instance: Instance) -> Instance:
+    """`instance`, less the curvatures that are noise; or itself if there are none.
 
-    A small eigenvalue may also be meant. So it is taken for noise only if the matrix is indefinite, or if the other
-    eigenvalues stand far above it.
-
-    Rows may have any units. A matrix that is not nearly semidefinite, of one sign or the other, stays as it is.
+    A slight curvature may be meant. So only a block of the Hessian that is slightly indefinite, and has thus shown
+    that it was rounded, loses any.
     """
-    symmetric = (matrices + matrices.swapaxes(1, 2)) / 2
-    diagonal = np.diagonal(symmetric, axis1=1, axis2=2)
-    units = np.sqrt(np.where(diagonal == 0, 1.0, np.abs(diagonal)))
-    signs = np.copysign(1.0, diagonal.sum(axis=1))
-    scales = signs[:, None, None] * units[:, :, None] * units[:, None, :]
-    values, vectors = np.linalg.eigh(symmetric / scales)
+    if instance.hessian is None:
+        return instance
+    (first, second, values), n = instance.hessian, len(instance.cost)
+    is_free = instance.lower[:n] < instance.upper[:n]
+    used = is_free[first] & is_free[second] & (values != 0)
+    matrix = sparse.csr_array((values[used], (first[used], second[used])), (n, n))
+    if not is_semidefinite(matrix, _MOST * np.sqrt(n)):
+        return instance
+    parts, labels = [instance.hessian], connected_components(matrix, directed=False)[1]
+    sizes = np.bincount(labels)
+    for label in np.flatnonzero((sizes > 1) & (sizes <= _MOST_DENSE)):
+        members = np.flatnonzero(labels == label)
+        block = matrix[members][:, members]
+        if not is_semidefinite(block):
+            parts.append(
+                (members.repeat(len(members)), np.tile(members, len(members)), -_noise(block.toarray()).ravel())
+            )
+    if len(parts) == 1:
+        return instance
+    first, second, values = map(np.concatenate, zip(*parts, strict=True))
+    whole = sparse.csr_array((values, (first, second)), (n, n)).tocoo()
+    return instance._replace(hessian=(whole.row.astype(np.int64), whole.col.astype(np.int64), whole.data))
 
-    row_length = np.count_nonzero(symmetric, axis=2).max(axis=1, keepdims=True)
-    shortfall = -values[:, :1]
-    noise = np.maximum(_TYPICAL * rounding * np.sqrt(row_length), 2 * shortfall)
-    is_small = values <= noise
-    has_gap = (is_small | (values >= _GAP * noise)).all(axis=1, keepdims=True)
-    is_nearly_semidefinite = shortfall <= rounding * np.sqrt(matrices.shape[1])
-    is_noise = is_small & is_nearly_semidefinite & (has_gap | (shortfall > ROUND_OFF))
 
-    error = (vectors * np.where(is_noise, values, 0.0)[:, None, :]) @ vectors.swapaxes(1, 2)
-    is_used = diagonal != 0
-    return matrices - error * scales * (is_used[:, :, None] & is_used[:, None, :])
+def _noise(block: np.ndarray) -> np.ndarray:
+    """The part of a block whose eigenvalues are within the noise, whatever the units of its rows."""
+    scales = np.sqrt(np.outer(block.diagonal(), block.diagonal()))
+    values, vectors = np.linalg.eigh(block / scales)
+    is_noise = values <= max(_USUAL * np.sqrt(len(block)), -2 * values[0])
+    return (vectors[:, is_noise] * values[is_noise]) @ vectors[:, is_noise].T * scales

@@ -1,6 +1,6 @@
 """The short way for a convex program: straight to its kernel, since a `Chain` costs more than a small solve."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from rulebound.programs.status import OPTIMAL, UNKNOWN
 from rulebound.solvers.outputs import LONGEST_STEP, round_within
 from rulebound.solvers.search.solver import Projections
 from rulebound.solvers.vectors import dot
-
-if TYPE_CHECKING:
-    from rulebound.solvers.interface import Refinement
 
 _FURTHER = 100.0  # This solver's tolerances grow with the point, so its units suit more than a library's do.
 
@@ -50,7 +47,7 @@ class Direct:
         answers = self._solver.answers(theta, steps_inside=found.rounded.shape[1] > 0)
         return answers[-1], answers[0], _unscale(self._unscaling, *answers, predictions, *found)
 
-    def pull_back(self, theta: np.ndarray, faces: np.ndarray, gradients: np.ndarray, known: "Refinement") -> np.ndarray:
+    def pull_back(self, theta: np.ndarray, faces: np.ndarray, gradients: np.ndarray, is_objective: bool) -> np.ndarray:
         """The gradient in θ, given that in the model's columns."""
         (m, n), count = self._shape, len(theta)
         x, duals, stiffness, cotangent = (np.empty((count, width)) for width in (n, m, n + m, n))
@@ -64,7 +61,7 @@ class Direct:
             cotangent,
         )
         adjoint = self._solver.adjoint(theta, x, duals, stiffness, cotangent)
-        self._solver.refine(adjoint, theta, x, duals, stiffness, cotangent, known=known)
+        self._solver.refine(adjoint, theta, x, duals, stiffness, cotangent, is_objective=is_objective)
         return self._solver.task.program.pull_back(x, duals, adjoint.bounds, adjoint.cost, np.zeros(theta.shape))
 
 

@@ -317,12 +317,11 @@ class ProgramRoute:
     ) -> np.ndarray:
         """The gradient in θ, for samples that have points."""
         chain = self._chain(levels, batch.is_single)
-        known = self.lowered.refinement(batch.precision, is_objective)
         if (direct := self._directs.get(chain)) is not None and not faces[:, OWN_UNITS].any():
-            return direct.pull_back(theta, faces, gradients, known)
+            return direct.pull_back(theta, faces, gradients, is_objective)
         cotangent = np.zeros((len(theta), self._faces.x.stop))
         cotangent[:, : gradients.shape[1]] = gradients
-        pull_back = functools.partial(chain.pull_back_to_parameters, known=known)
+        pull_back = functools.partial(chain.pull_back_to_parameters, is_objective=is_objective)
         return self._through(pull_back, chain, batch, theta, faces, cotangent)
 
     def _through(

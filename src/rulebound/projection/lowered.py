@@ -23,8 +23,6 @@ from rulebound.programs.tree import Node, conjunction
 from rulebound.projection.conic import ConicWriter, NotConic
 from rulebound.projection.forms import compile_form
 from rulebound.projection.numeric import Compiler, NumericModel, counting
-from rulebound.projection.ties import Ties
-from rulebound.solvers.interface import Refinement
 
 _PAID = 1e-7  # Of a row's terms.
 
@@ -65,7 +63,6 @@ class Lowered:
         hessian = self.program.hessian
         varies = hessian is not None and len(hessian.entries.index)
         self._test = SemidefiniteTest(hessian, self.width) if hessian is not None and varies else None
-        self._ties = Ties(model.parameters, self._functions) if varies else None
 
     def theta(self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """`[B, width]`, from a `ProjectionBatch`."""
@@ -170,13 +167,6 @@ class Lowered:
         is_semidefinite = self._test(theta, max(data_rounding(code) for code in set(precision.tolist())))
         return is_semidefinite if results is None else results & is_semidefinite
 
-    def refinement(self, precision: np.ndarray, is_objective: bool) -> Refinement:
-        """For the backward pass of samples whose parameters came in that `precision`."""
-        if self._ties is None:
-            return Refinement(is_objective)
-        shares = self._ties.shares(precision)
-        return Refinement(is_objective, max(shares, default=0.0), functools.partial(self._ties.restore, shares))
-
     def is_convex(self, theta: np.ndarray, with_cost: bool = True) -> np.ndarray:
         """`[B]`: whether a program with smooth functions is proved convex."""
         if (known := self._is_always_convex[with_cost]) is not None:
@@ -246,7 +236,8 @@ class Lowered:
         culprit = curved[0] if curved else f"the objective {shorten(format_term(form.cost), 80)}"
         raise ModelError(
             "a model with rules or whole numbers must have linear rows, and an objective that is linear or convex "
-            f"quadratic, but {culprit} is not so. Replace it with linear pieces, such as an rb.maximum of tangents."
+            f"quadratic, but {culprit} is not so. Replace it with linear pieces, such as an rb.maximum of tangents. "
+            "If rounding has left a constant matrix indefinite, pass it as a parameter."
         )
 
 

@@ -23,7 +23,7 @@ from rulebound.programs.table import EQUAL, TableBuilder
 from rulebound.programs.tree import Node, conjunction
 from rulebound.solvers.case import Checker
 from rulebound.solvers.chain import Chain
-from rulebound.solvers.interface import NOTHING_KNOWN, Refinement, Solution, Solver
+from rulebound.solvers.interface import Solution, Solver
 from rulebound.solvers.libraries.highs import Highs
 from rulebound.solvers.rescaling import Rounding
 from rulebound.solvers.task import sample_sizes
@@ -154,10 +154,10 @@ class Branching:
         return solution._replace(rescaled=rescaled)
 
     def pull_back_to_parameters(
-        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, known: Refinement = NOTHING_KNOWN
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, is_objective: bool = False
     ) -> np.ndarray:
         inputs = np.hstack([theta, solution.outputs[:, :-1]])
-        return self.chain.pull_back_to_parameters(inputs, solution, cotangent, known)[:, : theta.shape[1]]
+        return self.chain.pull_back_to_parameters(inputs, solution, cotangent, is_objective)[:, : theta.shape[1]]
 
 
 def _one(check: Checker, sample: int, _: object, x: np.ndarray) -> np.ndarray:

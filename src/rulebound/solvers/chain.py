@@ -21,7 +21,7 @@ from rulebound.programs.scaling import Scaling
 from rulebound.programs.status import FEASIBLE, INFEASIBLE, OPTIMAL, UNBOUNDED, UNKNOWN
 from rulebound.solvers.case import Case, Checker
 from rulebound.solvers.choose import choose
-from rulebound.solvers.interface import NOTHING_KNOWN, Adjoint, Refinement, Solution, Solver, WarmStart
+from rulebound.solvers.interface import Adjoint, Solution, Solver, WarmStart
 from rulebound.solvers.refuting import Refuter
 from rulebound.solvers.rescaling import Rounding, as_written, convexified, rescaled_tasks, widened
 from rulebound.solvers.task import Task
@@ -101,13 +101,13 @@ class Chain:
         return adjoint
 
     def pull_back_to_parameters(
-        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, known: Refinement = NOTHING_KNOWN
+        self, theta: np.ndarray, solution: Solution, cotangent: np.ndarray, is_objective: bool = False
     ) -> np.ndarray:
         """`[B, p]`: the gradient of `cotangent · x` in θ. A rough one takes the far slower `Solver.refine`."""
         gradient = np.zeros(theta.shape)
         for solver, samples, scaled, weights, adjoint in self._pull_back_in_units(theta, solution, cotangent):
             arrays = theta[samples], scaled.x, scaled.duals, scaled.stiffness, weights
-            solver.refine(adjoint, *arrays, known=known)
+            solver.refine(adjoint, *arrays, is_objective=is_objective)
             total = solver.task.program.pull_back(
                 scaled.x, scaled.duals, adjoint.bounds, adjoint.cost, gradient[samples]
             )

@@ -1,21 +1,18 @@
 """What every solver offers: solve a batch, give duals, and pull a gradient back."""
 
-import functools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from rulebound.programs.affine import Affine
-from rulebound.programs.program import Program
+from rulebound.programs.program import Instance, Program
 from rulebound.programs.scaling import Scaling
 from rulebound.solvers.task import Task
 
 DOUBTFUL = -1  # In place of a status: there is a point, but its duals do not show that it is the best.
 _STILL = 1e-6  # In a solver's units: the most that an answer's error may add to the objective's slope in a cost.
-_NEARLY_FLAT = 200  # Times the rounding. A response that meets more curvature has little in it that rounding made.
 
 # Arrays with one row for each sample, so that they can be stored.
 WarmStart = dict[str, np.ndarray]
@@ -62,17 +59,6 @@ class Adjoint(NamedTuple):
     is_rough: np.ndarray | None = None  # [B], where the linear system's regularisation has not been refined away.
 
 
-class Refinement(NamedTuple):
-    """What the caller knows about a backward pass, for `Solver.refine`."""
-
-    is_objective: bool = False  # The cotangents are the slopes of the objective in the program's own units.
-    rounding: float = 0.0  # The share by which matrices in θ may be off.
-    with_ties: Callable[[np.ndarray], np.ndarray] = np.asarray  # θ without the curvature that is due to that.
-
-
-NOTHING_KNOWN = Refinement()
-
-
 class Solver(ABC):
     """One way to solve a `Task`, in its units. No sample's result may depend on the others, or on earlier calls.
 
@@ -113,51 +99,59 @@ class Solver(ABC):
 
     def pull_back_duals(self, theta: np.ndarray, solution: Solution, weights: np.ndarray) -> Adjoint:
         """The gradient of `weights · duals`, for samples that have points. It is NaN where there is none."""
-        from rulebound.solvers.pivoting import solve_adjoint_of_duals, without_barrier
+        from rulebound.solvers.pivoting import solve_adjoint_of_duals
 
         bounds, cost = np.full(solution.stiffness.shape, np.nan), np.full(solution.x.shape, np.nan)
         for b, (x, duals, stiffness) in enumerate(zip(solution.x, solution.duals, solution.stiffness, strict=True)):
-            instance = self.task.instance(theta[b], x, duals)
-            if found := solve_adjoint_of_duals(instance, without_barrier(instance, x, stiffness), weights[b]):
+            if found := solve_adjoint_of_duals(*self._without_barrier(theta[b], x, duals, stiffness), weights[b]):
                 bounds[b], cost[b] = found
         return Adjoint(bounds, cost)
 
-    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, known: Refinement) -> None:
-        """Solve again for the rough samples of `adjoint`, from the points, duals, stiffness and cotangents."""
-        x, duals, stiffness, cotangent = arrays
+    def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, is_objective: bool = False) -> None:
+        """Solve again for the samples of `adjoint` that need it, from the points, duals, stiffness and cotangents.
+
+        With `is_objective`, the cotangents are the slopes of the objective in the program's own units.
+        """
+        (x, duals, stiffness, cotangent), task = arrays, self.task
         if (is_rough := adjoint.is_rough) is None:
             return
-        if known.is_objective:
-            is_rough = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * self.task.scaling.objective)
-        elif known.rounding:
-            is_suspect = is_rough | self._is_flat(theta, -adjoint.cost, cotangent, _NEARLY_FLAT * known.rounding)
-            if np.count_nonzero(is_suspect):
-                given, theta = theta, theta.copy()
-                theta[is_suspect] = known.with_ties(given[is_suspect])
-                is_rough = is_rough | (theta != given).any(axis=1)
-        if not np.count_nonzero(is_rough):
+        if is_objective:
+            is_rough = is_suspect = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * task.scaling.objective)
+        else:
+            is_suspect = is_rough | task.may_meet_noise(theta, x, duals, -adjoint.cost, cotangent)
+        if not np.count_nonzero(is_suspect):
             return
-        from rulebound.solvers.pivoting import solve_adjoint, without_barrier
+        from rulebound.programs.low_rank import with_exact_rank
+        from rulebound.solvers.pivoting import solve_adjoint, solve_adjoint_of_objective
 
-        for b in np.flatnonzero(is_rough):
-            instance = self.task.instance(theta[b], x[b], duals[b])
-            firm = without_barrier(instance, x[b], stiffness[b])
-            if found := solve_adjoint(instance, firm, cotangent[b], is_objective=known.is_objective):
+        for b in np.flatnonzero(is_suspect):
+            instance, firm = self._without_barrier(theta[b], x[b], duals[b], stiffness[b])
+            if is_objective:
+                found = solve_adjoint_of_objective(instance, x[b], duals[b], firm, cotangent[b])
+            else:
+                exact = with_exact_rank(instance) if task.may_be_indefinite(theta[b : b + 1])[0] else instance
+                if exact is not instance:
+                    firm[firm < 1] = 0.0  # The noise has pushed the answer near these limits, but they do not hold it.
+                elif not is_rough[b]:
+                    continue
+                found = solve_adjoint(exact, firm, cotangent[b])
+            if found:
                 adjoint.bounds[b], adjoint.cost[b] = found
             else:
                 warnings.warn("a gradient may be inexact: its linear system is singular", RuntimeWarning, stacklevel=2)
 
-    def _is_flat(self, theta: np.ndarray, response: np.ndarray, cotangent: np.ndarray, share: float) -> np.ndarray:
-        """`[B]`: whether the curvature along a response is below that `share` of what the Hessian's diagonal gives."""
-        work = (response * cotangent).sum(axis=1)
-        return work < share * (self._diagonal.at(theta) * response**2).sum(axis=1)
+    def _without_barrier(
+        self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray
+    ) -> tuple[Instance, np.ndarray]:
+        """One answer's instance and stiffness, to which the limits that it is clear of add no curvature."""
+        from rulebound.solvers.pivoting import without_barrier
 
-    @functools.cached_property
-    def _diagonal(self) -> Affine:
-        program = self.task.program
-        assert program.hessian is not None
-        rows, columns, entries = program.hessian
-        return entries.scatter(np.where(rows == columns, rows, -1), program.shape[1])
+        instance = self.task.instance(theta, x, duals)
+        firm = without_barrier(instance, x, stiffness)
+        is_idle = (firm[len(x) :] == 0) & (duals != 0)
+        if self.task.program.smooth is not None and is_idle.any():
+            instance = self.task.instance(theta, x, np.where(is_idle, 0.0, duals))
+        return instance, firm
 
     def fingerprint(self) -> str:
         """Equal for two solvers, in any process, only if the warm starts of one are safe in the other."""

@@ -25,7 +25,7 @@ def instance_error(instance: Instance, x: np.ndarray, duals: np.ndarray) -> floa
     if instance.integer is not None:
         lower, upper = (np.append(np.where(instance.integer, x, b[:n]), b[n:]) for b in (lower, upper))
     levels = instance.levels(x)[n:]
-    samples = (part[None] for part in (x, duals, levels, _gradient(instance, x), instance.entries, values))
+    samples = (part[None] for part in (x, duals, levels, gradient_at(instance, x), instance.entries, values))
     patterns = np.array([instance.rows, instance.columns], np.int64), np.array([first, second], np.int64)
     return float(errors(*patterns, lower, upper, *samples)[0])
 
@@ -54,14 +54,14 @@ def valley_share(instance: Instance, x: np.ndarray, duals: np.ndarray) -> float:
     return max(gap - _CANCELLED * squares, 0.0) / total
 
 
-def _gradient(instance: Instance, x: np.ndarray) -> np.ndarray:
+def gradient_at(instance: Instance, x: np.ndarray) -> np.ndarray:
     first, second, values = instance.hessian or NO_HESSIAN
     return instance.cost + np.bincount(first, values * x[second], len(x))
 
 
 def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
     """The duality gap, the sum of the objective's terms, and its steepest slope."""
-    n, gradient = len(x), _gradient(instance, x)
+    n, gradient = len(x), gradient_at(instance, x)
     reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
     levels = instance.levels(x)
     multipliers = np.append(reduced, duals)

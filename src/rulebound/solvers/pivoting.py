@@ -9,12 +9,15 @@ from scipy import sparse
 from scipy.sparse.linalg import SuperLU, lsmr, splu
 
 from rulebound.programs.program import NO_HESSIAN, Instance
+from rulebound.solvers.optimality import gradient_at
 
 _BALANCINGS, _REFINEMENTS, _MOST_SWEEPS = 12, 12, 10
 _PROXIMAL = 1e-13
 _FLAT, _FILTERINGS, _SHARPENINGS = 1e-12, 8, 4  # A balanced curvature below the first is a tie.
 _SLACK, _APART = 1e-5, 1e-4  # A barrier leaves a limit that is not reached less stiffness, and more room.
+_WEAK, _FAR = 1e-2, 1e-2  # One that stopped early leaves more stiffness, which only more room gives away.
 _EXACT, _SETTLED, _SOLVED = 1e-14, 1e-12, 1e-5  # Residuals, as shares of the right side.
+_SAME = 1e-9  # Of the steepest: slopes that differ by less are the same.
 _STOPPED = 1e-2  # A further step, as a share of the solution. Along a tie it is one over the number of steps.
 
 
@@ -22,7 +25,9 @@ def without_barrier(instance: Instance, x: np.ndarray, stiffness: np.ndarray) ->
     """`stiffness`, with none in the limits that `x` is clear of. Along a tie it would pass for curvature."""
     levels = instance.levels(x)
     room = np.minimum(levels - instance.lower, instance.upper - levels)
-    return np.where((stiffness < _SLACK) & (room > _APART), 0.0, stiffness)
+    widths = np.minimum(instance.upper - instance.lower, 1.0)
+    is_clear = ((stiffness < _SLACK) & (room > _APART)) | ((stiffness < _WEAK) & (room > _FAR * widths))
+    return np.where(is_clear, 0.0, stiffness)
 
 
 def solve_adjoint_of_duals(
@@ -44,28 +49,44 @@ def solve_adjoint_of_duals(
     return solve_adjoint(instance, stiffness, np.zeros(n), gaps)
 
 
+def solve_adjoint_of_objective(
+    instance: Instance, x: np.ndarray, duals: np.ndarray, stiffness: np.ndarray, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """As `solve_adjoint`, for the `slopes` of the objective. The limits bear all of them, and the cost none.
+
+    If they are the program's own, the multipliers say how. If not, as at a kink, the limits that are held do. Only the
+    answer's error could then meet the curvature, which would magnify that where it is slight, so an even one stands in.
+    """
+    n, own = len(x), gradient_at(instance, x)
+    is_free = instance.lower[:n] < instance.upper[:n]
+    unit = slopes[is_free] @ own[is_free] / (own[is_free] @ own[is_free] or 1.0)
+    if np.abs(slopes - unit * own)[is_free].max(initial=0.0) <= _SAME * np.abs(slopes).max():
+        forces = np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
+        return np.append(slopes - unit * forces, unit * duals), np.zeros(n)
+    even = np.arange(n), np.arange(n), np.full(n, _typical_curvature(instance, stiffness))
+    found = solve_adjoint(instance._replace(hessian=even), stiffness, slopes)
+    return found and (found[0], np.zeros(n))
+
+
+def _typical_curvature(instance: Instance, stiffness: np.ndarray) -> float:
+    first, second, values = instance.hessian or NO_HESSIAN
+    is_loose = (instance.lower < instance.upper) & np.isfinite(stiffness)
+    curvatures = np.abs(values[(first == second) & (values != 0) & is_loose[first]])
+    return float(np.median(curvatures)) if len(curvatures) else 1.0
+
+
 @np.errstate(all="ignore")
 def solve_adjoint(
-    instance: Instance,
-    stiffness: np.ndarray,
-    cotangent: np.ndarray,
-    gaps: np.ndarray | None = None,
-    is_objective: bool = False,
+    instance: Instance, stiffness: np.ndarray, cotangent: np.ndarray, gaps: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The gradients in the bounds and in the cost. None if the conditions of optimality give none.
 
     The response moves the variables and rows that are held by their `gaps` `[n + m]`, which are zero by default.
     Among answers that tie, a change of cost makes the answer jump. As between vertices, that counts as no move.
-
-    With `is_objective`, the cotangent is the objective's own slope. The limits bear all of it, and only the answer's
-    error could meet the curvature, which would magnify that where it is slight. So an even one takes its place.
     """
     stiffness = np.where(instance.lower < instance.upper, stiffness, np.inf)
     (first, second, values), n = instance.hessian or NO_HESSIAN, len(cotangent)
-    curvatures = np.abs(values[(first == second) & (values != 0) & np.isfinite(stiffness[first])])
-    rate = np.median(curvatures) if len(curvatures) else 1.0
-    if is_objective:
-        first, second, values = np.arange(n), np.arange(n), np.full(n, rate)
+    rate = _typical_curvature(instance, stiffness)
     compliance = rate / stiffness
     held = stiffness > _SLACK * min(rate, 1.0)
     places, columns = np.append(np.arange(n), n + instance.rows), np.append(np.arange(n), instance.columns)
@@ -90,7 +111,7 @@ def solve_adjoint(
     solution[pins] = (right - matrix @ solution)[fixed]
     bounds = np.zeros(len(held))
     bounds[held] = solution[n:]
-    return bounds, np.zeros(n) if is_objective else -solution[:n] / rate
+    return bounds, -solution[:n] / rate
 
 
 def _solve_balanced(matrix: sparse.coo_array, right: np.ndarray, n: int) -> np.ndarray | None:

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rulebound.programs.affine import Affine
 from rulebound.programs.program import NO_READOUT, Instance, Program, Readout
 from rulebound.programs.scaling import Scaling, curved_units, find_curved_scaling, find_scaling, units_by_curvature
 from rulebound.programs.sizes import find_sizes
 from rulebound.solvers import optimality
 
 if TYPE_CHECKING:
+    from rulebound.programs.semidefinite import SemidefiniteTest
     from rulebound.solvers.barrier.batch import BatchNlp
     from rulebound.solvers.barrier.nlp import Nlp
 
@@ -20,6 +22,7 @@ _FAR = 1e6  # A barrier pushes a point halfway to a bound, and loses all digits 
 # in a quadratic program can be polished away.
 _QUADRATIC_TOLERANCE, _SMOOTH_TOLERANCE = 1e-6, 1e-4
 _FLATTEST = 1e-4  # A curved row's least unit, beside that of its variables: it need not be flat everywhere.
+_NEARLY_FLAT = 1e-4  # Of the curvature that the Hessian's diagonal gives. Beside more, float32's noise is negligible.
 
 
 class Task:
@@ -90,6 +93,46 @@ class Task:
         if self.program.smooth is None:
             return max(error, optimality.valley_share(instance, x, duals))
         return error
+
+    def may_meet_noise(
+        self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, response: np.ndarray, force: np.ndarray
+    ) -> np.ndarray:
+        """`[B]`: whether the `response` to a `force` meets so little curvature that it may all be due to rounding."""
+        if self.program.smooth is not None:
+            first, second = self.nlp.functions.hessian
+            diagonal = np.abs(self.nlp.evaluate(self.nlp.points(x, duals)).hessian[:, first == second])
+            moves = response[:, first[first == second]]
+        elif self._hessian_varies:
+            diagonal, moves = self._diagonal.at(theta), response
+        else:
+            return np.zeros(len(x), bool)
+        is_flat = (response * force).sum(axis=1) < _NEARLY_FLAT * (diagonal * moves**2).sum(axis=1)
+        if np.count_nonzero(is_flat):
+            is_flat[is_flat] = self.may_be_indefinite(theta[is_flat])
+        return is_flat
+
+    def may_be_indefinite(self, theta: np.ndarray) -> np.ndarray:
+        """`[B]`. A constant Hessian is semidefinite, and that of smooth functions depends on the point."""
+        if not self._hessian_varies:
+            return np.full(len(theta), self.program.smooth is not None)
+        return ~self._semidefinite_test(theta)
+
+    @property
+    def _hessian_varies(self) -> bool:
+        return self.program.hessian is not None and len(self.program.hessian.entries.index) > 0
+
+    @functools.cached_property
+    def _diagonal(self) -> Affine:
+        assert self.program.hessian is not None
+        rows, columns, entries = self.program.hessian
+        return entries.scatter(np.where(rows == columns, rows, -1), self.program.shape[1])
+
+    @functools.cached_property
+    def _semidefinite_test(self) -> "SemidefiniteTest":
+        from rulebound.programs.semidefinite import SemidefiniteTest
+
+        assert self.program.hessian is not None
+        return SemidefiniteTest(self.program.hessian, len(self.nominal))
 
     def instances(self, theta: np.ndarray) -> list[Instance]:
         """`instance` for each row of `theta`."""
