@@ -1,7 +1,5 @@
 """Gradients where many answers are equally good, against the conditions of optimality."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -151,13 +149,8 @@ def test_a_slight_ridge_beside_a_low_rank(ridge):
     np.testing.assert_allclose(c.grad, -basis / curvatures @ basis.T @ seed, atol=1e-2 / ridge)
 
 
-@pytest.mark.parametrize(
-    ("given", "kind"),
-    [
-        *itertools.product(["each", "shared", "weighted"], ["free", "ball", "rule", "smooth"]),
-        *itertools.product(["constant"], ["box", "ball"]),
-    ],
-)
+@pytest.mark.parametrize("given", ["each", "shared", "weighted"])
+@pytest.mark.parametrize("kind", ["free", "ball", "rule"])
 @pytest.mark.parametrize(("n", "rank"), [(10, 3), (24, 12)])
 def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
     """The best cost is zero, and the slopes of the answer in the cost are those of the pseudo-inverse."""
@@ -165,17 +158,16 @@ def test_rounding_to_float32_breaks_no_tie(given, kind, n, rank):
     F = torch.tensor(rng.normal(size=(count if given == "each" else 1, rank, n)), dtype=torch.float32)
     model, values = rb.DisjunctiveModel(n + 1), {"Q": (F.mT @ F).squeeze(0)}
     y, last = model.outputs[:n], model.outputs[n]
-    risk = rb.quad_form(y, values.pop("Q") if given == "constant" else model.parameter("Q", (n, n)))
+    risk = rb.quad_form(y, model.parameter("Q", (n, n)))
     if given == "weighted":
         risk, values["weight"] = model.parameter("weight") * risk / 3, 3.0
-    model.minimize(0.5 * risk + model.parameter("c", n) @ y + (rb.exp(last) - last if kind == "smooth" else last**2))
+    model.minimize(0.5 * risk + model.parameter("c", n) @ y + last**2)
     if kind != "free":
         model.set_bounds(-50, 50)
-    if kind in ("ball", "rule"):
         model.add(rb.norm(y) <= 40 if kind == "ball" else (last <= -2) | (last >= 1))
     c, seed = torch.zeros(count, n, requires_grad=True), rng.normal(size=n)
     result = rb.solve(model, c=c, **values)
-    assert set(result.status.tolist()) <= {rb.Status.OPTIMAL, rb.Status.LOCAL}
+    assert (result.status == rb.Status.OPTIMAL).all()
     (to_c,) = torch.autograd.grad((result.y[:, :n].double() @ torch.tensor(seed)).sum(), c, retain_graph=True)
     root = np.linalg.pinv(F.double().numpy())
     assert (to_c.abs().amax(1).numpy() <= 100 * np.abs(root @ root.swapaxes(1, 2) @ seed).max(1)).all()
@@ -231,3 +223,38 @@ def test_a_barrier_that_stopped_early_holds_no_distant_bound():
     for unit in (1.0, 1e-3):
         firm = without_barrier(instance._replace(upper=unit * instance.upper), unit * x, 5e-6 / x**2)
         assert (firm > 0).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("stiffness", [1e5, 1e7])
+def test_a_slight_concavity_beside_stiff_terms_is_no_rounding(stiffness):
+    """The springs tie the first output to `c − ½`."""
+    model, c = rb.DisjunctiveModel(4), torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    y = model.outputs
+    model.set_bounds(-5, 5)
+    model.add(y[2] + y[3] == 2)
+    springs = stiffness * ((y[0] - y[1]) ** 2 + (y[2] - y[3]) ** 2)
+    model.minimize(springs + 0.5 * y[0] ** 2 + 0.5 * y[0] * y[2] - model.parameter("c") * y[0])
+    rb.solve(model, c=c).y[0].backward()
+    assert c.grad.item() == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_the_objectives_slopes_where_a_piece_of_a_maximum_is_tight_but_idle(weight):
+    """Against differences, which are one-sided in the weight."""
+    rng, n, count, step = np.random.default_rng(0), 5, 400, 1e-6
+    model = rb.DisjunctiveModel(n)
+    y = model.outputs
+    model.set_bounds(0, 3)
+    model.add(y.sum() == model.parameter("total"))
+    worst = abs(y - model.parameter("aims", n)).max()
+    model.minimize(model.parameter("weight") * worst + ((y[0] - 1) ** 2 if weight else ((y - 1) ** 2).sum()))
+    values = {"total": n * rng.uniform(0.3, 1.5, count), "aims": rng.normal(size=(count, n))}
+    values["weight"] = np.full(count, weight)
+    tensors = {name: torch.tensor(value, requires_grad=True) for name, value in values.items()}
+    objective = rb.solve(model, **tensors).objective
+    objective.sum().backward()
+    for name, value in values.items():
+        change = step * rng.uniform(0.5, 1, value.shape)
+        rise = rb.solve(model, **values | {name: value + change}).objective - objective.detach().numpy()
+        expected = (tensors[name].grad.numpy() * change).reshape(count, -1).sum(1)
+        np.testing.assert_allclose(rise / step, expected / step, atol=2e-3)

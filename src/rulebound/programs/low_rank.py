@@ -9,14 +9,15 @@ from rulebound.programs.semidefinite import is_semidefinite
 
 # Times the root of a block's order, as shares of its diagonal: what covers the noise, and the most that noise explains.
 _USUAL, _MOST = 2.0**-23, 2.0**-21
+_UNEVEN = 30  # Among few ties, the largest noise may be so many times the most negative.
 _MOST_DENSE = 3000  # Rows of a block.
 
 
 def with_exact_rank(instance: Instance) -> Instance:
     """`instance`, less the curvatures that are noise; or itself if there are none.
 
-    A slight curvature may be meant. So only a block of the Hessian that is slightly indefinite, and has thus shown
-    that it was rounded, loses any.
+    Its Hessian must be meant to be semidefinite. A slight curvature may be meant too, so only a block that is
+    indefinite, and has thus shown its rounding, loses any.
     """
     if instance.hessian is None:
         return instance
@@ -46,5 +47,5 @@ def _noise(block: np.ndarray) -> np.ndarray:
     """The part of a block whose eigenvalues are within the noise, whatever the units of its rows."""
     scales = np.sqrt(np.outer(block.diagonal(), block.diagonal()))
     values, vectors = np.linalg.eigh(block / scales)
-    is_noise = values <= max(_USUAL * np.sqrt(len(block)), -2 * values[0])
+    is_noise = values <= np.clip(_USUAL * np.sqrt(len(block)), -2 * values[0], -_UNEVEN * values[0])
     return (vectors[:, is_noise] * values[is_noise]) @ vectors[:, is_noise].T * scales

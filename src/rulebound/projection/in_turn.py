@@ -36,13 +36,20 @@ class InTurn:
         found: Projections,
         gradients: np.ndarray,
         to_features: bool,
-        is_objective: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         pulled = np.zeros(predictions.shape), np.zeros(features.shape)
         for route, own, some in self.parts(found):
             pulled[0][own], pulled[1][own] = route.pull_back(
-                predictions[own], features[own], some, gradients[own], True, is_objective
+                predictions[own], features[own], some, gradients[own], True
             )
+        return pulled
+
+    def pull_back_objective(
+        self, predictions: np.ndarray, features: np.ndarray, found: Projections
+    ) -> tuple[np.ndarray, np.ndarray]:
+        pulled = np.zeros(predictions.shape), np.zeros(features.shape)
+        for route, own, some in self.parts(found):
+            pulled[0][own], pulled[1][own] = route.pull_back_objective(predictions[own], features[own], some)
         return pulled
 
     def lower_bounds(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:

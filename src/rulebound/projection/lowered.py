@@ -85,6 +85,23 @@ class Lowered:
             to_features = np.hstack([to_features, np.zeros((len(theta), model.parameters.width - self.num_given))])
         return to_predictions if to_predictions.shape[1] else np.zeros((len(theta), model.num_outputs)), to_features
 
+    def cost_slopes(self, theta: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The partial derivatives of the form's cost in its columns and in θ. Its maxima are columns, not kinks."""
+        columns = list(self.form.position.values())
+        slopes = self._cost.pull_back(np.hstack([x[:, columns], theta[:, : self.num_inputs]]), np.ones((len(x), 1)))
+        to_x, to_theta = np.zeros((len(x), len(self.form.columns))), np.zeros(theta.shape)
+        np.add.at(to_x.T, columns, slopes[:, : len(columns)].T)
+        to_theta[:, : self.num_inputs] = slopes[:, len(columns) :]
+        return to_x, to_theta
+
+    @functools.cached_property
+    def _cost(self) -> Features:
+        return Features([*self.form.position, *self.form.parameters], [self.form.cost])
+
+    def has_loose_columns(self, theta: np.ndarray) -> np.ndarray:
+        """`[B]`: whether a part of the cost has a factor of zero, so that nothing presses its column down onto it."""
+        return np.zeros(len(theta), bool) if self._factors is None else (self._factors.at(theta) == 0).any(axis=1)
+
     def rounding(self, theta: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """`[width]`: the share of itself by which each entry of one θ may be off, given the features' `noise`."""
         shares, own, inputs = np.zeros(self.width), theta[None], self.num_inputs

@@ -30,15 +30,23 @@ class _Objective:
         return self.projector.model.objective(found.points, *batch[:2], self.projector.options.norm)
 
     def pull_back(self, batch: ProjectionBatch, found: Projections, gradients: np.ndarray) -> Sequence[np.ndarray]:
+        pulled, solved = [np.zeros(own.shape) for own in batch[:2]], np.flatnonzero(has_point(found.statuses))
+        if len(solved):
+            slopes = self._slopes(*batch.some(solved)[:2], Projections(*(field[solved] for field in found)))
+            for total, own in zip(pulled, slopes, strict=True):
+                total[solved] = gradients[solved] * own
+        return pulled
+
+    def _slopes(self, predictions: np.ndarray, features: np.ndarray, found: Projections) -> Sequence[np.ndarray]:
         """By the chain rule, with no `leak`. At a kink that holds the point, any slope gives the same sum."""
-        projector, is_solved = self.projector, has_point(found.statuses)[:, None]
-        slopes = projector.model.objective_slopes(found.points, *batch[:2], projector.options.norm)
-        to_points, *direct = (np.where(is_solved, own, 0.0) for own in slopes)
+        projector = self.projector
         if isinstance(projector.solver, ProgramRoute | InTurn):
-            through = projector.solver.pull_back(*batch[:2], found, to_points, True, is_objective=True)
-        else:
-            through = projector.pull_back_exactly(*batch[:2], found, to_points, True)  # type: ignore[assignment]
-        return [np.where(is_solved, gradients * (one + other), 0.0) for one, other in zip(direct, through, strict=True)]
+            return projector.solver.pull_back_objective(predictions, features, found)
+        to_points, *direct = projector.model.objective_slopes(
+            found.points, predictions, features, projector.options.norm
+        )
+        through = projector.pull_back_exactly(predictions, features, found, to_points, True)
+        return [one + other for one, other in zip(direct, through, strict=True)]
 
 
 class _Dual:

@@ -118,7 +118,7 @@ class Solver(ABC):
         if is_objective:
             is_rough = is_suspect = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * task.scaling.objective)
         else:
-            is_suspect = is_rough | task.may_meet_noise(theta, x, duals, -adjoint.cost, cotangent)
+            is_suspect = is_rough | task.may_meet_noise(theta, -adjoint.cost, cotangent)
         if not np.count_nonzero(is_suspect):
             return
         from rulebound.programs.low_rank import with_exact_rank
@@ -129,7 +129,7 @@ class Solver(ABC):
             if is_objective:
                 found = solve_adjoint_of_objective(instance, x[b], duals[b], firm, cotangent[b])
             else:
-                exact = with_exact_rank(instance) if task.may_be_indefinite(theta[b : b + 1])[0] else instance
+                exact = with_exact_rank(instance) if task.is_rounded(theta[b : b + 1])[0] else instance
                 if exact is not instance:
                     firm[firm < 1] = 0.0  # The noise has pushed the answer near these limits, but they do not hold it.
                 elif not is_rough[b]:

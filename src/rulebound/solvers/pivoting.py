@@ -54,13 +54,13 @@ def solve_adjoint_of_objective(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """As `solve_adjoint`, for the `slopes` of the objective. The limits bear all of them, and the cost none.
 
-    If they are the program's own, the multipliers say how. If not, as at a kink, the limits that are held do. Only the
+    If they are the program's own, the multipliers say how. If not, as for a norm, the limits that are held do. Only the
     answer's error could then meet the curvature, which would magnify that where it is slight, so an even one stands in.
     """
     n, own = len(x), gradient_at(instance, x)
     is_free = instance.lower[:n] < instance.upper[:n]
     unit = slopes[is_free] @ own[is_free] / (own[is_free] @ own[is_free] or 1.0)
-    if np.abs(slopes - unit * own)[is_free].max(initial=0.0) <= _SAME * np.abs(slopes).max():
+    if np.abs(slopes - unit * own)[is_free].max(initial=0.0) <= _SAME * np.abs(slopes[is_free]).max(initial=0.0):
         forces = np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
         return np.append(slopes - unit * forces, unit * duals), np.zeros(n)
     even = np.arange(n), np.arange(n), np.full(n, _typical_curvature(instance, stiffness))

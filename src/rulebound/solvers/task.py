@@ -94,28 +94,21 @@ class Task:
             return max(error, optimality.valley_share(instance, x, duals))
         return error
 
-    def may_meet_noise(
-        self, theta: np.ndarray, x: np.ndarray, duals: np.ndarray, response: np.ndarray, force: np.ndarray
-    ) -> np.ndarray:
+    def may_meet_noise(self, theta: np.ndarray, response: np.ndarray, force: np.ndarray) -> np.ndarray:
         """`[B]`: whether the `response` to a `force` meets so little curvature that it may all be due to rounding."""
-        if self.program.smooth is not None:
-            first, second = self.nlp.functions.hessian
-            diagonal = np.abs(self.nlp.evaluate(self.nlp.points(x, duals)).hessian[:, first == second])
-            moves = response[:, first[first == second]]
-        elif self._hessian_varies:
-            diagonal, moves = self._diagonal.at(theta), response
-        else:
-            return np.zeros(len(x), bool)
-        is_flat = (response * force).sum(axis=1) < _NEARLY_FLAT * (diagonal * moves**2).sum(axis=1)
+        if not self._hessian_varies:
+            return np.zeros(len(theta), bool)
+        is_flat = (response * force).sum(axis=1) < _NEARLY_FLAT * (self._diagonal.at(theta) * response**2).sum(axis=1)
         if np.count_nonzero(is_flat):
-            is_flat[is_flat] = self.may_be_indefinite(theta[is_flat])
+            is_flat[is_flat] = self.is_rounded(theta[is_flat])
         return is_flat
 
-    def may_be_indefinite(self, theta: np.ndarray) -> np.ndarray:
-        """`[B]`. A constant Hessian is semidefinite, and that of smooth functions depends on the point."""
-        if not self._hessian_varies:
-            return np.full(len(theta), self.program.smooth is not None)
-        return ~self._semidefinite_test(theta)
+    def is_rounded(self, theta: np.ndarray) -> np.ndarray:
+        """`[B]`: whether the Hessian is indefinite, which only the rounding of its parameters lets it be.
+
+        Smooth functions are no part of it: they may be meant to be slightly indefinite.
+        """
+        return ~self._semidefinite_test(theta) if self._hessian_varies else np.zeros(len(theta), bool)
 
     @property
     def _hessian_varies(self) -> bool:
