@@ -258,3 +258,18 @@ def test_the_objectives_slopes_where_a_piece_of_a_maximum_is_tight_but_idle(weig
         rise = rb.solve(model, **values | {name: value + change}).objective - objective.detach().numpy()
         expected = (tensors[name].grad.numpy() * change).reshape(count, -1).sum(1)
         np.testing.assert_allclose(rise / step, expected / step, atol=2e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_row_that_depends_on_others_gains_by_being_tighter(sign):
+    """The third row is the sum of the others, so the duals are not unique. But none can be positive."""
+    n, count, rng = 5, 200, np.random.default_rng(0)
+    A, model = rng.normal(size=(2, n)), rb.DisjunctiveModel(n)
+    y = model.outputs
+    model.set_bounds(-3, 3)
+    model.add(np.vstack([A, A.sum(0)]) @ y <= model.parameter("b", 3))
+    cost = abs(y - model.parameter("aims", n)).max() + 0.1 * y @ y
+    model.minimize(cost) if sign > 0 else model.maximize(-cost)
+    b = torch.zeros(count, 3, dtype=torch.float64, requires_grad=True)
+    rb.solve(model, b=b, aims=A.sum(0) + rng.normal(size=(count, n))).objective.sum().backward()
+    assert (sign * b.grad).max() <= 1e-6 and (sign * b.grad).min() < -0.1

@@ -96,7 +96,7 @@ class ProgramRoute:
         to_features: bool,
         is_objective: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """With `is_objective`, `gradients` are the objective's slopes."""
+        """With `is_objective`, `gradients` are the slopes of what is minimised."""
         is_solved = has_point(found.statuses)
         if not is_solved.any():
             return np.zeros(predictions.shape), np.zeros(features.shape)
@@ -122,14 +122,16 @@ class ProgramRoute:
         batch = self._faces.batch(predictions, features, found.faces[0])
         lowered, sign = self._lowered(batch.is_single), -1.0 if self.model.statement.maximizes else 1.0
         theta = lowered.theta(*batch[:3])
-        to_x, to_theta = (sign * slopes for slopes in lowered.cost_slopes(theta, found.faces))
+        to_x, to_theta = lowered.cost_slopes(theta, found.faces)
         to_predictions, to_features = lowered.pull_back(theta, to_theta)
         if len(loose := np.flatnonzero(lowered.has_loose_columns(theta))):
             to_x[loose] = 0.0
             written = self.model.objective_slopes(found.points[loose], *batch.some(loose)[:2], self.options.norm)
-            to_x[loose, : self.model.num_columns], to_predictions[loose], to_features[loose] = written
+            to_x[loose, : self.model.num_columns], to_predictions[loose], to_features[loose] = (
+                sign * own for own in written
+            )
         through = self.pull_back(predictions, features, found, to_x, to_features=True, is_objective=True)
-        return to_predictions + through[0], to_features + through[1]
+        return sign * (to_predictions + through[0]), sign * (to_features + through[1])
 
     def duals(self, name: str, predictions: np.ndarray, features: np.ndarray, found: Projections) -> np.ndarray:
         """`[B, *shape]`, for the constraint of that name."""

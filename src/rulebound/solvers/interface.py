@@ -110,13 +110,15 @@ class Solver(ABC):
     def refine(self, adjoint: Adjoint, theta: np.ndarray, *arrays: np.ndarray, is_objective: bool = False) -> None:
         """Solve again for the samples of `adjoint` that need it, from the points, duals, stiffness and cotangents.
 
-        With `is_objective`, the cotangents are the slopes of the objective in the program's own units.
+        With `is_objective`, the cotangents are the slopes of what is minimised, in the program's own units.
         """
         (x, duals, stiffness, cotangent), task = arrays, self.task
         if (is_rough := adjoint.is_rough) is None:
             return
         if is_objective:
-            is_rough = is_suspect = is_rough | (np.abs(adjoint.cost).max(axis=1) > _STILL * task.scaling.objective)
+            against_duals = -adjoint.bounds[:, x.shape[1] :] * np.sign(duals)  # Rows that depend on one another may be.
+            errors = np.maximum(np.abs(adjoint.cost).max(axis=1), against_duals.max(axis=1, initial=0.0))
+            is_rough = is_suspect = is_rough | (errors > _STILL * task.scaling.objective)
         else:
             is_suspect = is_rough | task.may_meet_noise(theta, -adjoint.cost, cotangent)
         if not np.count_nonzero(is_suspect):
