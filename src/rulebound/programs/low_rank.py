@@ -19,8 +19,7 @@ def with_exact_rank(instance: Instance) -> Instance:
     Its Hessian must be meant to be semidefinite. A slight curvature may be meant too, so only a block that is
     indefinite, and has thus shown its rounding, loses any.
     """
-    if instance.hessian is None:
-        return instance
+    assert instance.hessian is not None
     (first, second, values), n = instance.hessian, len(instance.cost)
     is_free = instance.lower[:n] < instance.upper[:n]
     used = is_free[first] & is_free[second] & (values != 0)

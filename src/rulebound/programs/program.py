@@ -45,6 +45,10 @@ class Instance(NamedTuple):
         """`[x, A x]`, which the bounds limit."""
         return np.append(x, np.bincount(self.rows, self.entries * x[self.columns], self.shape[0]))
 
+    def forces(self, duals: np.ndarray) -> np.ndarray:
+        """`Aᵀ duals`: the part of the objective's gradient that the rows bear."""
+        return np.bincount(self.columns, self.entries * duals[self.rows], len(self.cost))
+
 
 class Vertex(NamedTuple):
     """A simplex method's answer to an `Instance`; its arrays are meaningful only if `status` is OPTIMAL."""
@@ -136,6 +140,11 @@ class Program:
     def is_curved(self) -> bool:
         return self.hessian is not None or self.smooth is not None or bool(self.cones)
 
+    @property
+    def hessian_varies(self) -> bool:
+        """Whether there is a Hessian that depends on θ."""
+        return self.hessian is not None and len(self.hessian.entries.index) > 0
+
     def at(self, theta: np.ndarray) -> Instance:
         """One sample's numbers, without the smooth functions, the cones and the rules."""
         shift, hessian = self.shift.at(theta), self.hessian
@@ -175,7 +184,7 @@ class Program:
         self.cost.pull_back(cost, total.shape[1], self.shift.pull_back(bounds, total.shape[1], total))
         if len(self.entries.index):
             self._in_rows.pull_back(total, -bounds[:, x.shape[1] :], x, -duals, cost)
-        if self.hessian is not None and len(self.hessian.entries.index):
+        if self.hessian_varies:
             self._in_hessian.pull_back(total, cost / 2, x, x, cost / 2)
         return total
 

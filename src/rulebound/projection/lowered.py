@@ -61,8 +61,7 @@ class Lowered:
         self.width, functions = len(self._places), list(self._places)[self.num_inputs :]
         self._functions = Features(self.form.parameters, functions) if functions else None
         hessian = self.program.hessian
-        varies = hessian is not None and len(hessian.entries.index)
-        self._test = SemidefiniteTest(hessian, self.width) if hessian is not None and varies else None
+        self._test = SemidefiniteTest(hessian, self.width) if hessian and self.program.hessian_varies else None
 
     def theta(self, predictions: np.ndarray, features: np.ndarray, precision: np.ndarray) -> np.ndarray:
         """`[B, width]`, from a `ProjectionBatch`."""
@@ -231,7 +230,7 @@ class Lowered:
         except NotConic:
             return None
         hessian, n = writer.program.hessian, writer.program.shape[1]
-        if hessian is not None and not len(hessian.entries.index):
+        if hessian is not None and not writer.program.hessian_varies:
             matrix = sparse.csr_array((hessian.entries.base, (hessian.rows, hessian.columns)), (n, n))
             if not is_semidefinite(matrix):
                 return None

@@ -115,11 +115,12 @@ class Solver(ABC):
         (x, duals, stiffness, cotangent), task = arrays, self.task
         if (is_rough := adjoint.is_rough) is None:
             return
+        is_suspect = is_rough
         if is_objective:
             against_duals = -adjoint.bounds[:, x.shape[1] :] * np.sign(duals)  # Rows that depend on one another may be.
             errors = np.maximum(np.abs(adjoint.cost).max(axis=1), against_duals.max(axis=1, initial=0.0))
-            is_rough = is_suspect = is_rough | (errors > _STILL * task.scaling.objective)
-        else:
+            is_suspect = is_rough | (errors > _STILL * task.scaling.objective)
+        elif task.program.hessian_varies:
             is_suspect = is_rough | task.may_meet_noise(theta, -adjoint.cost, cotangent)
         if not np.count_nonzero(is_suspect):
             return

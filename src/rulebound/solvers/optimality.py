@@ -62,7 +62,7 @@ def gradient_at(instance: Instance, x: np.ndarray) -> np.ndarray:
 def _gap(instance: Instance, x: np.ndarray, duals: np.ndarray) -> tuple[float, float, float]:
     """The duality gap, the sum of the objective's terms, and its steepest slope."""
     n, gradient = len(x), gradient_at(instance, x)
-    reduced = gradient - np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
+    reduced = gradient - instance.forces(duals)
     levels = instance.levels(x)
     multipliers = np.append(reduced, duals)
     room = np.abs(levels - np.where(multipliers > 0, instance.lower, instance.upper))

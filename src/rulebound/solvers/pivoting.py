@@ -61,8 +61,7 @@ def solve_adjoint_of_objective(
     is_free = instance.lower[:n] < instance.upper[:n]
     unit = slopes[is_free] @ own[is_free] / (own[is_free] @ own[is_free] or 1.0)
     if np.abs(slopes - unit * own)[is_free].max(initial=0.0) <= _SAME * np.abs(slopes[is_free]).max(initial=0.0):
-        forces = np.bincount(instance.columns, instance.entries * duals[instance.rows], n)
-        return np.append(slopes - unit * forces, unit * duals), np.zeros(n)
+        return np.append(slopes - unit * instance.forces(duals), unit * duals), np.zeros(n)
     even = np.arange(n), np.arange(n), np.full(n, _typical_curvature(instance, stiffness))
     found = solve_adjoint(instance._replace(hessian=even), stiffness, slopes)
     return found and (found[0], np.zeros(n))

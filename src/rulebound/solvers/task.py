@@ -95,9 +95,10 @@ class Task:
         return error
 
     def may_meet_noise(self, theta: np.ndarray, response: np.ndarray, force: np.ndarray) -> np.ndarray:
-        """`[B]`: whether the `response` to a `force` meets so little curvature that it may all be due to rounding."""
-        if not self._hessian_varies:
-            return np.zeros(len(theta), bool)
+        """`[B]`: whether the `response` to a `force` meets so little curvature that it may all be due to rounding.
+
+        The Hessian must vary.
+        """
         is_flat = (response * force).sum(axis=1) < _NEARLY_FLAT * (self._diagonal.at(theta) * response**2).sum(axis=1)
         if np.count_nonzero(is_flat):
             is_flat[is_flat] = self.is_rounded(theta[is_flat])
@@ -108,11 +109,7 @@ class Task:
 
         Smooth functions are no part of it: they may be meant to be slightly indefinite.
         """
-        return ~self._semidefinite_test(theta) if self._hessian_varies else np.zeros(len(theta), bool)
-
-    @property
-    def _hessian_varies(self) -> bool:
-        return self.program.hessian is not None and len(self.program.hessian.entries.index) > 0
+        return ~self._semidefinite_test(theta) if self.program.hessian_varies else np.zeros(len(theta), bool)
 
     @functools.cached_property
     def _diagonal(self) -> Affine:

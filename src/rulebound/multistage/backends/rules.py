@@ -16,7 +16,17 @@ from rulebound.modeling.declarations import Domain
 from rulebound.modeling.features import Features
 from rulebound.modeling.form import LOOSE_ACCURACY, FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import AtLeast, Formula, Row
-from rulebound.modeling.terms import Apply, Atom, Symbol, Term, apply, atoms_of, is_maximum, linear_form, weighted_sum
+from rulebound.modeling.terms import (
+    Apply,
+    Atom,
+    Symbol,
+    Term,
+    apply,
+    atoms_of,
+    is_maximum,
+    linear_form,
+    sum_of,
+)
 from rulebound.multistage.backends.linear_stage import LinearStage
 from rulebound.multistage.model.form import StageForm
 from rulebound.programs.program import Instance
@@ -140,7 +150,7 @@ class _Writer:
             # A waived child may hold all the same, so exactly `count` can be in force. Each has a column of its own:
             # in `M · (1 − column)`, round-off of the size of M would be left in a row that is in force.
             waivers = [self.builder.column("waived", Domain(0.0, 1.0, integer=True), 1.0) for _ in children]
-            total = weighted_sum([1.0] * len(waivers), waivers)
+            total = sum_of(waivers)
             self.builder.append(Row(total - waived * count - (len(children) - count), "=="), rule)
             for child, waiver in zip(children, waivers, strict=True):
                 self.require(child, waiver, rule)

@@ -8,7 +8,7 @@ from rulebound.modeling.declarations import Domain
 from rulebound.modeling.features import Features
 from rulebound.modeling.form import FormBuilder, Origin, size_of
 from rulebound.modeling.formulas import Row
-from rulebound.modeling.terms import Symbol, Term, weighted_sum
+from rulebound.modeling.terms import Symbol, Term, sum_of, weighted_sum
 from rulebound.multistage.model.form import StageForm
 
 _MOST_BITS_EACH, _MOST_BITS = 12, 64  # Cuts in more bits would never cover the states that matter.
@@ -89,7 +89,7 @@ def elastic(form: StageForm, weights: np.ndarray) -> StageForm:
         over, under = draft.like(copy, 0.0), draft.like(copy, 0.0)
         draft.require(copy - over + under - given, "==")
         misses.append((over + under) * weight)
-    draft.cost = weighted_sum([1.0] * len(misses), misses)
+    draft.cost = sum_of(misses)
     return draft.finish()
 
 

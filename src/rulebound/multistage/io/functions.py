@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rulebound.errors import ModelError
-from rulebound.modeling.terms import Term, apply, as_term, weighted_sum
+from rulebound.modeling.terms import Term, apply, as_term, sum_of, weighted_sum
 from rulebound.multistage.io.documents import number
 
 
@@ -23,7 +23,7 @@ def _atan(y: Term, x: Term | None = None) -> Term:
 _ONE = as_term(1.0)
 _SMOOTH = ("exp", "log", "sqrt", "sin", "cos", "tan", "tanh", "asin", "acos")
 _OPERATORS: dict[str, Callable[..., Term]] = {
-    "+": lambda *args: weighted_sum([1.0] * len(args), args),
+    "+": lambda *args: sum_of(args),
     "-": lambda first, *rest: weighted_sum([1.0] + [-1.0] * len(rest), [first, *rest]) if rest else -first,
     "*": lambda *args: functools.reduce(operator.mul, args),
     "/": operator.truediv,
@@ -77,7 +77,7 @@ class Functions:
         for item in items:
             index, item = (item["output_index"], item["scalar_term"]) if kind.startswith("Vector") else (1, item)
             _element(parts, index, "output_index").append(self._monomial(item))
-        return [weighted_sum([1.0] * len(terms), terms) for terms in parts]
+        return [sum_of(terms) for terms in parts]
 
     def _monomial(self, item: Any) -> Term:
         coefficient = number(item["coefficient"])

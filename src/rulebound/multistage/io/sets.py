@@ -6,7 +6,7 @@ from typing import Any
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, Formula, Row
-from rulebound.modeling.terms import Term, apply, weighted_sum
+from rulebound.modeling.terms import Term, apply, sum_of
 from rulebound.multistage.io.documents import number
 
 # For each set that is an interval, the fields that hold its ends.
@@ -76,7 +76,7 @@ def _cone(kind: str, terms: list[Term]) -> list[Formula]:
         terms = [(terms[0] + terms[1]) / math.sqrt(2), (terms[0] - terms[1]) / math.sqrt(2), *terms[2:]]
     bound, *entries = terms
     if kind == "NormOneCone" or not entries:
-        return [Row(weighted_sum([1.0] * len(entries), [apply("max", x, -x) for x in entries]) - bound, "<=")]
+        return [Row(sum_of([apply("max", x, -x) for x in entries]) - bound, "<=")]
     if kind == "NormInfinityCone":
         return [Row(side - bound, "<=") for entry in entries for side in (entry, -entry)]
     return [Row(apply("norm", *entries) - bound, "<=")]

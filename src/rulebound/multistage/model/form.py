@@ -13,7 +13,7 @@ from rulebound.modeling.conditions import Resolver
 from rulebound.modeling.declarations import symbols_in
 from rulebound.modeling.form import Form, FormBuilder, add_constraint
 from rulebound.modeling.sizes import find_atom_sizes
-from rulebound.modeling.terms import weighted_sum
+from rulebound.modeling.terms import sum_of
 from rulebound.multistage.model.stage import Stage
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def compile_stage(stage: Stage, incoming: Sequence[float] = (), uncertainty: Seq
     costs = [builder.lift(stage.cost)]
     for constraint in stage.constraints:
         costs += add_constraint(builder, resolver, constraint)
-    cost = weighted_sum([1.0] * len(costs), costs)
+    cost = sum_of(costs)
     return builder.build(StageForm, cost=cost, written=form.written + builder.definitions)
 
 

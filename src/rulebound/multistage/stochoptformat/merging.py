@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rulebound.errors import ModelError
 from rulebound.modeling.formulas import AtLeast, Formula, Row
-from rulebound.modeling.terms import Term, weighted_sum
+from rulebound.modeling.terms import Term, sum_of
 from rulebound.multistage.io.documents import located
 from rulebound.multistage.io.mathoptformat import Model, new_nonnegative, unused
 from rulebound.multistage.model.stage import Stage
@@ -104,4 +104,4 @@ def _blend(versions: list[Term], flags: list[Term]) -> Term:
     if len({version.constant for version in versions}) == 1:
         shared += versions[0].constant
     parts = [flag * (version - shared) for flag, version in zip(flags, versions, strict=True)]
-    return weighted_sum([1.0] * (1 + len(parts)), [shared, *parts])
+    return sum_of([shared, *parts])

@@ -43,7 +43,7 @@ class InteriorSolver(Solver):
 
     @staticmethod
     def takes(program: Program) -> bool:
-        is_quadratic = program.hessian is not None and not len(program.hessian.entries.index) and program.smooth is None
+        is_quadratic = program.hessian is not None and not program.hessian_varies and program.smooth is None
         return is_quadratic and program.rules is None and not program.integer.any()
 
     def solve(self, theta: np.ndarray, start: WarmStart | None = None, inputs: int = 0) -> Solution:

@@ -47,7 +47,7 @@ class SearchSolver(Solver):
     @staticmethod
     def takes(program: Program) -> bool:
         (m, n), hessian = program.shape, program.hessian
-        if hessian is None or program.smooth is not None or len(hessian.entries.index) or n * min(n, m) > _MOST_ENTRIES:
+        if hessian is None or program.smooth is not None or program.hessian_varies or n * min(n, m) > _MOST_ENTRIES:
             return False
         return bool((hessian.rows == hessian.columns).all() and (_diagonal(program) > 0).all())
 

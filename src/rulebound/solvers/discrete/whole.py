@@ -30,10 +30,8 @@ _LIBRARY_SECONDS = 0.1  # With less time left, HiGHS is unlikely to better a poi
 _DIVE_WORK, _DIVE_WORK_A_SECOND = 1e6, 1e7  # Entries visited.
 _TREE_GAP = 0.1 * PROOF_GAP
 _NEGLIGIBLE = 1e-9  # Of the largest cost: a smaller one has no say in the unit of costs.
-_COST_ROUND_OFF, _OFFSET_ROUND_OFF = (
-    2e-9,
-    1e-13,
-)  # Of a typical column's cost, and of the constant: a gap this small is none.
+# Of a typical column's cost, and of the constant: a gap this small is none.
+_COST_ROUND_OFF, _OFFSET_ROUND_OFF = 2e-9, 1e-13
 _NEARLY_WHOLE = 1e-9
 _TIME_SHARE = 0.9  # The rest is for HiGHS to notice its limit, and for completing its point.
 _LEAST_LIBRARY_SECONDS = 4e-3
